@@ -1,0 +1,226 @@
+"""The checkpointer as a thread's one writer sees it."""
+
+import threading
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from functools import cache, partial
+from typing import Any
+
+from langchain_core.runnables import RunnableConfig
+from langgraph.checkpoint.base import CheckpointMetadata, CheckpointTuple, DeltaChannelHistory
+
+from deerflow.checkpoint import rows
+from deerflow.checkpoint.drafts import Draft
+from deerflow.checkpoint.records import CheckpointRecord, Place, Saved, WriteBatch
+from deerflow.checkpoint.saver import SqlSaver, run_id_of
+from deerflow.langgraph_private import COUNTERS_KEY, DeltaSnapshot
+from deerflow.persistence.journal import Journal, Step
+from deerflow.persistence.values.encoding import Encoder, encode_soon
+from deerflow.persistence.values.workspace import Mirrors, Workspace
+
+_MAX_RECENT = 256
+
+
+class _Recent:
+    """The checkpoints that the writer has lately read or written. Nobody else changes them."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._saved: dict[Place, Saved] = {}
+        self._latest: dict[str, Place | None] = {}
+        #: Writes on checkpoints that are not here. LangGraph may put writes before a checkpoint.
+        self._early: dict[Place, list[WriteBatch]] = {}
+        self.written_namespaces: set[str] = set()
+
+    def get(self, place: Place) -> tuple[bool, Saved | None]:
+        """Return whether the answer is known, and the answer."""
+        exact = place if place.checkpoint_id else self._latest.get(place.ns, place)
+        saved = self._saved.get(exact) if exact else None
+        return exact is None or saved is not None, saved
+
+    def add(self, asked: Place, saved: Saved | None) -> Saved | None:
+        with self._lock:
+            if saved is not None:
+                place = saved.record.place
+                saved.batches += self._early.pop(place, ())  # merging ignores any repeats
+                saved = self._saved.setdefault(place, saved)
+                if len(self._saved) > _MAX_RECENT:
+                    del self._saved[next(iter(self._saved))]
+            if not asked.checkpoint_id:
+                self._latest[asked.ns] = saved.record.place if saved else None
+            return saved
+
+    def add_writes(self, place: Place, batch: WriteBatch) -> None:
+        with self._lock:
+            saved = self._saved.get(place)
+            (saved.batches if saved else self._early.setdefault(place, [])).append(batch)
+
+    def clear(self) -> None:
+        with self._lock:
+            self._saved, self._latest, self._early = {}, {}, {}
+
+
+class HeldSaver(SqlSaver):
+    """Writes through the journal of a hold, and reads its own writes from memory.
+
+    It also lends the graph the objects that the thread's last writer was given, as far as they
+    are unchanged. Other threads, which a node may use, are left to `SqlSaver`.
+    """
+
+    def __init__(self, saver: SqlSaver, journal: Journal, *, wait: bool = False) -> None:
+        super().__init__(saver.database)
+        self._serdes = saver._serdes
+        self._journal = journal
+        #: Whether a write is on disk when it returns, as `sync` durability asks.
+        self._wait = wait
+        self._recent = _Recent()
+        self._workspaces: dict[object, Workspace] = {}
+
+    def workspace(self, thread_id: str) -> Workspace:
+        if self._reader or thread_id != self._journal.thread_id:
+            return super().workspace(thread_id)
+        if self.serde not in self._workspaces:
+            space = self._journal.space
+            mirrors: Mirrors | None = space.derived.pop(("write", self.serde), None)
+            self._workspaces[self.serde] = Workspace(space, self.serde, mirrors)
+        return self._workspaces[self.serde]
+
+    def return_objects(self) -> None:
+        """Offer the lent objects to the next writer. No node may be running any more."""
+        for serde, workspace in self._workspaces.items():
+            workspace.space.derived["write", serde] = workspace.mirrors
+
+    async def aget_tuple(self, config: RunnableConfig) -> CheckpointTuple | None:
+        if self._is_at_hand(Place.of(config)):
+            return self.get_tuple(config)
+        return await super().aget_tuple(config)
+
+    async def aget_metadata(self, config: RunnableConfig) -> CheckpointMetadata | None:
+        saved = await self._aread(Place.of(config))
+        return saved.record.metadata(self.serde) if saved else None
+
+    async def aget_delta_channel_history(
+        self, *, config: RunnableConfig, channels: Sequence[str]
+    ) -> Mapping[str, DeltaChannelHistory]:
+        if self._is_at_hand(Place.of(config)):
+            return self.get_delta_channel_history(config=config, channels=channels)
+        return await super().aget_delta_channel_history(config=config, channels=channels)
+
+    async def unmerged_channels(self, config: RunnableConfig) -> list[str]:
+        """Return the channels of a checkpoint that are stored as writes to replay."""
+        saved = await self._aread(Place.of(config))
+        return [*saved.record.deltas] if saved else []
+
+    async def keep_values(self, config: RunnableConfig, values: Mapping[str, Any]) -> None:
+        """Store the whole `values` of a checkpoint's `DeltaChannel`s in place of their writes."""
+        if not (saved := await self._aread(Place.of(config))):
+            return
+        refs = await encode_soon(
+            self.workspace(self._journal.thread_id),
+            lambda encoder: {k: encoder.encode(DeltaSnapshot(v), k) for k, v in values.items()},
+        )
+        record, metadata = saved.record, dict(saved.record.step_metadata)
+        counters = {k: v for k, v in metadata.pop(COUNTERS_KEY, {}).items() if k not in refs}
+        saved.record = replace(
+            record,
+            values=record.values | refs,
+            deltas={k: v for k, v in record.deltas.items() if k not in refs},
+            step_metadata=metadata | ({COUNTERS_KEY: counters} if counters else {}),
+        )
+        self._journal.add_row(rows.checkpoint_row(saved.record))
+
+    async def adelete_for_runs(self, run_ids: Sequence[str]) -> None:
+        """Delete what these runs stored in the held thread."""
+        await self._change(partial(rows.delete_runs, run_ids=run_ids))
+
+    async def aprune(self, thread_ids: Sequence[str], *, strategy: str = "keep_latest") -> None:
+        if [*thread_ids] != [self._journal.thread_id]:
+            return await super().aprune(thread_ids, strategy=strategy)
+        return await self._change(self._pruning(strategy))
+
+    async def _change(self, step: Step) -> None:
+        await self._journal.apply(step)
+        self._recent.clear()
+        self._workspaces.clear()
+        self.database.spaces.discard(self._journal.thread_id)
+
+    def _holds(self, place: Place) -> bool:
+        return place.thread_id == self._journal.thread_id
+
+    def _is_at_hand(self, place: Place) -> bool:
+        """Whether reading `place` needs no query, and no decoding of a whole thread."""
+        known, saved = self._recent.get(place) if self._holds(place) else (False, None)
+        return known and (saved is None or place.ns in self._recent.written_namespaces)
+
+    def _read(self, place: Place) -> Saved | None:
+        if not self._holds(place):
+            return super()._read(place)
+        known, saved = self._recent.get(place)
+        if known:
+            return saved
+        if place.ns in self._recent.written_namespaces:
+            self._journal.flush().result()
+        return self._recent.add(place, super()._read(place))
+
+    async def _aread(self, place: Place) -> Saved | None:
+        known, saved = self._recent.get(place) if self._holds(place) else (False, None)
+        return saved if known else await self.database.offload(partial(self._read, place))
+
+    def _next_page(self, listing: rows.Listing) -> list[CheckpointTuple]:
+        self._journal.flush().result()
+        return super()._next_page(listing)
+
+    def _workspace_for_load(self, place: Place) -> Workspace:
+        if self._holds(place):
+            return self.workspace(place.thread_id)
+        return super()._workspace_for_load(place)
+
+    def _store_checkpoint(self, draft: Draft) -> None:
+        if not self._holds(draft.parent):
+            return super()._store_checkpoint(draft)
+        self._queue_checkpoint(draft)
+        return self._journal.flush().result() if self._must_wait() else None
+
+    async def _astore_checkpoint(self, draft: Draft) -> None:
+        place = draft.parent
+        if not self._holds(place):
+            return await super()._astore_checkpoint(draft)
+        if draft.is_copy or (place.checkpoint_id and not self._recent.get(place)[0]):
+            await self.database.offload(partial(self._queue_checkpoint, draft))
+        else:
+            self._queue_checkpoint(draft)
+        return await self._journal.aflush() if self._must_wait() else None
+
+    def _store_writes(self, config: RunnableConfig, batch: WriteBatch) -> None:
+        if not self._holds(Place.of(config)):
+            return super()._store_writes(config, batch)
+        self._queue_writes(config, batch)
+        return self._journal.flush().result() if self._must_wait() else None
+
+    async def _astore_writes(self, config: RunnableConfig, batch: WriteBatch) -> None:
+        if not self._holds(Place.of(config)):
+            return await super()._astore_writes(config, batch)
+        self._queue_writes(config, batch)
+        return await self._journal.aflush() if self._must_wait() else None
+
+    def _must_wait(self) -> bool:
+        return self._wait or self._journal.is_behind
+
+    def _queue_checkpoint(self, draft: Draft) -> None:
+        place = draft.parent
+        parent = self._read(place) if place.checkpoint_id else None
+        encoder = Encoder(self.workspace(place.thread_id))
+        record = draft.complete(encoder, parent, cache(partial(self._children, place)))
+        self._recent.written_namespaces.add(place.ns)
+        self._journal.add_row(rows.checkpoint_row(record))
+        self._recent.add(place.at(None), Saved(record))
+
+    def _queue_writes(self, config: RunnableConfig, batch: WriteBatch) -> None:
+        place = Place.of(config)
+        self._recent.written_namespaces.add(place.ns)
+        self._journal.add_row(rows.writes_row(place, run_id_of(config), batch))
+        self._recent.add_writes(place, batch)
+
+    def _children(self, place: Place) -> list[CheckpointRecord]:
+        self._journal.flush().result()
+        return self.database.read(lambda t: rows.children(t, self.database.spaces, place))

@@ -1,0 +1,179 @@
+"""A checkpoint and its writes as they are stored: small records of references to values."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, Self, cast
+
+from langchain_core.runnables import RunnableConfig
+from langgraph.checkpoint.base import (
+    WRITES_IDX_MAP,
+    Checkpoint,
+    CheckpointMetadata,
+    CheckpointTuple,
+    DeltaChannelHistory,
+    writes_sort_key,
+)
+from langgraph.checkpoint.serde.base import SerializerProtocol
+
+from deerflow.persistence.values.decoding import build, decode
+from deerflow.persistence.values.encoding import Encoder
+from deerflow.persistence.values.nodes import Node, Ref, items_of
+from deerflow.persistence.values.tracking import clone
+from deerflow.persistence.values.workspace import Workspace
+
+
+class Place(NamedTuple):
+    """What a config points at. Without `checkpoint_id`, that is the namespace's latest."""
+
+    thread_id: str
+    ns: str = ""
+    checkpoint_id: str | None = None
+
+    @classmethod
+    def of(cls, config: RunnableConfig) -> Self:
+        at = config["configurable"]
+        return cls(str(at["thread_id"]), at.get("checkpoint_ns") or "", at.get("checkpoint_id"))
+
+    def at(self, checkpoint_id: str | None) -> Self:
+        return self._replace(checkpoint_id=checkpoint_id)
+
+    def config(self) -> RunnableConfig:
+        return {
+            "configurable": {
+                "thread_id": self.thread_id,
+                "checkpoint_ns": self.ns,
+                "checkpoint_id": self.checkpoint_id,
+            }
+        }
+
+
+class Delta(NamedTuple):
+    """A `DeltaChannel` without a snapshot: the last whole value, and the writes merged since.
+
+    The writes are fixed when the checkpoint is stored. So what is written to an ancestor later
+    cannot reach this checkpoint, and deleting an ancestor takes nothing from it.
+    """
+
+    #: The whole value as the only item, or no item if the channel started empty.
+    seed: list[Ref]
+    #: A LIST of task ids and values in turn, oldest first.
+    writes: Node
+
+
+@dataclass(slots=True)
+class CheckpointRecord:
+    place: Place
+    parent_id: str | None
+    run_id: str | None
+    #: The checkpoint's own small fields: its time and versions.
+    fields: dict[str, Any]
+    values: dict[str, Ref]
+    deltas: dict[str, Delta]
+    #: The metadata that differs at each step. The rest is a value, and so is stored once.
+    step_metadata: dict[str, Any]
+    other_metadata: Ref
+    #: Fields of the checkpoint that this version of LangGraph does not write.
+    other_fields: Ref
+
+    @property
+    def versions(self) -> Mapping[str, Any]:
+        return cast(Mapping[str, Any], self.fields.get("channel_versions") or {})
+
+    def structure(self) -> list[Any]:
+        deltas = {channel: list(delta) for channel, delta in self.deltas.items()}
+        metadata = self.step_metadata, self.other_metadata
+        return [self.fields, self.values, deltas, *metadata, self.other_fields]
+
+    @classmethod
+    def from_structure(
+        cls, place: Place, parent_id: str | None, run_id: str | None, structure: list[Any]
+    ) -> Self:
+        fields, values, deltas, *rest = structure
+        deltas = {channel: Delta(*delta) for channel, delta in deltas.items()}
+        return cls(place, parent_id, run_id, fields, values, deltas, *rest)
+
+    def metadata(self, serde: SerializerProtocol) -> CheckpointMetadata:
+        metadata = clone(self.step_metadata) | (build(self.other_metadata, serde) or {})
+        if self.run_id is not None:
+            metadata["run_id"] = self.run_id
+        return cast(CheckpointMetadata, metadata)
+
+    def delta_history(self, workspace: Workspace, channel: str) -> DeltaChannelHistory:
+        seed, writes = self.deltas[channel]
+        items = items_of(writes)
+        history: DeltaChannelHistory = {
+            "writes": [
+                (str(task_id), channel, _decode_write(workspace, ref, channel))
+                for task_id, ref in zip(items[::2], items[1::2], strict=True)
+            ]
+        }
+        if seed:
+            history["seed"] = decode(workspace, seed[0], (self.place.ns, channel))
+        return history
+
+
+class WriteBatch(NamedTuple):
+    """One call of `put_writes`."""
+
+    task_id: str
+    task_path: str
+    writes: list[tuple[str, Ref]]
+
+    @classmethod
+    def encode(
+        cls, encoder: Encoder, writes: Sequence[tuple[str, Any]], task_id: str, task_path: str
+    ) -> Self:
+        refs = [(channel, encoder.encode(value, channel)) for channel, value in writes]
+        return cls(task_id, task_path, refs)
+
+
+class Write(NamedTuple):
+    task_id: str
+    channel: str
+    ref: Ref
+
+
+@dataclass(slots=True)
+class Saved:
+    """A checkpoint with the writes that were made on it, oldest batch first."""
+
+    record: CheckpointRecord
+    batches: list[WriteBatch] = field(default_factory=list)
+
+    def writes(self) -> list[Write]:
+        """Merge the batches: a task's first output stays, and its last error or interrupt."""
+        slots: dict[tuple[str, int], tuple[str, Write]] = {}
+        for task_id, path, writes in self.batches:
+            for position, (channel, ref) in enumerate(writes):
+                slot = task_id, WRITES_IDX_MAP.get(channel, position)
+                if slot[1] < 0 or slot not in slots:
+                    slots[slot] = path, Write(task_id, channel, ref)
+        order = sorted(slots, key=lambda slot: writes_sort_key(slots[slot][0], *slot))
+        return [slots[slot][1] for slot in order]
+
+    def to_tuple(self, workspace: Workspace) -> CheckpointTuple:
+        record, place = self.record, self.record.place
+        checkpoint = {
+            **clone(record.fields),
+            **(build(record.other_fields, workspace.serde) or {}),
+            "id": place.checkpoint_id,
+            "channel_values": {
+                channel: decode(workspace, ref, (place.ns, channel))
+                for channel, ref in record.values.items()
+            },
+        }
+        return CheckpointTuple(
+            config=place.config(),
+            checkpoint=cast(Checkpoint, checkpoint),
+            metadata=record.metadata(workspace.serde),
+            parent_config=place.at(record.parent_id).config() if record.parent_id else None,
+            pending_writes=[
+                (task_id, channel, _decode_write(workspace, ref, channel))
+                for task_id, channel, ref in self.writes()
+            ],
+        )
+
+
+def _decode_write(workspace: Workspace, ref: Ref, channel: str) -> Any:
+    """A subgraph writes back whole lists, so writes have a slot too, apart from the channel's."""
+    return decode(workspace, ref, (None, channel))

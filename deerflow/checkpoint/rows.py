@@ -1,0 +1,221 @@
+"""The queries on `checkpoints` and `writes`."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import sqlalchemy as sa
+
+from deerflow.checkpoint.records import CheckpointRecord, Place, Saved, WriteBatch
+from deerflow.errors import DamagedDataError
+from deerflow.persistence.journal import Row
+from deerflow.persistence.tables import checkpoints, objects, thread_keys, writes
+from deerflow.persistence.thread_keys import ThreadKey
+from deerflow.persistence.transaction import Transaction, Upsert
+from deerflow.persistence.values.nodes import Node
+from deerflow.persistence.values.objects import collect_garbage, load, open_record
+from deerflow.persistence.values.space import Record, Space, SpaceCache
+
+_PUT = Upsert(checkpoints, ["thread_key", "ns", "checkpoint_id"], ["parent_id", "run_id", "record"])
+_PUT_WRITES = sa.insert(writes)
+
+_c = checkpoints.c
+_ROWS = sa.select(thread_keys, _c.ns, _c.checkpoint_id, _c.parent_id, _c.run_id, _c.record).join(
+    checkpoints, _c.thread_key == thread_keys.c.key
+)
+_IN_NAMESPACE = _ROWS.where(
+    thread_keys.c.thread_id == sa.bindparam("thread_id"), _c.ns == sa.bindparam("ns")
+)
+_LATEST = _IN_NAMESPACE.order_by(_c.checkpoint_id.desc()).limit(1)
+_BY_ID = _IN_NAMESPACE.where(_c.checkpoint_id == sa.bindparam("checkpoint_id"))
+_CHILDREN = _IN_NAMESPACE.where(_c.parent_id.is_not_distinct_from(sa.bindparam("checkpoint_id")))
+_WRITES = (
+    sa.select(writes.c.record)
+    .where(
+        writes.c.thread_key == sa.bindparam("thread"),
+        writes.c.ns == sa.bindparam("ns"),
+        writes.c.checkpoint_id == sa.bindparam("checkpoint_id"),
+    )
+    .order_by(writes.c.id)
+)
+
+
+def checkpoint_row(record: CheckpointRecord) -> Row:
+    _, ns, checkpoint_id = record.place
+    columns = {"ns": ns, "checkpoint_id": checkpoint_id, "parent_id": record.parent_id}
+    return Row(_PUT, columns | {"run_id": record.run_id}, Record(record.structure()))
+
+
+def writes_row(place: Place, run_id: str | None, batch: WriteBatch) -> Row:
+    columns = {"ns": place.ns, "checkpoint_id": place.checkpoint_id, "run_id": run_id}
+    return Row(_PUT_WRITES, columns, Record(list(batch)))
+
+
+@dataclass(slots=True)
+class Found:
+    """A checkpoint's row. Its metadata has been read, and its values have not."""
+
+    transaction: Transaction
+    thread: ThreadKey
+    space: Space
+    record: CheckpointRecord
+    nodes: list[Node]
+
+    @classmethod
+    def of(cls, transaction: Transaction, spaces: SpaceCache, row: Sequence[Any]) -> "Found":
+        *key, ns, checkpoint_id, parent_id, run_id, data = row
+        thread = ThreadKey(*key)
+        place, space = Place(thread.thread_id, ns, checkpoint_id), spaces[thread.thread_id]
+        with _naming(place):
+            structure, nodes = space.open(data)
+            record = CheckpointRecord.from_structure(place, parent_id, run_id, structure)
+            if isinstance(record.other_metadata, Node):
+                load(transaction, thread, space, [record.other_metadata])
+        return cls(transaction, thread, space, record, nodes)
+
+    def load(self) -> Saved:
+        transaction, thread, place = self.transaction, self.thread, self.record.place
+        at = {"thread": thread.key, "ns": place.ns, "checkpoint_id": place.checkpoint_id}
+        with _naming(place):
+            load(transaction, thread, self.space, self.nodes)
+            batches = [
+                WriteBatch(*open_record(transaction, thread, self.space, data))
+                for data in transaction.execute(_WRITES, at).scalars().all()
+            ]
+        return Saved(self.record, batches)
+
+
+def find(transaction: Transaction, spaces: SpaceCache, place: Place) -> Found | None:
+    row = transaction.execute(_BY_ID if place.checkpoint_id else _LATEST, place._asdict()).first()
+    return Found.of(transaction, spaces, row) if row else None
+
+
+def read(transaction: Transaction, spaces: SpaceCache, place: Place) -> Saved | None:
+    found = find(transaction, spaces, place)
+    return found.load() if found else None
+
+
+def children(transaction: Transaction, spaces: SpaceCache, place: Place) -> list[CheckpointRecord]:
+    rows = transaction.execute(_CHILDREN, place._asdict()).all()
+    return [Found.of(transaction, spaces, row).load().record for row in rows]
+
+
+@dataclass(slots=True)
+class Listing:
+    """A walk through checkpoints, newest first, that reads each page in its own transaction."""
+
+    thread_id: str | None
+    ns: str | None
+    checkpoint_id: str | None
+    before: str | None
+    wanted: Callable[[CheckpointRecord], bool]
+    remaining: int | None
+    done: bool = False
+    _cursor: tuple[str, int, str] | None = None
+    _page_size: int = 100
+
+    def next_page(self, transaction: Transaction, spaces: SpaceCache) -> list[Saved]:
+        # A filter may turn rows down, so after a first try the pages are full.
+        size = self._page_size
+        if self.remaining is not None and self._cursor is None:
+            size = max(0, min(size, self.remaining))
+        rows = transaction.execute(self._query().limit(size)).all()
+        page: list[Saved] = []
+        for row in rows:
+            self._cursor = row.checkpoint_id, row.key, row.ns
+            found = Found.of(transaction, spaces, row)
+            if self.wanted(found.record):
+                page.append(found.load())
+                if len(page) == self.remaining:
+                    break
+        if self.remaining is not None:
+            self.remaining -= len(page)
+        self.done = len(rows) < size or (self.remaining is not None and self.remaining <= 0)
+        return page
+
+    def _query(self) -> sa.Select[*tuple[Any, ...]]:
+        query = _ROWS
+        for column, value in [
+            (thread_keys.c.thread_id, self.thread_id),
+            (_c.ns, self.ns),
+            (_c.checkpoint_id, self.checkpoint_id),
+        ]:
+            if value is not None:
+                query = query.where(column == value)
+        if self.before:
+            query = query.where(_c.checkpoint_id < self.before)
+        order = [_c.checkpoint_id, _c.thread_key, _c.ns]
+        if self.thread_id is not None and self.ns is not None:
+            order = order[:1]
+        if self._cursor:
+            query = query.where(sa.tuple_(*order) < self._cursor[: len(order)])
+        return query.order_by(*(column.desc() for column in order))
+
+
+def threads_of_runs(transaction: Transaction, run_ids: Sequence[str]) -> list[str]:
+    keys = sa.union(
+        *(sa.select(t.c.thread_key).where(t.c.run_id.in_(run_ids)) for t in (checkpoints, writes))
+    )
+    query = sa.select(thread_keys.c.thread_id).where(thread_keys.c.key.in_(keys))
+    return sorted(transaction.execute(query).scalars())
+
+
+def delete_all(transaction: Transaction, thread: ThreadKey) -> None:
+    _delete(transaction, thread, sa.true())
+
+
+def delete_runs(transaction: Transaction, thread: ThreadKey, run_ids: Sequence[str]) -> None:
+    """Delete these runs' checkpoints, and what they wrote on the checkpoints of others."""
+    made_by_them = sa.and_(writes.c.thread_key == thread.key, writes.c.run_id.in_(run_ids))
+    transaction.execute(sa.delete(writes).where(made_by_them))
+    _delete(transaction, thread, _c.run_id.in_(run_ids))
+
+
+def keep_latest(transaction: Transaction, thread: ThreadKey) -> None:
+    """Delete all but the latest checkpoint of each namespace."""
+    other = checkpoints.alias()
+    has_newer = sa.exists().where(
+        other.c.thread_key == _c.thread_key,
+        other.c.ns == _c.ns,
+        other.c.checkpoint_id > _c.checkpoint_id,
+    )
+    _delete(transaction, thread, has_newer)
+
+
+def copy_thread(transaction: Transaction, source: ThreadKey, target: ThreadKey) -> None:
+    """Replace the checkpoints of `target` with those of `source`, row for row."""
+    delete_all(transaction, target)
+    present = sa.select(objects.c.digest).where(objects.c.thread_key == target.key)
+    for table, condition, order in [
+        (objects, objects.c.digest.not_in(present.correlate(None)), []),
+        (checkpoints, sa.true(), []),
+        (writes, sa.true(), [writes.c.id]),
+    ]:
+        names = [name for name in table.c.keys() if name not in ("id", "thread_key")]  # noqa: SIM118
+        rows = sa.select(sa.literal(target.key), *(table.c[name] for name in names))
+        rows = rows.where(table.c.thread_key == source.key, condition).order_by(*order)
+        transaction.execute(sa.insert(table).from_select(["thread_key", *names], rows))
+    collect_garbage(transaction, target)
+
+
+def _delete(transaction: Transaction, thread: ThreadKey, which: sa.ColumnElement[bool]) -> None:
+    """Delete checkpoints, the writes that lose their checkpoint, and the objects that they free."""
+    transaction.execute(sa.delete(checkpoints).where(_c.thread_key == thread.key, which))
+    has_checkpoint = sa.exists().where(
+        _c.thread_key == writes.c.thread_key,
+        _c.ns == writes.c.ns,
+        _c.checkpoint_id == writes.c.checkpoint_id,
+    )
+    transaction.execute(sa.delete(writes).where(writes.c.thread_key == thread.key, ~has_checkpoint))
+    collect_garbage(transaction, thread)
+
+
+@contextmanager
+def _naming(place: Place) -> Iterator[None]:
+    try:
+        yield
+    except DamagedDataError as error:
+        raise DamagedDataError(
+            f"Checkpoint {place.checkpoint_id} of thread {place.thread_id} is damaged: {error}"
+        ) from None

@@ -1,0 +1,87 @@
+"""The errors that callers are expected to handle. Each message names its cause."""
+
+
+class DeerflowError(Exception):
+    """The base of every error in this module."""
+
+
+class ConfigError(DeerflowError):
+    """A setting, a config file or a project file is wrong."""
+
+
+class InvalidInputError(DeerflowError):
+    """A value given by the caller is not acceptable."""
+
+
+class TooLargeError(InvalidInputError):
+    """A value given by the caller is past a stated limit of size."""
+
+
+class ImpossibleRequestError(DeerflowError):
+    """The request is well formed, but cannot be applied to what it names."""
+
+
+class ForbiddenError(DeerflowError):
+    """The caller may not do this."""
+
+
+class NotFoundError(DeerflowError):
+    """What was asked for does not exist."""
+
+    def __init__(self, kind: str, name: str) -> None:
+        super().__init__(f"{kind} {name} not found")
+
+
+class ConflictError(DeerflowError):
+    """The request clashes with what is stored."""
+
+
+class ThreadBusyError(ConflictError):
+    """The thread has a writer already."""
+
+    def __init__(self, thread_id: str) -> None:
+        super().__init__(
+            f"Thread {thread_id} is busy with a run. Wait for the run to end, or cancel it."
+        )
+
+
+class HoldLostError(ConflictError):
+    """A writer no longer holds its thread, so what it writes is refused."""
+
+    def __init__(self, thread_id: str) -> None:
+        super().__init__(f"This writer no longer holds thread {thread_id}")
+
+
+class CheckpointModeMismatchError(ConflictError):
+    """A process in full mode met a checkpoint that was written in delta mode."""
+
+    def __init__(self, thread_id: str) -> None:
+        super().__init__(
+            f"Thread {thread_id} requires delta mode, and this server runs in full mode. "
+            "Start the server with `--checkpoint-mode delta`."
+        )
+
+
+class UnavailableError(DeerflowError):
+    """The request may succeed once something on the server has been mended."""
+
+
+class GraphUnavailableError(UnavailableError):
+    """A graph could not be imported or built."""
+
+
+class DatabaseUnavailableError(UnavailableError):
+    """The database cannot be reached or written."""
+
+
+class DamagedDataError(DeerflowError):
+    """Stored data is missing or does not match its checksum."""
+
+
+class UnserializableError(DeerflowError, TypeError):
+    """A value cannot be stored."""
+
+
+def describe(error: BaseException) -> str:
+    """Return the class and the message of `error`, as one line for a person to read."""
+    return f"{type(error).__name__}: {error}"

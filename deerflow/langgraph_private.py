@@ -1,0 +1,67 @@
+"""Every private name of LangGraph that this project relies on, and nothing else.
+
+`pyproject.toml` pins LangGraph's minor version for the sake of this module.
+"""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from langchain_core.runnables import RunnableConfig
+from langgraph._internal._constants import CONFIG_KEY_STRICT_RESUME as STRICT_RESUME_KEY
+from langgraph.channels import BaseChannel, BinaryOperatorAggregate, DeltaChannel
+from langgraph.checkpoint.base import BaseCheckpointSaver, CheckpointTuple
+from langgraph.checkpoint.serde.types import _DeltaSnapshot as DeltaSnapshot
+from langgraph.checkpoint.serde.types import _TranscriptWrite as TranscriptWrite
+from langgraph.pregel._checkpoint import achannels_from_checkpoint, empty_checkpoint
+from langgraph.pregel._messages import _is_add_messages
+from langgraph.pregel._messages import _messages_delta_reducer as messages_delta_reducer
+from langgraph.store.base import BaseStore
+from langgraph_sdk.runtime import AccessContext, _ExecutionRuntime, _ReadRuntime
+
+__all__ = [
+    "COUNTERS_KEY",
+    "PLACEHOLDER_STEP",
+    "STRICT_RESUME_KEY",
+    "DeltaSnapshot",
+    "TranscriptWrite",
+    "empty_checkpoint",
+    "holds_messages",
+    "messages_delta_reducer",
+    "replay_channels",
+    "server_runtime",
+]
+
+#: In checkpoint metadata: the `DeltaChannel`s that took no snapshot at this checkpoint.
+COUNTERS_KEY = "counters_since_delta_snapshot"
+
+#: The step of the empty row that anchors a new thread's delta writes under `exit` durability.
+PLACEHOLDER_STEP = -2
+
+
+def holds_messages(channel: object) -> bool:
+    """Whether `channel` merges with one of LangGraph's own message reducers."""
+    if isinstance(channel, DeltaChannel):
+        return channel.reducer is messages_delta_reducer
+    return isinstance(channel, BinaryOperatorAggregate) and _is_add_messages(channel.operator)
+
+
+async def replay_channels(
+    specs: Mapping[str, Any],
+    names: Sequence[str],
+    saved: CheckpointTuple,
+    saver: BaseCheckpointSaver[Any],
+) -> dict[str, Any]:
+    """Return the values of the channels `names` at `saved`, replaying writes where needed."""
+    wanted = {name: specs[name] for name in names if isinstance(specs.get(name), BaseChannel)}
+    config: RunnableConfig = saved.config
+    channels, _ = await achannels_from_checkpoint(
+        wanted, saved.checkpoint, saver=saver, config=config
+    )
+    return {name: channel.get() for name, channel in channels.items() if channel.is_available()}
+
+
+def server_runtime(access: AccessContext, store: BaseStore, context: Any = None) -> Any:
+    """Return the `ServerRuntime` that a graph factory may ask for."""
+    if access == "threads.create_run":
+        return _ExecutionRuntime(access_context=access, store=store, context=context)
+    return _ReadRuntime(access_context=access, store=store)

@@ -1,0 +1,174 @@
+"""Transactions on SQLite and Postgres.
+
+A transaction is a plain function of a `Transaction`. Async callers have it run on a thread, so
+sync and async code share one body and the event loop never waits for the disk.
+"""
+
+import asyncio
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, Self, TypeVar
+
+import sqlalchemy as sa
+from langgraph.checkpoint.serde.base import SerializerProtocol
+from langgraph.checkpoint.serde.jsonplus import JsonPlusSerializer
+
+from deerflow.errors import ConfigError
+from deerflow.persistence import sqlite
+from deerflow.persistence.migrate import migrate
+from deerflow.persistence.transaction import Transaction, driver_errors
+from deerflow.persistence.values.space import SpaceCache
+
+T = TypeVar("T")
+Work = Callable[[Transaction], T]
+
+DEFAULT_CACHE_BYTES = 64 * 2**20
+_READERS = 4
+_POSTGRES_WRITERS = 8
+
+
+def parse_url(url: str) -> sa.URL:
+    """Return `url` with the driver that this project uses for its kind of database."""
+    try:
+        parsed = sa.make_url(url)
+    except (sa.exc.ArgumentError, ValueError):
+        raise ConfigError(
+            "The database URL must look like sqlite:///threads.db or postgresql://user@host/name"
+        ) from None
+    match parsed.get_backend_name():
+        case "sqlite":
+            return parsed.set(drivername="sqlite")
+        case "postgresql" | "postgres":
+            return parsed.set(drivername="postgresql+psycopg")
+        case other:
+            raise ConfigError(f"The database must be sqlite or postgresql, not {other}")
+
+
+def display_url(url: str) -> str:
+    """Return `url` without its password, for people and logs."""
+    parsed = parse_url(url).difference_update_query(["password", "sslpassword"])
+    return parsed.set(drivername=parsed.get_backend_name()).render_as_string(hide_password=True)
+
+
+class Database:
+    """An open database at the current schema version, with its cache of stored values."""
+
+    def __init__(
+        self,
+        url: str,
+        *,
+        serde: SerializerProtocol | None = None,
+        cache_bytes: int = DEFAULT_CACHE_BYTES,
+    ) -> None:
+        self.url = parse_url(url)
+        self.serde = serde or JsonPlusSerializer()
+        self.name = display_url(url)
+        self.spaces = SpaceCache(cache_bytes)
+        self.is_sqlite = self.url.get_backend_name() == "sqlite"
+        #: The SQLite file. None on Postgres, and for a database in memory.
+        self.path: Path | None = None
+        self._writer: sqlite.Writer | ThreadPoolExecutor
+        with driver_errors(self.name):
+            if self.is_sqlite:
+                self.path = sqlite.file_of(self.url)
+                self.engine = sqlite.create_engine(self.path, readers=_READERS)
+                self._writer = sqlite.Writer(self.engine, self.name)
+            else:
+                self.engine = _postgres_engine(self.url)
+                self._writer = ThreadPoolExecutor(_POSTGRES_WRITERS, "deerflow-write")
+        self._readers = ThreadPoolExecutor(_READERS, "deerflow-read")
+        try:
+            self.write(migrate)
+        except BaseException:
+            self.close()
+            raise
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        """Finish the queued transactions and close every connection."""
+        self._readers.shutdown()
+        self._writer.shutdown()
+        self.engine.dispose()
+
+    def read(self, work: Work[T]) -> T:
+        """Run `work` on one snapshot of the database."""
+        if self.is_sqlite and self.path is None:
+            return self.write(work)  # a database in memory has only the writer's connection
+        with driver_errors(self.name), self._snapshot() as connection:
+            transaction = Transaction(connection)
+            result = work(transaction)
+        transaction.committed()
+        return result
+
+    async def aread(self, work: Work[T]) -> T:
+        return await self.offload(lambda: self.read(work))
+
+    async def offload(self, call: Callable[[], T]) -> T:
+        """Run `call`, which reads, on a thread that no graph's blocking nodes can take up."""
+        return await settled(self._readers.submit(call))
+
+    def submit(self, work: Work[T]) -> "Future[T]":
+        """Queue `work` as a write. The future is done once the write is on disk."""
+        if isinstance(self._writer, sqlite.Writer):
+            return self._writer.submit(work)
+        return self._writer.submit(self._write_postgres, work)
+
+    def write(self, work: Work[T]) -> T:
+        return self.submit(work).result()
+
+    async def awrite(self, work: Work[T]) -> T:
+        """Write and wait. The write goes through even if the caller is cancelled."""
+        return await settled(self.submit(work))
+
+    @contextmanager
+    def _snapshot(self) -> Iterator[sa.Connection]:
+        with self.engine.connect() as connection:
+            if self.is_sqlite:
+                sqlite.driver(connection).execute("BEGIN")  # the pool rolls it back
+            else:
+                connection.execution_options(isolation_level="REPEATABLE READ")
+            yield connection
+
+    def _write_postgres(self, work: Work[T]) -> T:
+        with driver_errors(self.name), self.engine.begin() as connection:
+            transaction = Transaction(connection)
+            result = work(transaction)
+        transaction.committed()
+        return result
+
+
+async def settled(future: "Future[T]") -> T:
+    """Await `future` without passing a cancellation on to it."""
+    loop = asyncio.get_running_loop()
+    waiter: asyncio.Future[None] = loop.create_future()
+
+    def wake() -> None:
+        if not waiter.done():
+            waiter.set_result(None)
+
+    def done(_: Any) -> None:
+        if not loop.is_closed():
+            loop.call_soon_threadsafe(wake)
+
+    if not future.done():
+        future.add_done_callback(done)
+        await waiter
+    return future.result()
+
+
+def _postgres_engine(url: sa.URL) -> sa.Engine:
+    try:
+        return sa.create_engine(
+            url, pool_size=_READERS + _POSTGRES_WRITERS, pool_pre_ping=True, hide_parameters=True
+        )
+    except ImportError as error:
+        raise ConfigError(
+            f"Postgres needs the `postgres` extra of deerflow-threads ({error})"
+        ) from None

@@ -1,0 +1,26 @@
+"""Deleting everything that is stored for a thread."""
+
+import sqlalchemy as sa
+
+from deerflow.persistence import tables
+from deerflow.persistence.database import Database
+from deerflow.persistence.thread_keys import ThreadKey
+from deerflow.persistence.transaction import Transaction
+
+_BY_THREAD = (
+    tables.objects,
+    tables.checkpoints,
+    tables.writes,
+    tables.events,
+    tables.runs,
+    tables.threads,
+)
+
+
+def erase_thread(database: Database, transaction: Transaction, thread: ThreadKey) -> None:
+    """Delete a locked thread's rows. Its terms, which are found by content, are the caller's."""
+    for table in _BY_THREAD:
+        transaction.execute(sa.delete(table).where(table.c.thread_key == thread.key))
+    keys = tables.thread_keys
+    transaction.execute(sa.delete(keys).where(keys.c.key == thread.key))
+    transaction.on_commit(lambda: database.spaces.discard(thread.thread_id))

@@ -1,0 +1,180 @@
+"""The writes of a thread's one writer, queued in order and committed in batches."""
+
+import threading
+from collections.abc import Callable
+from concurrent.futures import Future
+from dataclasses import dataclass, field
+from typing import Any, TypeVar
+
+from deerflow.errors import HoldLostError
+from deerflow.persistence.database import settled
+from deerflow.persistence.events import Event, EventStore
+from deerflow.persistence.thread_keys import ThreadKey, lock_existing_thread
+from deerflow.persistence.transaction import Statement, Transaction
+from deerflow.persistence.values import objects
+from deerflow.persistence.values.space import Record, Space
+
+T = TypeVar("T")
+
+_MAX_BACKLOG = 2000
+
+#: Something to do in a transaction that has locked the thread.
+Step = Callable[[Transaction, ThreadKey], Any]
+
+
+@dataclass(slots=True)
+class Row:
+    """A row for a table that has the columns `thread_key` and `record`, and then `columns`."""
+
+    statement: Statement
+    columns: dict[str, Any]
+    record: Record
+
+
+def insert_rows(transaction: Transaction, thread: ThreadKey, space: Space, rows: list[Row]) -> None:
+    """Store the rows with the objects that they refer to, in one statement for each table."""
+    objects.store(transaction, thread, space, (node for row in rows for node in row.record.nodes))
+    by_statement: dict[Statement, list[dict[str, Any]]] = {}
+    for row in rows:
+        values = {**row.columns, "thread_key": thread.key, "record": row.record.data()}
+        by_statement.setdefault(row.statement, []).append(values)
+    for statement, parameters in by_statement.items():
+        transaction.execute(statement, parameters)
+
+
+@dataclass(slots=True)
+class _Batch:
+    rows: list[Row] = field(default_factory=list)
+    events: list[Event] = field(default_factory=list)
+
+
+class Journal:
+    """Lets a run go on while its checkpoints and events are being stored.
+
+    Batches commit one at a time and in order, each only if `holder` still holds the thread. A
+    batch that fails stays queued, so nothing later is ever stored without it.
+    """
+
+    def __init__(self, events: EventStore, thread_id: str, holder: str) -> None:
+        self.events = events
+        self.database = events.database
+        self.thread_id = thread_id
+        self.holder = holder
+        self.space = self.database.spaces[thread_id]
+        #: Called, on any thread, when a row is queued. The journal's owner decides when to flush.
+        self.on_row: Callable[[], None] = lambda: None
+        self._failed = False
+        self._lock = threading.Lock()
+        self._queued = _Batch()
+        self._closing: list[Step] = []
+        self._busy = False
+        self._next: Future[None] | None = None
+
+    @property
+    def is_behind(self) -> bool:
+        """Whether the writer should wait for a flush: the last one failed, or much is queued."""
+        queued = self._queued
+        return self._failed or len(queued.rows) + len(queued.events) > _MAX_BACKLOG
+
+    def add_row(self, row: Row) -> None:
+        with self._lock:
+            self._queued.rows.append(row)
+        self.on_row()
+
+    def add_event(self, event: Event) -> None:
+        with self._lock:
+            self._queued.events.append(event)
+
+    def at_close(self, step: Step) -> None:
+        """Have `step` done in the transaction that releases the hold."""
+        self._closing.append(step)
+
+    def discard(self) -> None:
+        """Drop what has not been stored yet."""
+        with self._lock:
+            self._queued, self._closing = _Batch(), []
+
+    def flush(self) -> "Future[None]":
+        """Start storing what is queued. The future is done when that is on disk."""
+        with self._lock:
+            if self._next is None:
+                self._next = Future()
+            future, start, self._busy = self._next, not self._busy, True
+        if start:
+            self._start()
+        return future
+
+    async def aflush(self) -> None:
+        await settled(self.flush())
+
+    async def apply(self, step: Step) -> None:
+        """Store what is queued, and then do `step` while still holding the thread."""
+        await self.aflush()
+        await self.database.awrite(lambda t: step(t, self._store(t, _Batch())))
+
+    async def close(self, last: Callable[[Transaction, ThreadKey], T]) -> T:
+        """Store the rest, release the hold and do `last`, all or nothing. It may be retried."""
+        if self._busy:
+            await self.aflush()
+        with self._lock:
+            batch, self._queued = self._queued, _Batch()
+
+        def work(transaction: Transaction) -> T:
+            thread = self._store(transaction, batch)
+            thread.set_holder(transaction, None)
+            for step in self._closing:
+                step(transaction, thread)
+            return last(transaction, thread)
+
+        try:
+            return await self.database.awrite(work)
+        except Exception:
+            self._requeue(batch)
+            raise
+
+    def _start(self) -> None:
+        batch, waiting = _Batch(), list[Future[None]]()
+
+        def take() -> None:
+            # As late as possible, so that the batch has all that was queued until now.
+            with self._lock:
+                if not waiting and self._next is not None:
+                    batch.rows, batch.events = self._queued.rows, self._queued.events
+                    waiting.append(self._next)
+                    self._queued, self._next = _Batch(), None
+
+        def work(transaction: Transaction) -> None:
+            take()
+            if batch.rows or batch.events:
+                self._store(transaction, batch)
+
+        def done(write: "Future[None]") -> None:
+            take()  # the write may have failed before `work` ran
+            failure = write.exception()
+            self._failed = failure is not None
+            if failure:
+                self._requeue(batch)
+            with self._lock:
+                again = self._busy = self._next is not None
+            if failure:
+                waiting[0].set_exception(failure)
+            else:
+                waiting[0].set_result(None)
+            if again:
+                self._start()
+
+        self.database.submit(work).add_done_callback(done)
+
+    def _store(self, transaction: Transaction, batch: _Batch) -> ThreadKey:
+        thread = lock_existing_thread(transaction, self.thread_id)
+        if thread is None or thread.holder != self.holder:
+            raise HoldLostError(self.thread_id)
+        insert_rows(transaction, thread, self.space, batch.rows)
+        if batch.events:
+            self.events.append(transaction, thread, batch.events)
+        return thread
+
+    def _requeue(self, batch: _Batch) -> None:
+        with self._lock:
+            self._queued.rows[:0] = batch.rows
+            self._queued.events[:0] = batch.events

@@ -1,0 +1,148 @@
+"""The first schema."""
+
+import sqlalchemy as sa
+from alembic import op
+
+revision = "0001"
+down_revision = None
+
+SERIAL = sa.BigInteger().with_variant(sa.Integer(), "sqlite")
+NAME = sa.Text().with_variant(sa.Text(collation="C"), "postgresql")
+
+
+def upgrade() -> None:
+    op.create_table(
+        "df_assistant_versions",
+        sa.Column("assistant_id", NAME, nullable=False),
+        sa.Column("version", sa.Integer(), nullable=False),
+        sa.Column("created_at", sa.BigInteger(), nullable=False),
+        sa.Column("definition", sa.Text(), nullable=False),
+        sa.PrimaryKeyConstraint("assistant_id", "version"),
+    )
+    op.create_table(
+        "df_assistants",
+        sa.Column("assistant_id", NAME, nullable=False),
+        sa.Column("version", sa.Integer(), nullable=False),
+        sa.Column("created_at", sa.BigInteger(), nullable=False),
+        sa.Column("updated_at", sa.BigInteger(), nullable=False),
+        sa.PrimaryKeyConstraint("assistant_id"),
+    )
+    op.create_table(
+        "df_checkpoints",
+        sa.Column("thread_key", sa.BigInteger(), nullable=False),
+        sa.Column("ns", NAME, nullable=False),
+        sa.Column("checkpoint_id", NAME, nullable=False),
+        sa.Column("parent_id", NAME, nullable=True),
+        sa.Column("run_id", NAME, nullable=True),
+        sa.Column("record", sa.LargeBinary(), nullable=False),
+        sa.PrimaryKeyConstraint("thread_key", "ns", "checkpoint_id"),
+        sqlite_with_rowid=False,
+    )
+    op.create_table(
+        "df_events",
+        sa.Column("thread_key", sa.BigInteger(), nullable=False),
+        sa.Column("seq", sa.BigInteger(), nullable=False),
+        sa.Column("expires_at", sa.BigInteger(), nullable=True),
+        sa.Column("record", sa.LargeBinary(), nullable=False),
+        sa.PrimaryKeyConstraint("thread_key", "seq"),
+    )
+    op.create_index(
+        "df_events_by_expiry",
+        "df_events",
+        ["expires_at"],
+        sqlite_where=sa.text("expires_at IS NOT NULL"),
+        postgresql_where=sa.text("expires_at IS NOT NULL"),
+    )
+    op.create_table(
+        "df_objects",
+        sa.Column("thread_key", sa.BigInteger(), nullable=False),
+        sa.Column("digest", sa.LargeBinary(), nullable=False),
+        sa.Column("base", sa.LargeBinary(), nullable=True),
+        sa.Column("data", sa.LargeBinary(), nullable=False),
+        sa.PrimaryKeyConstraint("thread_key", "digest"),
+    )
+    op.create_table(
+        "df_runs",
+        sa.Column("id", SERIAL, nullable=False),
+        sa.Column("thread_key", sa.BigInteger(), nullable=False),
+        sa.Column("run_id", NAME, nullable=False),
+        sa.Column("status", sa.Text(), nullable=False),
+        sa.Column("created_at", sa.BigInteger(), nullable=False),
+        sa.Column("updated_at", sa.BigInteger(), nullable=False),
+        sa.Column("due_at", sa.BigInteger(), nullable=True),
+        sa.Column("attempt", sa.Integer(), nullable=False),
+        sa.Column("first_seq", sa.BigInteger(), nullable=True),
+        sa.Column("cancel", sa.Text(), nullable=True),
+        sa.Column("error", sa.Text(), nullable=True),
+        sa.Column("record", sa.LargeBinary(), nullable=False),
+        sa.PrimaryKeyConstraint("id"),
+    )
+    op.create_index("df_runs_by_id", "df_runs", ["run_id"], unique=True)
+    op.create_index("df_runs_by_thread", "df_runs", ["thread_key", "id"])
+    op.create_index(
+        "df_runs_live",
+        "df_runs",
+        ["thread_key", "due_at"],
+        sqlite_where=sa.text("due_at IS NOT NULL"),
+        postgresql_where=sa.text("due_at IS NOT NULL"),
+    )
+    op.create_table(
+        "df_thread_keys",
+        sa.Column("key", SERIAL, nullable=False),
+        sa.Column("thread_id", NAME, nullable=False),
+        sa.Column("epoch", sa.BigInteger(), nullable=False),
+        sa.Column("last_seq", sa.BigInteger(), nullable=False),
+        sa.Column("holder", sa.Text(), nullable=True),
+        sa.PrimaryKeyConstraint("key"),
+    )
+    op.create_index("df_thread_keys_by_id", "df_thread_keys", ["thread_id"], unique=True)
+    op.create_table(
+        "df_thread_terms",
+        sa.Column("term", sa.BigInteger(), nullable=False),
+        sa.Column("thread_key", sa.BigInteger(), nullable=False),
+        sa.PrimaryKeyConstraint("term", "thread_key"),
+        sqlite_with_rowid=False,
+    )
+    op.create_table(
+        "df_threads",
+        sa.Column("thread_key", SERIAL, autoincrement=False, nullable=False),
+        sa.Column("thread_id", NAME, nullable=False),
+        sa.Column("status", sa.Text(), nullable=False),
+        sa.Column("rest_status", sa.Text(), nullable=False),
+        sa.Column("created_at", sa.BigInteger(), nullable=False),
+        sa.Column("updated_at", sa.BigInteger(), nullable=False),
+        sa.Column("state_updated_at", sa.BigInteger(), nullable=False),
+        sa.Column("metadata", sa.Text(), nullable=False),
+        sa.Column("pinned", sa.Boolean(), nullable=False),
+        sa.Column("assistant_id", NAME, nullable=True),
+        sa.Column("graph_id", NAME, nullable=True),
+        sa.Column("settings", sa.Text(), nullable=True),
+        sa.Column("summary", sa.LargeBinary(), nullable=True),
+        sa.Column("uses_delta", sa.Boolean(), nullable=False),
+        sa.Column("ttl", sa.Text(), nullable=True),
+        sa.Column("expires_at", sa.BigInteger(), nullable=True),
+        sa.Column("listed", sa.Boolean(), nullable=False),
+        sa.PrimaryKeyConstraint("thread_key"),
+    )
+    op.create_index("df_threads_by_creation", "df_threads", ["created_at"])
+    op.create_index(
+        "df_threads_by_expiry",
+        "df_threads",
+        ["expires_at"],
+        sqlite_where=sa.text("expires_at IS NOT NULL"),
+        postgresql_where=sa.text("expires_at IS NOT NULL"),
+    )
+    op.create_index("df_threads_by_id", "df_threads", ["thread_id"], unique=True)
+    op.create_index("df_threads_by_status", "df_threads", ["status", "created_at"])
+    op.create_index("df_threads_by_update", "df_threads", ["pinned", "updated_at"])
+    op.create_table(
+        "df_writes",
+        sa.Column("id", SERIAL, nullable=False),
+        sa.Column("thread_key", sa.BigInteger(), nullable=False),
+        sa.Column("ns", NAME, nullable=False),
+        sa.Column("checkpoint_id", NAME, nullable=False),
+        sa.Column("run_id", NAME, nullable=True),
+        sa.Column("record", sa.LargeBinary(), nullable=False),
+        sa.PrimaryKeyConstraint("id"),
+    )
+    op.create_index("df_writes_by_checkpoint", "df_writes", ["thread_key", "ns", "checkpoint_id"])

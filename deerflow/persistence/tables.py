@@ -1,0 +1,193 @@
+"""The schema. Every table that grows with a conversation is keyed by its thread first.
+
+Names carry a prefix, so that the database can be shared with an application or a stock saver.
+"""
+
+from typing import Any
+
+import sqlalchemy as sa
+from sqlalchemy import BigInteger, Boolean, Column, Index, Integer, LargeBinary, Table, Text
+
+from deerflow.persistence.columns import Document, Instant, Name, Serial
+
+metadata = sa.MetaData()
+
+
+def _required(name: str, kind: Any) -> Column[Any]:
+    return Column(name, kind, nullable=False)
+
+
+def _thread_key(*, primary_key: bool = False) -> Column[int]:
+    return Column("thread_key", BigInteger, nullable=False, primary_key=primary_key)
+
+
+#: One row for each thread that has any data. Every write to a thread locks this row first.
+thread_keys = Table(
+    "df_thread_keys",
+    metadata,
+    Column("key", Serial, primary_key=True),
+    _required("thread_id", Name),
+    # Drawn anew whenever objects are deleted, which tells every process to distrust its cache.
+    _required("epoch", BigInteger),
+    # The number of the thread's newest event.
+    _required("last_seq", BigInteger),
+    # The thread's one writer: an attempt of a run, or an edit.
+    Column("holder", Text),
+    Index("df_thread_keys_by_id", "thread_id", unique=True),
+)
+
+#: The parts of values, each stored once for a thread under the hash of its content.
+objects = Table(
+    "df_objects",
+    metadata,
+    _thread_key(primary_key=True),
+    Column("digest", LargeBinary, primary_key=True),
+    # The object that `data` was compressed against, if any.
+    Column("base", LargeBinary),
+    _required("data", LargeBinary),
+)
+
+checkpoints = Table(
+    "df_checkpoints",
+    metadata,
+    _thread_key(primary_key=True),
+    Column("ns", Name, primary_key=True),
+    Column("checkpoint_id", Name, primary_key=True),
+    Column("parent_id", Name),
+    Column("run_id", Name),
+    _required("record", LargeBinary),
+    sqlite_with_rowid=False,
+)
+
+#: One row for each call of `put_writes`. Rows are never changed, so a run's can be taken back.
+writes = Table(
+    "df_writes",
+    metadata,
+    Column("id", Serial, primary_key=True),
+    _thread_key(),
+    _required("ns", Name),
+    _required("checkpoint_id", Name),
+    Column("run_id", Name),
+    _required("record", LargeBinary),
+    Index("df_writes_by_checkpoint", "thread_key", "ns", "checkpoint_id"),
+)
+
+#: A thread's log. A row holds a batch of events, and `seq` is that of its last one.
+events = Table(
+    "df_events",
+    metadata,
+    _thread_key(primary_key=True),
+    Column("seq", BigInteger, primary_key=True),
+    Column("expires_at", Instant),
+    _required("record", LargeBinary),
+    Index(
+        "df_events_by_expiry",
+        "expires_at",
+        sqlite_where=sa.text("expires_at IS NOT NULL"),
+        postgresql_where=sa.text("expires_at IS NOT NULL"),
+    ),
+)
+
+threads = Table(
+    "df_threads",
+    metadata,
+    # The key of the thread's row in `thread_keys`.
+    Column("thread_key", Serial, primary_key=True, autoincrement=False),
+    _required("thread_id", Name),
+    _required("status", Text),
+    # The status to go back to once no run is pending or running.
+    _required("rest_status", Text),
+    _required("created_at", Instant),
+    _required("updated_at", Instant),
+    _required("state_updated_at", Instant),
+    _required("metadata", Document),
+    _required("pinned", Boolean),
+    Column("assistant_id", Name),
+    Column("graph_id", Name),
+    # The config and context of the last run, with which a factory builds the graph for reads.
+    Column("settings", Document),
+    # The latest values and interrupts, by reference, for search. Null for a thread without any.
+    Column("summary", LargeBinary),
+    _required("uses_delta", Boolean),
+    Column("ttl", Document),
+    Column("expires_at", Instant),
+    # False for the thread of a stateless run, which no search finds.
+    _required("listed", Boolean),
+    Index("df_threads_by_id", "thread_id", unique=True),
+    Index("df_threads_by_creation", "created_at"),
+    Index("df_threads_by_update", "pinned", "updated_at"),
+    Index("df_threads_by_status", "status", "created_at"),
+    Index(
+        "df_threads_by_expiry",
+        "expires_at",
+        sqlite_where=sa.text("expires_at IS NOT NULL"),
+        postgresql_where=sa.text("expires_at IS NOT NULL"),
+    ),
+)
+
+#: The index of thread metadata: a hash of each path and the scalar at its end.
+thread_terms = Table(
+    "df_thread_terms",
+    metadata,
+    Column("term", BigInteger, primary_key=True),
+    _thread_key(primary_key=True),
+    sqlite_with_rowid=False,
+)
+
+runs = Table(
+    "df_runs",
+    metadata,
+    Column("id", Serial, primary_key=True),
+    _thread_key(),
+    _required("run_id", Name),
+    _required("status", Text),
+    _required("created_at", Instant),
+    _required("updated_at", Instant),
+    # When the run may start. Null once it has ended, so that the index holds live runs only.
+    Column("due_at", Instant),
+    _required("attempt", Integer),
+    # The number of the run's first event.
+    Column("first_seq", BigInteger),
+    # How and why the run was asked to stop.
+    Column("cancel", Document),
+    Column("error", Document),
+    # What the run was asked to do. Its input is stored by reference.
+    _required("record", LargeBinary),
+    Index("df_runs_by_id", "run_id", unique=True),
+    Index("df_runs_by_thread", "thread_key", "id"),
+    Index(
+        "df_runs_live",
+        "thread_key",
+        "due_at",
+        sqlite_where=sa.text("due_at IS NOT NULL"),
+        postgresql_where=sa.text("due_at IS NOT NULL"),
+    ),
+)
+
+assistants = Table(
+    "df_assistants",
+    metadata,
+    Column("assistant_id", Name, primary_key=True),
+    _required("version", Integer),
+    _required("created_at", Instant),
+    _required("updated_at", Instant),
+)
+
+assistant_versions = Table(
+    "df_assistant_versions",
+    metadata,
+    Column("assistant_id", Name, primary_key=True),
+    Column("version", Integer, primary_key=True),
+    _required("created_at", Instant),
+    # The graph id, name, description, config, context and metadata.
+    _required("definition", Document),
+)
+
+#: The columns whose records refer to objects. An object that none of them reaches is garbage.
+RECORD_COLUMNS = (
+    checkpoints.c.record,
+    writes.c.record,
+    events.c.record,
+    runs.c.record,
+    threads.c.summary,
+)

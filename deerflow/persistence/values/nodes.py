@@ -1,0 +1,112 @@
+"""The immutable parts that a value is made of, and their bytes."""
+
+import hashlib
+from collections.abc import Callable, Iterator
+from enum import IntEnum
+from typing import Any
+
+import ormsgpack
+
+#: A node of at most this many bytes is written in place, since a row of its own would cost more.
+INLINE_BYTES = 64
+DIGEST_BYTES = 16
+BY_DIGEST, IN_PLACE = 1, 2  # msgpack extension types
+
+
+class Kind(IntEnum):
+    """What a node is. Its `parts` are this number and then the fields named here."""
+
+    LEAF = 0  # the serializer's type, and its bytes
+    TEXT = 1  # a long string
+    LIST = 2  # the length, the node of a prefix or None, and the items after that prefix
+    DICT = 3  # the same, with a key and a value for each item
+    MESSAGE = 4  # the serializer's type and bytes of the message without content, and the content
+    SNAPSHOT = 5  # the value of a DeltaChannel
+    OVERWRITE = 6  # the value
+    SEND = 7  # the node's name, and its input
+
+
+class Node:
+    """One part of a value. Equal content has an equal `address`."""
+
+    __slots__ = ("address", "children", "decoded", "inline", "json", "like", "parts", "whole")
+
+    def __init__(self, address: bytes, *, inline: bool) -> None:
+        #: The hash of the node's bytes; for an inline node, the bytes themselves.
+        self.address = address
+        self.inline = inline
+        #: Empty until the node has been read.
+        self.parts: list[Any] = []
+        self.children: tuple[Node, ...] = ()
+        #: Whether this node and all below it are in memory.
+        self.whole = False
+        #: An earlier node that this one may compress well against.
+        self.like: Node | None = None
+        #: A serializer and what it made of this node. Only copies of that are ever handed out.
+        self.decoded: tuple[object, Any] | None = None
+        self.json: bytes | None = None
+
+
+#: A node, or a scalar small enough to stand for itself.
+Ref = Node | str | int | float | bool | None
+
+
+def digest_of(body: bytes) -> bytes:
+    return hashlib.sha256(body).digest()[:DIGEST_BYTES]
+
+
+def pack(structure: Any) -> tuple[bytes, list[Node]]:
+    """Return the bytes of plain data with nodes in it, and those nodes."""
+    found: list[Node] = []
+
+    def refer(node: object) -> ormsgpack.Ext:
+        if not isinstance(node, Node):
+            raise TypeError(f"{type(node).__name__} is not plain data")
+        found.append(node)
+        return ormsgpack.Ext(IN_PLACE if node.inline else BY_DIGEST, node.address)
+
+    options = ormsgpack.OPT_NON_STR_KEYS | ormsgpack.OPT_REPLACE_SURROGATES
+    return ormsgpack.packb(structure, default=refer, option=options), found
+
+
+def unpack(body: bytes, resolve: Callable[[int, bytes], Any]) -> Any:
+    return ormsgpack.unpackb(body, ext_hook=resolve, option=ormsgpack.OPT_NON_STR_KEYS)
+
+
+def digests_in(body: bytes) -> list[bytes]:
+    """Return the stored objects that `body` refers to, directly or through inline nodes."""
+    found: list[bytes] = []
+
+    def visit(code: int, address: bytes) -> None:
+        if code == BY_DIGEST:
+            found.append(address)
+        else:
+            unpack(address, visit)
+
+    unpack(body, visit)
+    return found
+
+
+def prefix_length(length: int) -> int:
+    """Return how many items a sequence of this length leaves to its prefix node.
+
+    Clearing the lowest set bit, as a Fenwick tree does, makes the split depend on nothing but
+    the length. Sequences that start alike therefore share nodes wherever they occur, an append
+    writes O(log n) references on average, and a read follows at most log n links.
+    """
+    return 0 if length <= 8 else length & (length - 1)
+
+
+def segments(node: Node | None) -> Iterator[Node]:
+    """Yield a sequence's node and those of its prefixes, longest first."""
+    while node is not None:
+        yield node
+        node = node.parts[2]
+
+
+def items_of(node: Node) -> list[Ref]:
+    """Return the items of a LIST, or the keys and values of a DICT in turn."""
+    items: list[Ref] = []
+    for segment in reversed(list(segments(node))):
+        items += segment.parts[3]
+    return items

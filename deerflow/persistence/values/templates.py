@@ -1,0 +1,86 @@
+"""JSON with nodes in it.
+
+A template renders by joining ready bytes, and is stored as references. So a response, a stream
+event or a thread's summary costs what is new in it, and holds no second copy of a message.
+"""
+
+from typing import Any
+
+from langchain_core.messages import BaseMessage
+from langgraph.checkpoint.serde.base import SerializerProtocol
+from langgraph.checkpoint.serde.jsonplus import JsonPlusSerializer
+
+from deerflow import jsonio
+from deerflow.errors import UnserializableError
+from deerflow.persistence.values.decoding import build, pairs_of
+from deerflow.persistence.values.encoding import Encoder
+from deerflow.persistence.values.nodes import Kind, Node, Ref, items_of
+from deerflow.persistence.values.workspace import SHORT_LIST
+
+#: Pieces of JSON, and the nodes whose JSON goes between them.
+Template = list[bytes | Node]
+
+_SHARED_TEXT = 1024
+_MAX_DEPTH = 5
+_HOLE = b"\0"  # never occurs in JSON
+
+
+def make_template(encoder: Encoder, value: Any) -> Template:
+    """Return the JSON of `value`, with its messages, long lists and long texts as nodes."""
+    holes: list[Node] = []
+
+    def cut(part: Any, name: str, depth: int) -> Any:
+        kind = type(part)
+        if kind is dict and depth < _MAX_DEPTH:
+            return {key: cut(item, str(key), depth + 1) for key, item in part.items()}
+        if (kind is str and len(part) >= _SHARED_TEXT) or (kind is list and _is_state(part)):
+            try:
+                ref = encoder.encode(part, name)
+            except UnserializableError:
+                return part  # a stream may carry what no checkpoint could
+            if isinstance(ref, Node):
+                holes.append(ref)
+                return jsonio.Rendered(_HOLE)
+        return part
+
+    if not isinstance(encoder.workspace.serde, JsonPlusSerializer):
+        return [jsonio.dumps(value)]
+    first, *pieces = jsonio.dumps(cut(value, "", 0)).split(_HOLE)
+    template: Template = [first]
+    for hole, piece in zip(holes, pieces, strict=True):
+        template += hole, piece
+    return template
+
+
+def render(template: Template, serde: SerializerProtocol) -> bytes:
+    return b"".join([p if isinstance(p, bytes) else json_of(p, serde) for p in template])
+
+
+def json_of(ref: Ref, serde: SerializerProtocol) -> bytes:
+    """Return the JSON of `ref`. That of each item of a list is kept, but not the whole list's."""
+    if not isinstance(ref, Node):
+        return jsonio.dumps(ref)
+    if ref.json is not None:
+        return ref.json
+    if ref.parts[0] == Kind.LIST:
+        items = [
+            (type(item) is Node and item.json) or _item_json(item, serde) for item in items_of(ref)
+        ]
+        return b"[%b]" % b",".join(items)
+    if ref.parts[0] == Kind.DICT:
+        pairs = pairs_of(ref)
+        return jsonio.dumps({key: jsonio.Rendered(json_of(item, serde)) for key, item in pairs})
+    return _item_json(ref, serde)
+
+
+def _item_json(ref: Ref, serde: SerializerProtocol) -> bytes:
+    if not isinstance(ref, Node):
+        return jsonio.dumps(ref)
+    value = ref.decoded[1] if ref.decoded else build(ref, serde)
+    # orjson's buffer is larger than its content, so what is kept is a copy.
+    ref.json = data = bytes(memoryview(jsonio.dumps(value)))
+    return data
+
+
+def _is_state(items: list[Any]) -> bool:
+    return len(items) > SHORT_LIST or (bool(items) and isinstance(items[0], BaseMessage))

@@ -1,0 +1,68 @@
+"""What one user of a thread has decoded and encoded, so that it need not be done twice."""
+
+from collections.abc import Hashable
+
+from langgraph.checkpoint.serde.base import SerializerProtocol
+
+from deerflow.persistence.values.space import Space
+from deerflow.persistence.values.tracking import Tracked, TrackedList
+
+#: Lists up to this length are handled item by item.
+SHORT_LIST = 8
+
+Mirrors = dict[Hashable, TrackedList]
+
+
+class Workspace:
+    """Remembers objects by identity, for the length of one run or one request.
+
+    A mirror is the list that was last decoded for a slot, such as a channel. Decoding the slot
+    again reuses the unchanged objects of its mirror, so only an owner that knows its objects are
+    no longer in use, or only read, may pass on `mirrors`.
+    """
+
+    def __init__(
+        self,
+        space: Space,
+        serde: SerializerProtocol,
+        mirrors: Mirrors | None = None,
+        *,
+        read_only: bool = False,
+    ) -> None:
+        self.space = space
+        self.serde = serde
+        self._offered = {} if mirrors is None else mirrors
+        self._read_only = read_only
+        #: The mirrors that this workspace has made.
+        self.mirrors: Mirrors = self._offered if read_only else {}
+        self._lists: dict[int, TrackedList] = {}
+        self._items: dict[int, Tracked] = {}
+        self._unindexed: dict[int, TrackedList] = {}
+        self._generation = space.generation
+
+    def take_mirror(self, slot: Hashable) -> TrackedList | None:
+        """Objects that a graph may change are lent once, so that no two loads share them."""
+        return self._offered.get(slot) if self._read_only else self._offered.pop(slot, None)
+
+    def remember(self, tracked: Tracked) -> None:
+        if self._generation != self.space.generation:  # the space has outgrown its budget
+            self._generation = self.space.generation
+            self._lists, self._items, self._unindexed = {}, {}, {}
+        self._items[id(tracked.item)] = tracked
+
+    def remember_list(self, tracked: TrackedList) -> None:
+        first = id(tracked.items[0])
+        self._lists[first] = self._unindexed[first] = tracked
+
+    def list_starting_with(self, item: object) -> TrackedList | None:
+        return self._lists.get(id(item))
+
+    def find(self, item: object) -> Tracked | None:
+        return self._items.get(id(item))
+
+    def index_lists(self) -> None:
+        """Make the items of remembered lists known to `find`, for a list that was rearranged."""
+        lists, self._unindexed = self._unindexed, {}
+        for known in list(lists.values()):
+            rows = map(Tracked, known.items, known.live, known.shadows, known.refs)
+            self._items = dict(zip(map(id, known.items), rows, strict=True)) | self._items
