@@ -1,5 +1,7 @@
 """The errors that callers are expected to handle. Each message names its cause."""
 
+import shlex
+
 
 class DeerflowError(Exception):
     """The base of every error in this module."""
@@ -58,7 +60,8 @@ class CheckpointModeMismatchError(ConflictError):
     def __init__(self, thread_id: str) -> None:
         super().__init__(
             f"Thread {thread_id} requires delta mode, and this server runs in full mode. "
-            "Start the server with `--checkpoint-mode delta`."
+            "Start the server with `--checkpoint-mode delta`, or convert the thread with "
+            f"`deerflow convert --to full {shlex.quote(thread_id)}`."
         )
 
 

@@ -18,10 +18,11 @@ class Upsert:
 
     def __init__(self, table: sa.Table, key: Sequence[str], update: Sequence[str] = ()) -> None:
         self.by_dialect: dict[str, sa.Executable] = {}
-        for name, insert in [
-            ("sqlite", sqlite.insert(table)),
-            ("postgresql", postgresql.insert(table)),
-        ]:
+        inserts: dict[str, sqlite.Insert | postgresql.Insert] = {
+            "sqlite": sqlite.insert(table),
+            "postgresql": postgresql.insert(table),
+        }
+        for name, insert in inserts.items():
             changes = {column: insert.excluded[column] for column in update}
             self.by_dialect[name] = (
                 insert.on_conflict_do_update(index_elements=key, set_=changes)
@@ -42,7 +43,7 @@ class Transaction:
 
     def execute(
         self, statement: Statement, parameters: Parameters | None = None
-    ) -> sa.CursorResult[Any]:
+    ) -> sa.CursorResult[*tuple[Any, ...]]:
         if isinstance(statement, Upsert):
             statement = statement.by_dialect[self.connection.dialect.name]
         return self.connection.execute(statement, parameters)

@@ -43,7 +43,7 @@ class Space:
         #: Counts the calls of `clear`.
         self.generation = 0
         #: Things derived from the nodes, such as decoded lists. They are dropped with the nodes.
-        self.derived: dict[Hashable, Any] = {}
+        self.derived: dict[object, Any] = {}
         self._cache = cache
         self._nodes: dict[bytes | tuple[bytes], Node] = {}
         self._latest: dict[Hashable, Node] = {}

@@ -25,7 +25,7 @@ _MAX_DEPTH = 5
 _HOLE = b"\0"  # never occurs in JSON
 
 
-def make_template(encoder: Encoder, value: Any) -> Template:
+def make_template(encoder: Encoder, value: Any, name: str = "") -> Template:
     """Return the JSON of `value`, with its messages, long lists and long texts as nodes."""
     holes: list[Node] = []
 
@@ -45,7 +45,7 @@ def make_template(encoder: Encoder, value: Any) -> Template:
 
     if not isinstance(encoder.workspace.serde, JsonPlusSerializer):
         return [jsonio.dumps(value)]
-    first, *pieces = jsonio.dumps(cut(value, "", 0)).split(_HOLE)
+    first, *pieces = jsonio.dumps(cut(value, name, 0)).split(_HOLE)
     template: Template = [first]
     for hole, piece in zip(holes, pieces, strict=True):
         template += hole, piece

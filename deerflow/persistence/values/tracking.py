@@ -42,7 +42,7 @@ def _is_plain_model(kind: type) -> bool:
 
 def clone(value: Any) -> Any:
     """Return a deep copy that shares only what is immutable."""
-    kind = type(value)
+    kind: type = type(value)
     if kind in _IMMUTABLE:
         return value
     if kind is dict:
@@ -53,7 +53,7 @@ def clone(value: Any) -> Any:
         return tuple(map(clone, value))
     if not _is_plain_model(kind):
         raise UntrackableError
-    copy = object.__new__(kind)
+    copy: Any = object.__new__(kind)
     _set(copy, "__dict__", clone(value.__dict__))
     _set(copy, "__pydantic_extra__", clone(value.__pydantic_extra__))
     _set(copy, "__pydantic_fields_set__", set(value.__pydantic_fields_set__))
@@ -63,7 +63,8 @@ def clone(value: Any) -> Any:
 
 def view(value: Any) -> Any:
     """Return what to compare of `value`: a model's own dicts compare without running Python."""
-    if _is_plain_model(type(value)):
+    kind: type = type(value)
+    if _is_plain_model(kind):
         return value.__dict__, value.__pydantic_extra__
     return value
 

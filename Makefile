@@ -1,0 +1,37 @@
+# Each target sets up what it needs, in .venv. Python 3.11 or newer is all that it takes.
+PYTHON ?= python3
+BIN := .venv/bin
+INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
+
+.PHONY: run test lint format constraints
+
+run: .venv/run-installed ## Serve the example project. Add flags with ARGS="--port 8000".
+	$(BIN)/deerflow serve $(ARGS)
+
+test: .venv/dev-installed ## Run the tests. With POSTGRES_URL set, also those on Postgres.
+	$(BIN)/python -m pytest --numprocesses 2 --dist loadfile $(ARGS)
+
+lint: .venv/dev-installed
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+format: .venv/dev-installed
+	$(BIN)/ruff check --fix --quiet
+	$(BIN)/ruff format
+
+constraints: .venv/dev-installed ## Pin the versions that are installed.
+	$(BIN)/python -m pip freeze --exclude-editable > constraints.txt
+
+$(BIN)/python:
+	$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("Python 3.11 or newer is needed: make PYTHON=python3.11")'
+	$(PYTHON) -m venv .venv
+
+.venv/run-installed: pyproject.toml constraints.txt | $(BIN)/python
+	$(INSTALL) --editable .
+	touch $@
+
+.venv/dev-installed: pyproject.toml constraints.txt | $(BIN)/python
+	$(INSTALL) --editable '.[dev]'
+	touch $@ .venv/run-installed

@@ -1,0 +1,40 @@
+"""The one table from errors to statuses."""
+
+from fastapi import Response
+from fastapi.exceptions import RequestValidationError
+
+from app.gateway.responses import json_response
+from deerflow import errors
+from deerflow.config.files import dotted, explain
+
+_STATUSES: dict[type[Exception], int] = {
+    errors.ImpossibleRequestError: 400,
+    errors.ForbiddenError: 403,
+    errors.NotFoundError: 404,
+    errors.ConflictError: 409,
+    errors.TooLargeError: 413,
+    errors.InvalidInputError: 422,
+    errors.UnserializableError: 422,
+    RequestValidationError: 422,
+    errors.UnavailableError: 503,
+}
+_MAX_PROBLEMS = 5
+
+
+def status_of(error: Exception) -> int:
+    return next((_STATUSES[kind] for kind in type(error).__mro__ if kind in _STATUSES), 500)
+
+
+def detail_of(error: Exception) -> str:
+    """Return one string, since that is all that the SDKs show."""
+    if not isinstance(error, RequestValidationError):
+        return str(error)
+    return "; ".join(
+        f"{dotted(problem['loc'][1:] or problem['loc'])}: "
+        + explain(problem["type"], problem["msg"])
+        for problem in error.errors()[:_MAX_PROBLEMS]
+    )
+
+
+def error_response(error: Exception) -> Response:
+    return json_response({"detail": detail_of(error)}, status_of(error))

@@ -1,0 +1,91 @@
+"""Responses: JSON at once, and those that stay open."""
+
+import asyncio
+from collections.abc import AsyncGenerator, Callable, Mapping
+from contextlib import aclosing
+from typing import Any
+
+from fastapi import Response
+from starlette.types import Receive, Scope, Send
+
+from deerflow import jsonio
+from deerflow.runtime.checkpoint_state import CheckpointStateAccessor
+
+HEARTBEAT = b": heartbeat\r\n\r\n"
+EVENT_STREAM = "text/event-stream"
+
+
+def json_response(
+    content: Any, status: int = 200, headers: Mapping[str, str] | None = None
+) -> Response:
+    return Response(jsonio.dumps(content), status, headers, "application/json")
+
+
+def read_response(content: Any, accessor: CheckpointStateAccessor) -> Response:
+    """Answer with state, and say so if it was read without its graph."""
+    headers = {"X-Deerflow-Degraded": "true"} if accessor.has_degraded else None
+    return json_response(content, headers=headers)
+
+
+def page_response(content: list[Any], offset: int, *, more: bool, total: int | None) -> Response:
+    headers = {"X-Pagination-Next": str(offset + len(content))} if more else {}
+    if total is not None:
+        headers["X-Pagination-Total"] = str(total)
+    return json_response(content, headers=headers)
+
+
+def sse_frame(name: str, data: bytes, event_id: int | None = None) -> bytes:
+    if not name.isprintable():  # a node's name is part of its events' names
+        name = " ".join(name.splitlines())
+    frame = b"event: %b\r\ndata: %b\r\n" % (name.encode(errors="replace"), data)
+    return frame + (b"id: %d\r\n\r\n" % event_id if event_id else b"\r\n")
+
+
+class ResponseAbandonedError(Exception):
+    """Raised by the chunks of a `LiveResponse` to close its connection without an ending."""
+
+
+class LiveResponse(Response):
+    """Sends each chunk as it comes. `on_close` is always called, and told if the client left."""
+
+    def __init__(
+        self,
+        chunks: AsyncGenerator[bytes, None],
+        on_close: Callable[[bool], None],
+        media_type: str = EVENT_STREAM,
+        headers: Mapping[str, str] | None = None,
+    ) -> None:
+        self.status_code, self.media_type, self.background = 200, media_type, None
+        self.init_headers(
+            {"Cache-Control": "no-store", "X-Accel-Buffering": "no", **(headers or {})}
+        )
+        self._chunks = chunks
+        self._on_close = on_close
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        sending, left = asyncio.current_task(), False
+
+        async def watch() -> None:
+            nonlocal left
+            while (await receive())["type"] != "http.disconnect":
+                pass
+            left = True
+            if sending:
+                sending.cancel()
+
+        watcher = asyncio.create_task(watch())
+        try:
+            await send({"type": "http.response.start", "status": 200, "headers": self.raw_headers})
+            async with aclosing(self._chunks) as chunks:
+                async for chunk in chunks:
+                    await send({"type": "http.response.body", "body": chunk, "more_body": True})
+            watcher.cancel()
+            await send({"type": "http.response.body", "body": b""})
+        except ResponseAbandonedError:
+            pass
+        except asyncio.CancelledError:
+            if not (left and sending and sending.uncancel() == 0):
+                raise
+        finally:
+            watcher.cancel()
+            self._on_close(left)

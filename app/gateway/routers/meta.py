@@ -1,0 +1,40 @@
+"""Whether the server is up, and what it is."""
+
+from importlib.metadata import version
+
+from fastapi import Request, Response
+
+from app.gateway.responses import json_response
+from app.gateway.routing import make_router
+from app.gateway.services import runtime_of
+from deerflow import __version__
+
+#: The version of LangChain's Agent Server whose protocol this is. Clients compare against it.
+PROTOCOL_VERSION = "0.16.7"
+
+router = make_router("Server")
+
+
+@router.get("/ok")
+async def health() -> Response:
+    return json_response({"ok": True})
+
+
+@router.get("/info")
+async def info(request: Request) -> Response:
+    runtime = runtime_of(request)
+    return json_response(
+        {
+            "version": PROTOCOL_VERSION,
+            "langgraph_py_version": version("langgraph"),
+            "flags": {
+                "assistants": True,
+                "crons": False,
+                "langsmith": False,
+                "strict_resume": True,
+            },
+            "host": {"kind": "self-hosted"},
+            "server": {"name": "deerflow-threads", "version": __version__},
+            "graphs": runtime.graphs.ids,
+        }
+    )

@@ -1,0 +1,1 @@
+"""The routes that LangGraph's SDKs call, a module for each resource."""

@@ -1,0 +1,192 @@
+"""Assistants, and what their graphs look like."""
+
+import asyncio
+from dataclasses import asdict
+from typing import Any, Literal
+
+from fastapi import Request, Response
+from langgraph_sdk.schema import AssistantSelectField
+from pydantic import Field, TypeAdapter
+
+from app.gateway import services
+from app.gateway.fields import MAX_PAGE, Limit, Offset, SortOrder, selected
+from app.gateway.responses import json_response, page_response
+from app.gateway.routing import make_router
+from deerflow.errors import InvalidInputError, NotFoundError
+from deerflow.langgraph_private import server_runtime
+from deerflow.persistence.assistants import Assistant, Definition
+from deerflow.persistence.thread_meta.base import ThreadQuery
+from deerflow.runtime.assistants import AssistantQuery, AssistantSortKey
+from deerflow.runtime.channels import Graph
+from deerflow.runtime.graphs import inspection
+from deerflow.runtime.ids import Id, Name
+from deerflow.runtime.runs.launcher import callers_settings
+from deerflow.runtime.runs.options import Fields, GraphConfig
+
+router = make_router("Assistants", "/assistants")
+
+
+class PatchAssistant(Fields):
+    graph_id: Name | None = None
+    name: str | None = None
+    description: str | None = None
+    config: GraphConfig | None = None
+    context: dict[str, Any] | None = None
+    metadata: dict[str, Any] | None = None
+
+    def changes(self) -> dict[str, Any]:
+        given = {name: getattr(self, name) for name in PatchAssistant.model_fields}
+        given["config"] = self.config and self.config.plain()
+        return {name: value for name, value in given.items() if value is not None}
+
+
+class CreateAssistant(PatchAssistant):
+    graph_id: Name
+    assistant_id: Id | None = None
+    if_exists: Literal["raise", "do_nothing"] = "raise"
+
+
+class CountAssistants(Fields):
+    metadata: dict[str, Any] = {}
+    graph_id: str | None = None
+    name: str | None = None
+
+
+class SearchAssistants(CountAssistants):
+    limit: Limit = 10
+    offset: Offset = 0
+    sort_by: AssistantSortKey = "created_at"
+    sort_order: SortOrder = "desc"
+    select: list[AssistantSelectField] | None = None
+
+
+class ListVersions(Fields):
+    metadata: dict[str, Any] = {}
+    limit: Limit = 10
+    offset: Offset = 0
+
+
+class SetLatest(Fields):
+    version: int = Field(ge=1, lt=2**31)
+
+
+@router.post("")
+async def create_assistant(request: Request, body: CreateAssistant) -> Response:
+    assistant = await services.runtime_of(request).assistants.create(
+        Definition(**body.changes()), body.assistant_id, exist_ok=body.if_exists == "do_nothing"
+    )
+    return json_response(_assistant(assistant))
+
+
+@router.post("/search")
+async def search_assistants(request: Request, body: SearchAssistants) -> Response:
+    descending, end = body.sort_order == "desc", body.offset + body.limit
+    query = AssistantQuery(body.metadata, body.graph_id, body.name, body.sort_by, descending)
+    found = await services.runtime_of(request).assistants.search(query)
+    page = [selected(_assistant(assistant), body.select) for assistant in found[body.offset : end]]
+    return page_response(page, body.offset, more=len(found) > end, total=len(found))
+
+
+@router.post("/count")
+async def count_assistants(request: Request, body: CountAssistants) -> Response:
+    query = AssistantQuery(body.metadata, body.graph_id, body.name)
+    return json_response(len(await services.runtime_of(request).assistants.search(query)))
+
+
+@router.get("/{assistant_id}")
+async def get_assistant(request: Request, assistant_id: Name) -> Response:
+    return json_response(
+        _assistant(await services.runtime_of(request).assistants.get(assistant_id))
+    )
+
+
+@router.patch("/{assistant_id}")
+async def patch_assistant(request: Request, assistant_id: Name, body: PatchAssistant) -> Response:
+    assistant = await services.runtime_of(request).assistants.update(assistant_id, body.changes())
+    return json_response(_assistant(assistant))
+
+
+@router.delete("/{assistant_id}", status_code=204)
+async def delete_assistant(
+    request: Request, assistant_id: Name, delete_threads: bool = False
+) -> Response:
+    runtime = services.runtime_of(request)
+    assistant_id = (await runtime.assistants.get(assistant_id)).assistant_id
+    query = ThreadQuery(metadata={"assistant_id": assistant_id}, limit=MAX_PAGE)
+    while delete_threads and (page := (await runtime.thread_store.search(query)).threads):
+        for record in page:
+            await runtime.threads.delete(record["thread_id"], cancel_runs=True)
+    await runtime.assistants.delete(assistant_id)
+    return Response(status_code=204)
+
+
+@router.post("/{assistant_id}/versions")
+async def list_versions(request: Request, assistant_id: Name, body: ListVersions) -> Response:
+    versions = await services.runtime_of(request).assistants.versions(assistant_id, body.metadata)
+    return json_response([_assistant(v) for v in versions[body.offset : body.offset + body.limit]])
+
+
+@router.post("/{assistant_id}/latest")
+async def set_latest(request: Request, assistant_id: Name, body: SetLatest) -> Response:
+    assistant = await services.runtime_of(request).assistants.set_latest(assistant_id, body.version)
+    return json_response(_assistant(assistant))
+
+
+@router.get("/{assistant_id}/graph")
+async def get_graph(request: Request, assistant_id: Name, xray: str = "false") -> Response:
+    try:
+        depth = int(xray) if xray.isdecimal() else TypeAdapter(bool).validate_python(xray)
+    except ValueError:
+        raise InvalidInputError("xray: must be true, false or a depth") from None
+    graph, _ = await _graph_of(request, assistant_id)
+    return json_response(await asyncio.to_thread(inspection.drawing_of, graph, depth))
+
+
+@router.get("/{assistant_id}/schemas")
+async def get_schemas(request: Request, assistant_id: Name) -> Response:
+    graph, graph_id = await _graph_of(request, assistant_id)
+    return json_response(await asyncio.to_thread(inspection.schemas_of, graph, graph_id))
+
+
+@router.get("/{assistant_id}/subgraphs")
+async def get_subgraphs(request: Request, assistant_id: Name, recurse: bool = False) -> Response:
+    graph, _ = await _graph_of(request, assistant_id)
+    found = await asyncio.to_thread(inspection.subgraphs_of, graph, recurse=recurse)
+    return json_response(found)
+
+
+@router.get("/{assistant_id}/subgraphs/{namespace}")
+async def get_subgraph(
+    request: Request, assistant_id: Name, namespace: Name, recurse: bool = False
+) -> Response:
+    graph, _ = await _graph_of(request, assistant_id)
+    everything = await asyncio.to_thread(inspection.subgraphs_of, graph, recurse=True)
+    if namespace not in everything:
+        raise NotFoundError("Subgraph", namespace)
+    return json_response(
+        {
+            name: schemas
+            for name, schemas in everything.items()
+            if name == namespace or (recurse and name.startswith(f"{namespace}|"))
+        }
+    )
+
+
+async def _graph_of(request: Request, assistant_id: str) -> tuple[Graph, str]:
+    runtime = services.runtime_of(request)
+    assistant = await runtime.assistants.get(assistant_id)
+    definition, threads = assistant.definition, runtime.threads
+    ids = {"assistant_id": assistant.assistant_id, "graph_id": definition.graph_id}
+    graph = await threads.graph_cache.get(
+        runtime.graphs.factory(definition.graph_id),
+        definition.config | {"configurable": callers_settings(definition.context) | ids},
+        threads.mode,
+        server_runtime("assistants.read", runtime.store),
+    )
+    return graph, definition.graph_id
+
+
+def _assistant(assistant: Assistant) -> dict[str, Any]:
+    fields = asdict(assistant)
+    definition: dict[str, Any] = fields.pop("definition")
+    return fields | definition

@@ -1,0 +1,270 @@
+"""Runs, on a thread or without one."""
+
+from typing import Annotated, Any, Literal, Self, get_args
+
+from fastapi import Body, Header, Query, Request, Response
+from langgraph_sdk.schema import RunSelectField
+from pydantic import Field, model_validator
+
+from app.gateway.fields import MAX_PAGE, selected, thread_path
+from app.gateway.responses import LiveResponse, json_response
+from app.gateway.routing import make_router
+from app.gateway.run_requests import CreateRun
+from app.gateway.run_streams import closer, run_result, run_stream
+from app.gateway.services import runtime_of
+from deerflow import jsonio
+from deerflow.errors import InvalidInputError, NotFoundError
+from deerflow.runtime.assembly import Runtime
+from deerflow.runtime.ids import Id
+from deerflow.runtime.runs.following import Follower
+from deerflow.runtime.runs.model import Cancel, CancelAction, Run, RunStatus
+from deerflow.runtime.runs.options import Fields, StreamMode
+
+router = make_router("Runs")
+
+LastEventId = Annotated[str | None, Header()]
+Modes = Annotated[list[str] | None, Query()]
+_BY_CLIENT = "Cancelled by a client"
+
+
+class BatchRun(CreateRun):
+    thread_id: Id | None = None
+
+
+class CancelRuns(Fields):
+    status: Literal["pending", "running", "all"] | None = None
+    thread_id: Id | None = None
+    run_ids: list[Id] | None = Field(None, max_length=MAX_PAGE)
+
+    @model_validator(mode="after")
+    def _names_runs(self) -> Self:
+        if not self.status and not (self.thread_id and self.run_ids):
+            raise ValueError("give either `status`, or `thread_id` and `run_ids`")
+        return self
+
+
+@router.post("/threads/{thread_id}/runs")
+async def create_run(request: Request, thread_id: Id, body: CreateRun) -> Response:
+    return await _create(request, thread_id, body)
+
+
+@router.post("/threads/{thread_id}/runs/wait")
+async def wait_run(request: Request, thread_id: Id, body: CreateRun) -> Response:
+    return await _wait(request, thread_id, body)
+
+
+@router.post("/threads/{thread_id}/runs/stream")
+async def stream_run(request: Request, thread_id: Id, body: CreateRun) -> Response:
+    return await _stream(request, thread_id, body)
+
+
+@router.post("/runs")
+async def create_stateless_run(request: Request, body: CreateRun) -> Response:
+    return await _create(request, None, body)
+
+
+@router.post("/runs/wait")
+async def wait_stateless_run(request: Request, body: CreateRun) -> Response:
+    return await _wait(request, None, body)
+
+
+@router.post("/runs/stream")
+async def stream_stateless_run(request: Request, body: CreateRun) -> Response:
+    return await _stream(request, None, body)
+
+
+@router.post("/runs/batch")
+async def create_runs(
+    request: Request, body: Annotated[list[BatchRun], Body(min_length=1, max_length=MAX_PAGE)]
+) -> Response:
+    """Create runs in the background. If one is not valid, none is made."""
+    runtime = runtime_of(request)
+    drafts = [await item.draft(request, item.thread_id) for item in body]
+    for draft in drafts:
+        if draft.new_thread is None:
+            await runtime.threads.require(draft.run.thread_id)
+    for draft in drafts:
+        await runtime.launcher.launch(draft)
+    return json_response([run_payload(draft.run) for draft in drafts])
+
+
+@router.post("/runs/cancel", status_code=204)
+async def cancel_runs(
+    request: Request, body: CancelRuns, action: CancelAction = "interrupt"
+) -> Response:
+    runs = runtime_of(request).runs
+    live: list[RunStatus] = ["pending", "running"]
+    statuses = [status for status in live if body.status in (None, "all", status)]
+    threads = [body.thread_id] if body.thread_id else await runs.store.threads_with_runs(statuses)
+    cancel, found = Cancel(action=action, reason=_BY_CLIENT), False
+    for thread_id in threads:
+        found |= bool(await runs.cancel(thread_id, cancel, run_ids=body.run_ids, statuses=statuses))
+    if body.run_ids and not found:
+        raise NotFoundError("A pending or running run among", ", ".join(body.run_ids))
+    return Response(status_code=204)
+
+
+@router.get("/threads/{thread_id}/runs")
+async def list_runs(
+    request: Request,
+    thread_id: Id,
+    limit: Annotated[int, Query(ge=1, le=MAX_PAGE)] = 10,
+    offset: Annotated[int, Query(ge=0, le=2**31)] = 0,
+    status: RunStatus | None = None,
+    select: Modes = None,
+) -> Response:
+    fields = listed("select", select, get_args(RunSelectField))
+    runtime = runtime_of(request)
+    runs = await runtime.runs.store.page(thread_id, limit=limit, offset=offset, status=status)
+    if not runs:
+        await runtime.threads.require(thread_id)
+    return json_response([selected(run_payload(run), fields) for run in runs])
+
+
+@router.get("/threads/{thread_id}/runs/{run_id}")
+async def get_run(request: Request, thread_id: Id, run_id: Id) -> Response:
+    run, _ = await runtime_of(request).runs.store.get(thread_id, run_id)
+    return json_response(run_payload(run))
+
+
+@router.delete("/threads/{thread_id}/runs/{run_id}", status_code=204)
+async def delete_run(request: Request, thread_id: Id, run_id: Id) -> Response:
+    """Delete the record of a finished run. Its checkpoints stay."""
+    await runtime_of(request).runs.store.delete(thread_id, run_id)
+    return Response(status_code=204)
+
+
+@router.post("/threads/{thread_id}/runs/{run_id}/cancel", status_code=202)
+async def cancel_run(
+    request: Request,
+    thread_id: Id,
+    run_id: Id,
+    wait: bool = False,
+    action: CancelAction = "interrupt",
+) -> Response:
+    cancel = Cancel(action=action, reason=_BY_CLIENT)
+    if not await runtime_of(request).runs.cancel(thread_id, cancel, run_ids=[run_id], wait=wait):
+        raise NotFoundError("Pending or running run", run_id)
+    return Response(status_code=204 if wait else 202)
+
+
+@router.get("/threads/{thread_id}/runs/{run_id}/join")
+async def join_run(
+    request: Request, thread_id: Id, run_id: Id, cancel_on_disconnect: bool = False
+) -> Response:
+    runtime = runtime_of(request)
+    follower = await Follower.join(runtime.runs, thread_id, run_id, "-1")
+    follower.subscription.eager = False
+    return _result_response(runtime, follower, cancels=cancel_on_disconnect)
+
+
+@router.get("/threads/{thread_id}/runs/{run_id}/stream")
+async def join_run_stream(
+    request: Request,
+    thread_id: Id,
+    run_id: Id,
+    last_event_id: LastEventId = None,
+    stream_mode: Modes = None,
+    cancel_on_disconnect: bool = False,
+) -> Response:
+    """Stream a run's events from now, or from after `Last-Event-ID`; -1 is its start."""
+    runtime = runtime_of(request)
+    modes = listed("stream_mode", stream_mode, get_args(StreamMode))
+    follower = await Follower.join(runtime.runs, thread_id, run_id, last_event_id)
+    return _stream_response(runtime, follower, modes, cancels=cancel_on_disconnect)
+
+
+@router.get("/runs/{run_id}/stream")
+async def join_stateless_run_stream(
+    request: Request,
+    run_id: Id,
+    last_event_id: LastEventId = None,
+    stream_mode: Modes = None,
+    cancel_on_disconnect: bool = False,
+) -> Response:
+    run, _ = await runtime_of(request).runs.store.get(None, run_id)
+    return await join_run_stream(
+        request, run.thread_id, run_id, last_event_id, stream_mode, cancel_on_disconnect
+    )
+
+
+def listed(field: str, given: list[str] | None, allowed: tuple[str, ...]) -> list[str]:
+    """Read a list from a query, where clients repeat the key, or send JSON or commas."""
+    names: list[Any] = []
+    for value in given or ():
+        names += jsonio.loads(value) if value.startswith("[") else filter(None, value.split(","))
+    for name in names:
+        if name not in allowed:
+            raise InvalidInputError(f"{field}: must be among {', '.join(allowed)}, not {name!r}")
+    return names
+
+
+def run_payload(run: Run) -> dict[str, Any]:
+    options = run.options
+    return {
+        "run_id": run.run_id,
+        "thread_id": run.thread_id,
+        "assistant_id": run.assistant_id,
+        "created_at": run.created_at,
+        "updated_at": run.updated_at,
+        "status": run.status,
+        "metadata": options.metadata,
+        "multitask_strategy": options.multitask_strategy,
+        "cancel_reason": run.cancel and run.cancel["reason"],
+        "kwargs": {
+            "input": options.input,
+            "command": options.command and options.command.model_dump(exclude_defaults=True),
+            **run.settings,
+            "stream_mode": options.stream_mode,
+            "interrupt_before": options.interrupt_before,
+            "interrupt_after": options.interrupt_after,
+            "temporary": run.stateless,
+            "subgraphs": options.stream_subgraphs,
+            "resumable": options.stream_resumable,
+            "durability": options.durability,
+        },
+    }
+
+
+async def _create(request: Request, thread_id: str | None, body: CreateRun) -> Response:
+    runtime, draft = runtime_of(request), await body.draft(request, thread_id)
+    await runtime.launcher.launch(draft)
+    return json_response(run_payload(draft.run), headers={"Content-Location": _path(draft.run)})
+
+
+async def _wait(request: Request, thread_id: str | None, body: CreateRun) -> Response:
+    runtime, draft = runtime_of(request), await body.draft(request, thread_id)
+    follower = await Follower.launch(runtime.launcher, draft, eager=False)
+    return _result_response(runtime, follower, cancels=body.on_disconnect == "cancel")
+
+
+async def _stream(request: Request, thread_id: str | None, body: CreateRun) -> Response:
+    runtime, draft = runtime_of(request), await body.draft(request, thread_id)
+    follower = await Follower.launch(runtime.launcher, draft, eager=True)
+    return _stream_response(runtime, follower, [], cancels=body.on_disconnect == "cancel")
+
+
+def _result_response(runtime: Runtime, follower: Follower, *, cancels: bool) -> Response:
+    path = _path(follower.run)
+    return LiveResponse(
+        run_result(runtime, follower, lambda error: {"__error__": error}),
+        closer(runtime, follower, cancels=cancels),
+        "application/json",
+        {"Content-Location": path, "Location": f"{path}/join"},
+    )
+
+
+def _stream_response(
+    runtime: Runtime, follower: Follower, modes: list[str], *, cancels: bool
+) -> Response:
+    path = _path(follower.run)
+    query = "?stream_mode=" + ",".join(modes) if modes else ""
+    return LiveResponse(
+        run_stream(runtime, follower, modes),
+        closer(runtime, follower, cancels=cancels),
+        headers={"Content-Location": path, "Location": f"{path}/stream{query}"},
+    )
+
+
+def _path(run: Run) -> str:
+    return f"{thread_path(run.thread_id)}/runs/{run.run_id}"

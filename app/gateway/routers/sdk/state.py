@@ -1,0 +1,156 @@
+"""A thread's state and history."""
+
+from typing import Annotated, Any, get_args
+
+from fastapi import Query, Request, Response
+from langchain_core.runnables import RunnableConfig
+from langgraph.types import StateSnapshot
+from langgraph_sdk.schema import ThreadStateSelectField
+from pydantic import AfterValidator, Field
+
+from app.gateway import services
+from app.gateway.responses import json_response, read_response
+from app.gateway.routing import make_router
+from deerflow.runtime.checkpoint_state import CheckpointStateAccessor
+from deerflow.runtime.events.payloads import checkpoint_address, state_payload
+from deerflow.runtime.ids import Id, Name
+from deerflow.runtime.runs.options import CheckpointAddress, Fields
+
+router = make_router("Thread state", "/threads/{thread_id}")
+
+MAX_HISTORY = 10_000
+_FIELDS = get_args(get_args(ThreadStateSelectField)[0])
+
+
+def _check_field(name: str) -> str:
+    if name not in _FIELDS and not name.startswith("values."):
+        raise ValueError(f"must be values.<key> or one of {', '.join(_FIELDS)}, not {name!r}")
+    return name
+
+
+Select = list[Annotated[str, AfterValidator(_check_field)]]
+
+
+class AtCheckpoint(Fields):
+    checkpoint: CheckpointAddress = CheckpointAddress()
+    checkpoint_id: Name | None = None
+
+    def config(self, thread_id: str) -> RunnableConfig:
+        named = {"checkpoint_id": self.checkpoint_id} if self.checkpoint_id else {}
+        return {"configurable": self.checkpoint.configurable() | named | {"thread_id": thread_id}}
+
+
+class ReadState(AtCheckpoint):
+    subgraphs: bool = False
+    select: Select = []
+
+
+class UpdateState(AtCheckpoint):
+    values: Any = None
+    as_node: str | None = None
+
+
+class PatchState(Fields):
+    metadata: dict[str, Any] = {}
+
+
+class ReadHistory(AtCheckpoint):
+    limit: int = Field(1, ge=1, le=MAX_HISTORY)
+    before: CheckpointAddress = CheckpointAddress()
+    metadata: dict[str, Any] = {}
+    select: Select = []
+
+
+@router.get("/state")
+async def get_latest_state(
+    request: Request,
+    thread_id: Id,
+    subgraphs: bool = False,
+    checkpoint_ns: Name = "",
+    select: Annotated[Select | None, Query()] = None,
+) -> Response:
+    at = CheckpointAddress(checkpoint_ns=checkpoint_ns)
+    body = ReadState(checkpoint=at, subgraphs=subgraphs, select=select or [])
+    return await get_state(request, thread_id, body)
+
+
+@router.get("/state/{checkpoint_id}")
+async def get_state_by_id(
+    request: Request,
+    thread_id: Id,
+    checkpoint_id: Name,
+    subgraphs: bool = False,
+    select: Annotated[Select | None, Query()] = None,
+) -> Response:
+    body = ReadState(checkpoint_id=checkpoint_id, subgraphs=subgraphs, select=select or [])
+    return await get_state(request, thread_id, body)
+
+
+@router.post("/state/checkpoint")
+async def get_state(request: Request, thread_id: Id, body: ReadState) -> Response:
+    accessor, _ = await services.build_thread_checkpoint_state_accessor(
+        request, thread_id=thread_id
+    )
+    state = await accessor.aget(body.config(thread_id), subgraphs=body.subgraphs)
+    return read_response(await render_state(accessor, state, body.select), accessor)
+
+
+@router.post("/state")
+async def update_state(request: Request, thread_id: Id, body: UpdateState) -> Response:
+    """Write values through the graph's reducers, as if `as_node` had returned them."""
+    editor = await services.build_thread_checkpoint_state_mutation_accessor(
+        request, thread_id=thread_id, as_node=body.as_node
+    )
+    at = checkpoint_address(await editor.update(body.config(thread_id), body.values)) or {}
+    return json_response(
+        {"checkpoint": at, "configurable": at, "checkpoint_id": at["checkpoint_id"]}
+    )
+
+
+@router.patch("/state", status_code=204)
+async def patch_state(request: Request, thread_id: Id, body: PatchState) -> Response:
+    """Merge keys into the thread's metadata, as the JavaScript client's `patchState` asks."""
+    await services.thread_service(request).update(thread_id, body.metadata)
+    return Response(status_code=204)
+
+
+@router.get("/history")
+async def get_recent_history(
+    request: Request,
+    thread_id: Id,
+    limit: Annotated[int, Query(ge=1, le=MAX_HISTORY)] = 1,
+    before: Name | None = None,
+) -> Response:
+    body = ReadHistory(limit=limit, before=CheckpointAddress(checkpoint_id=before))
+    return await get_history(request, thread_id, body)
+
+
+@router.post("/history")
+async def get_history(request: Request, thread_id: Id, body: ReadHistory) -> Response:
+    """Return states, newest first. `before` is exclusive."""
+    accessor, _ = await services.build_thread_checkpoint_state_accessor(
+        request, thread_id=thread_id
+    )
+    config = body.config(thread_id)
+    at = config["configurable"]
+    at["checkpoint_ns"] = at["checkpoint_ns"] or body.before.checkpoint_ns
+    states = await accessor.ahistory(
+        config, limit=body.limit, before=body.before.checkpoint_id, filter=body.metadata
+    )
+    return read_response([await render_state(accessor, s, body.select) for s in states], accessor)
+
+
+async def render_state(
+    accessor: CheckpointStateAccessor, state: StateSnapshot, select: list[str]
+) -> dict[str, Any]:
+    payload = state_payload(state)
+    if select:
+        keys = [name.removeprefix("values.") for name in select if name not in _FIELDS]
+        payload = {name: payload[name] for name in select if name in _FIELDS}
+        if keys and "values" not in payload:
+            whole = state.values if isinstance(state.values, dict) else {}
+            payload["values"] = {key: whole[key] for key in keys if key in whole}
+    if "values" in payload:
+        thread_id = state.config["configurable"]["thread_id"]
+        payload["values"] = await accessor.arender(thread_id, payload["values"])
+    return payload

@@ -1,0 +1,5 @@
+"""Following a whole thread."""
+
+from app.gateway.routing import make_router
+
+router = make_router("Thread streams")

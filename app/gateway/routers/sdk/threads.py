@@ -1,0 +1,260 @@
+"""Threads."""
+
+import re
+import uuid
+from collections.abc import Collection
+from contextlib import suppress
+from typing import Annotated, Any, Literal
+
+from fastapi import Header, Request, Response
+from langgraph.types import StateUpdate
+from pydantic import Field, field_validator
+
+from app.gateway import services
+from app.gateway.fields import MAX_PAGE, Limit, Offset, SortOrder, TtlBody, selected
+from app.gateway.responses import json_response, page_response, read_response
+from app.gateway.routing import make_router
+from deerflow import jsonio
+from deerflow.errors import InvalidInputError, NotFoundError
+from deerflow.persistence.thread_meta.base import (
+    ROOT_KEY,
+    NewThread,
+    SortKey,
+    ThreadQuery,
+    ThreadRecord,
+    ThreadStatus,
+)
+from deerflow.runtime.checkpoint_state import thread_config
+from deerflow.runtime.ids import Id
+from deerflow.runtime.runs.options import Fields, RunCommand
+from deerflow.runtime.summaries import interrupts_of
+
+router = make_router("Threads", "/threads")
+
+ThreadField = Literal[
+    "thread_id",
+    "created_at",
+    "updated_at",
+    "state_updated_at",
+    "metadata",
+    "config",
+    "context",
+    "status",
+    "values",
+    "interrupts",
+]
+_PATH = re.compile(r"(values|metadata|config|interrupts)(\.[^.\[\]]+|\[-?\d{1,9}\])*")
+_PATH_STEP = re.compile(r"\.?([^.\[\]]+)|\[(-?\d+)\]")
+
+
+class Update(Fields):
+    values: Any = None
+    command: RunCommand | None = None
+    as_node: str
+
+    def build(self) -> StateUpdate:
+        given: Any = self.command.build() if self.command else self.values
+        return StateUpdate(given, self.as_node)
+
+
+class Superstep(Fields):
+    updates: list[Update] = Field(min_length=1)
+
+
+class CreateThread(Fields):
+    thread_id: Id | None = None
+    metadata: dict[str, Any] = {}
+    if_exists: Literal["raise", "do_nothing"] = "raise"
+    supersteps: list[Superstep] = []
+    ttl: TtlBody | None = None
+
+
+class PatchThread(Fields):
+    metadata: dict[str, Any] = {}
+    ttl: TtlBody | None = None
+
+
+class CountThreads(Fields):
+    metadata: dict[str, Any] = {}
+    values: dict[str, Any] = {}
+    status: ThreadStatus | None = None
+    ids: list[Id] | None = Field(None, max_length=MAX_PAGE)
+
+    def query(self, request: Request) -> ThreadQuery:
+        delta_values = request.app.state.checkpoint_channel_mode == "delta"
+        return ThreadQuery(
+            self.metadata, self.values, self.ids, self.status, delta_values=delta_values
+        )
+
+
+class SearchThreads(CountThreads):
+    limit: Limit = 10
+    offset: Offset = 0
+    sort_by: SortKey = "created_at"
+    sort_order: SortOrder = "desc"
+    select: list[ThreadField] | None = None
+    extract: dict[str, str] = Field({}, max_length=10)
+
+    @field_validator("extract")
+    @classmethod
+    def _are_paths(cls, extract: dict[str, str]) -> dict[str, str]:
+        for path in extract.values():
+            if not _PATH.fullmatch(path):
+                raise ValueError(
+                    f"{path!r} must be like values.messages[-1].content, "
+                    "and start with values, metadata, config or interrupts"
+                )
+        return extract
+
+
+class PruneThreads(Fields):
+    thread_ids: list[Id] = Field(max_length=MAX_PAGE)
+    strategy: Literal["delete", "keep_latest"] = "delete"
+
+
+@router.post("")
+async def create_thread(request: Request, body: CreateThread) -> Response:
+    ttl = body.ttl.plain() if body.ttl else services.runtime_of(request).launcher.default_ttl
+    new = NewThread(body.thread_id or str(uuid.uuid4()), body.metadata, ttl=ttl)
+    steps = [[update.build() for update in step.updates] for step in body.supersteps]
+    exist_ok = body.if_exists == "do_nothing"
+    thread = await services.thread_service(request).create(new, exist_ok=exist_ok, supersteps=steps)
+    if steps or exist_ok:
+        return await _with_stored_values(request, thread.record)
+    return json_response(_thread(thread.record))
+
+
+@router.post("/search")
+async def search_threads(request: Request, body: SearchThreads) -> Response:
+    paths = {alias: _steps(path) for alias, path in body.extract.items()}
+    query = body.query(request)
+    query.sort_by, query.descending = body.sort_by, body.sort_order == "desc"
+    query.limit, query.offset = body.limit, body.offset
+    query.value_keys = _value_keys(body.select, paths.values())
+    wanted = [*(body.select or ["interrupts"]), *(path[0] for path in paths.values())]
+    query.interrupts = "interrupts" in wanted
+    page = await services.thread_service(request).threads.search(query)
+    found = []
+    for record in page.threads:
+        thread: dict[str, Any] = {"context": {}, **_thread(record)}
+        if body.select:
+            thread |= record.get("settings", {})
+        extracted = {alias: _extract(record, path) for alias, path in paths.items()}
+        found.append(selected(thread, body.select) | ({"extracted": extracted} if paths else {}))
+    return page_response(found, body.offset, more=page.has_more, total=page.total)
+
+
+@router.post("/count")
+async def count_threads(request: Request, body: CountThreads) -> Response:
+    return json_response(await services.thread_service(request).threads.count(body.query(request)))
+
+
+@router.post("/prune")
+async def prune_threads(request: Request, body: PruneThreads) -> Response:
+    service, count = services.thread_service(request), 0
+    for thread_id in dict.fromkeys(body.thread_ids):
+        with suppress(NotFoundError):
+            await service.require(thread_id)
+            await service.prune(thread_id, body.strategy)
+            count += 1
+    return json_response({"pruned_count": count})
+
+
+@router.get("/{thread_id}")
+async def get_thread(request: Request, thread_id: Id, include: str = "") -> Response:
+    if include not in ("", "ttl"):
+        raise InvalidInputError(f"include: only ttl can be included, not {include!r}")
+    accessor, thread = await services.build_thread_checkpoint_state_accessor(
+        request, thread_id=thread_id
+    )
+    state = await accessor.aget(thread_config(thread_id))
+    payload = _thread(thread.record) | {"interrupts": interrupts_of(state)}
+    if state.created_at:
+        payload["values"] = await accessor.arender(thread_id, state.values)
+    if include:
+        ttl, expires_at = thread.record.get("ttl"), thread.record.get("expires_at")
+        payload["ttl"] = ttl and {**ttl, "ttl_minutes": ttl["ttl"], "expires_at": expires_at}
+    return read_response(payload, accessor)
+
+
+@router.patch("/{thread_id}")
+async def patch_thread(
+    request: Request, thread_id: Id, body: PatchThread, prefer: Annotated[str, Header()] = ""
+) -> Response:
+    ttl = body.ttl.plain() if body.ttl else None
+    thread = await services.thread_service(request).update(thread_id, body.metadata, ttl=ttl)
+    if "return=minimal" in prefer:
+        return Response(status_code=204)
+    return await _with_stored_values(request, thread.record)
+
+
+@router.delete("/{thread_id}", status_code=204)
+async def delete_thread(request: Request, thread_id: Id) -> Response:
+    """Delete a thread with its runs and checkpoints. Its live runs are cancelled first."""
+    service = services.thread_service(request)
+    await service.require(thread_id)
+    await service.delete(thread_id, cancel_runs=True)
+    return Response(status_code=204)
+
+
+@router.post("/{thread_id}/copy")
+async def copy_thread(request: Request, thread_id: Id) -> Response:
+    service = services.thread_service(request)
+    copy = await service.copy(await service.get(thread_id))
+    return await _with_stored_values(request, copy.record)
+
+
+async def _with_stored_values(request: Request, record: ThreadRecord) -> Response:
+    """Answer with the values that search shows, which takes no graph and meets no gate."""
+    query = CountThreads(ids=[record["thread_id"]]).query(request)
+    query.value_keys = "all"
+    found = (await services.thread_service(request).threads.search(query)).threads
+    if found:
+        record["values"], record["interrupts"] = found[0]["values"], found[0]["interrupts"]
+    return json_response(_thread(record))
+
+
+def _thread(record: ThreadRecord) -> dict[str, Any]:
+    stored = record.get("values")
+    values = {key: jsonio.Rendered(data) for key, data in (stored or {}).items()}
+    return {
+        "thread_id": record["thread_id"],
+        "created_at": record["created_at"],
+        "updated_at": record["updated_at"],
+        "state_updated_at": record.get("state_updated_at", record["updated_at"]),
+        "metadata": record["metadata"],
+        "status": record["status"],
+        "config": {},
+        "values": None if stored is None else values.get(ROOT_KEY, values),
+        "interrupts": record.get("interrupts") or {},
+    }
+
+
+def _steps(path: str) -> list[str | int]:
+    return [key or int(index) for key, index in _PATH_STEP.findall(path)]
+
+
+def _value_keys(
+    select: list[ThreadField] | None, paths: Collection[list[str | int]]
+) -> Collection[str] | Literal["all"]:
+    """Return the values that must be loaded for these fields and paths."""
+    inner = [path[1:2] for path in paths if path[0] == "values"]
+    if not select or "values" in select or [] in inner:
+        return "all"
+    return {key if isinstance(key, str) else ROOT_KEY for (key,) in inner}
+
+
+def _extract(record: ThreadRecord, path: list[str | int]) -> Any:
+    value: Any = {**record, **record.get("settings", {})}.get(str(path[0]))
+    if path[0] == "values" and value:
+        keys = value.keys() & {ROOT_KEY, path[1]} if path[1:] else value
+        value = {key: jsonio.loads(value[key]) for key in keys}
+        value = value.get(ROOT_KEY, value)
+    for step in path[1:]:
+        if isinstance(value, dict):
+            value = value.get(step)
+        elif isinstance(value, list) and isinstance(step, int) and -len(value) <= step < len(value):
+            value = value[step]
+        else:
+            return None
+    return value

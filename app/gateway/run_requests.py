@@ -1,0 +1,53 @@
+"""The body that asks for a run, on either family of routes."""
+
+from typing import Any, Literal
+
+from pydantic import field_validator
+from starlette.requests import HTTPConnection
+
+from app.gateway.header_settings import settings_from_headers
+from app.gateway.services import runtime_of
+from deerflow.runtime.ids import Name
+from deerflow.runtime.runs.launcher import Draft
+from deerflow.runtime.runs.options import CheckpointAddress, RunOptions
+
+_REFUSED = {
+    "webhook": "this server does not call webhooks",
+    "feedback_keys": "this server has no LangSmith account with which to make feedback URLs",
+    "langsmith_tracer": "tracing is set for the whole server, by LangSmith's own variables",
+}
+
+
+class CreateRun(RunOptions):
+    assistant_id: Name
+    checkpoint_id: Name | None = None
+    checkpoint_during: bool | None = None
+    if_not_exists: Literal["create", "reject"] = "reject"
+    on_completion: Literal["delete", "keep"] = "delete"
+    on_disconnect: Literal["cancel", "continue"] = "continue"
+    feedback_keys: Any = None
+    langsmith_tracer: Any = None
+
+    @field_validator(*_REFUSED)
+    @classmethod
+    def _is_refused(cls, value: Any, field: Any) -> Any:
+        if value:
+            raise ValueError(_REFUSED[field.field_name])
+        return value
+
+    async def draft(self, request: HTTPConnection, thread_id: str | None) -> Draft:
+        if self.checkpoint_id:
+            at = self.checkpoint or CheckpointAddress()
+            self.checkpoint = at.model_copy(update={"checkpoint_id": self.checkpoint_id})
+        if self.checkpoint and not (self.checkpoint.checkpoint_id or self.checkpoint.checkpoint_ns):
+            self.checkpoint = None
+        if self.checkpoint_during is False and "durability" not in self.model_fields_set:
+            self.durability = "exit"
+        return await runtime_of(request).launcher.draft(
+            thread_id,
+            self.assistant_id,
+            self,
+            create_thread=self.if_not_exists == "create",
+            keep_thread=self.on_completion == "keep",
+            from_headers=settings_from_headers(request),
+        )

@@ -1,0 +1,133 @@
+"""A run's events and result, on the wire."""
+
+import time
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Collection, Iterable, Iterator
+from typing import Any
+
+from app.gateway.responses import HEARTBEAT, ResponseAbandonedError, sse_frame
+from deerflow import jsonio
+from deerflow.errors import DeerflowError
+from deerflow.persistence.events import Event
+from deerflow.runtime.assembly import Runtime
+from deerflow.runtime.checkpoint_state import thread_config
+from deerflow.runtime.events import names
+from deerflow.runtime.events.translation import mode_of
+from deerflow.runtime.runs.following import Follower
+from deerflow.runtime.runs.invocation import output_of
+from deerflow.runtime.runs.model import Run, RunError, error_of
+
+_CHUNK_BYTES = 64 * 1024
+
+
+def closer(runtime: Runtime, follower: Follower, *, cancels: bool) -> Callable[[bool], None]:
+    """Return what ends a response. If `cancels`, a client that leaves takes its run with it."""
+
+    def close(client_left: bool) -> None:
+        follower.close()
+        if cancels and client_left and not follower.ended:
+            reason = "The client disconnected"
+            runtime.runs.cancel_soon(follower.run, {"action": "interrupt", "reason": reason})
+
+    return close
+
+
+def frame_of(runtime: Runtime, event: Event, modes: Collection[str] = ()) -> bytes:
+    """Return what a client of a run's stream sees of `event`, which may be nothing."""
+    data = runtime.runs.store.events.json
+    if names.is_stream_event(event.name):
+        is_wanted = not modes or not mode_of(event.name).isdisjoint(modes)
+        return sse_frame(event.name, data(event), event.seq) if is_wanted else b""
+    if event.name == names.RUN_STARTED:
+        metadata = {"run_id": event.run_id, **jsonio.loads(data(event))}
+        return sse_frame("metadata", jsonio.dumps(metadata), event.seq)
+    if event.name == names.RUN_ENDED and (error := jsonio.loads(data(event)).get("error")):
+        return sse_frame("error", jsonio.dumps(error), event.seq)
+    if event.name == names.GAP:
+        return gap_frame("expired")
+    return b""
+
+
+def joined(frames: Iterable[bytes]) -> Iterator[bytes]:
+    """Join small frames, for fewer writes. Yields at least once, if only b""."""
+    chunk = bytearray()
+    for frame in frames:
+        chunk += frame
+        if len(chunk) > _CHUNK_BYTES:
+            yield bytes(chunk)
+            chunk.clear()
+    yield bytes(chunk)
+
+
+def gap_frame(reason: str) -> bytes:
+    return sse_frame("gap", jsonio.dumps({"reason": reason}))
+
+
+async def with_heartbeats(
+    chunks: AsyncIterator[bytes], seconds: float, beat: bytes = HEARTBEAT
+) -> AsyncGenerator[bytes, None]:
+    """Pass on `chunks`, which must yield, if only b"", four times in `seconds`."""
+    last = time.monotonic()
+    async for chunk in chunks:
+        if chunk or time.monotonic() - last >= seconds * 0.75:
+            last = time.monotonic()
+            yield chunk or beat
+
+
+def run_stream(
+    runtime: Runtime, follower: Follower, modes: Collection[str] = (), last: bytes = b""
+) -> AsyncGenerator[bytes, None]:
+    """Return a run's events as SSE. `last` is sent once the run has ended."""
+    seconds = runtime.config.server.heartbeat_seconds
+
+    async def chunks() -> AsyncIterator[bytes]:
+        if follower.lost:
+            yield gap_frame("unknown_id")
+        if follower.run.error and follower.subscription.is_current:
+            yield sse_frame("error", jsonio.dumps(follower.run.error))
+        async for batch in follower.batches(seconds / 4):
+            for chunk in joined(frame_of(runtime, event, modes) for event in batch):
+                yield chunk
+        if follower.ended:
+            yield last
+
+    return with_heartbeats(chunks(), seconds)
+
+
+def run_result(
+    runtime: Runtime, follower: Follower, failure: Callable[[RunError], Any]
+) -> AsyncGenerator[bytes, None]:
+    """Return the run's output as JSON, after newlines for as long as that takes.
+
+    `failure` gives the body for a run that ends in an error.
+    """
+    seconds, events = runtime.config.server.heartbeat_seconds, runtime.runs.store.events
+
+    async def chunks() -> AsyncIterator[bytes]:
+        result, error = None, follower.run.error
+        async for batch in follower.batches(seconds / 4):
+            for event in batch:
+                if event.name == names.RUN_RESULT:
+                    result = event
+                elif event.name == names.RUN_ENDED:
+                    error = jsonio.loads(events.json(event)).get("error")
+            yield b""
+        if not follower.ended:
+            # Breaking the response off makes the SDKs come back to its `Location`.
+            raise ResponseAbandonedError
+        try:
+            if error is None:
+                yield events.json(result) if result else await _latest_output(runtime, follower.run)
+                return
+        except DeerflowError as problem:
+            error = error_of(problem)
+        yield jsonio.dumps(failure(error))
+
+    return with_heartbeats(chunks(), seconds, b"\n")
+
+
+async def _latest_output(runtime: Runtime, run: Run) -> bytes:
+    """Return the thread's output, for a run that has left none, or whose own has expired."""
+    accessor = await runtime.threads.reader(await runtime.threads.get(run.thread_id))
+    state = await accessor.aget(thread_config(run.thread_id))
+    output = output_of(accessor.graph if accessor.has_graph else None, state)
+    return jsonio.dumps(await accessor.arender(run.thread_id, output))

@@ -1,0 +1,76 @@
+"""From a request to the services that it needs.
+
+The state routes use only what an embedding application puts on `app.state`: `checkpointer`,
+`store`, `thread_store`, `checkpoint_channel_mode` and, for writes, `run_manager`.
+"""
+
+from typing import Any, Protocol, cast
+
+from deerflow.runtime.assembly import Runtime
+from deerflow.runtime.checkpoint_state import CheckpointStateAccessor
+from deerflow.runtime.editing import StateEditor
+from deerflow.runtime.graphs.factories import Factory, GraphCache
+from deerflow.runtime.graphs.registry import GraphRegistry
+from deerflow.runtime.threads import Thread, ThreadService
+
+_graphs = GraphRegistry()
+
+
+class HasApp(Protocol):
+    """A request or a WebSocket."""
+
+    @property
+    def app(self) -> Any: ...
+
+
+def use_graphs(graphs: GraphRegistry) -> None:
+    """Set the graphs that `resolve_agent_factory` knows. A process serves one project."""
+    global _graphs
+    _graphs = graphs
+
+
+def resolve_agent_factory(assistant_id: str | None = None) -> Factory:
+    """Return `factory(config) -> graph` for a graph's id, or for the project's default graph."""
+    return _graphs.factory(assistant_id)
+
+
+def runtime_of(request: HasApp) -> Runtime:
+    return cast(Runtime, request.app.state.runtime)
+
+
+def thread_service(request: HasApp) -> ThreadService:
+    state = request.app.state
+    if not hasattr(state, "graph_cache"):
+        state.graph_cache = GraphCache()
+    runtime: Runtime | None = getattr(state, "runtime", None)
+    return ThreadService(
+        threads=state.thread_store,
+        checkpointer=state.checkpointer,
+        store=state.store,
+        mode=state.checkpoint_channel_mode,
+        resolve_factory=resolve_agent_factory,
+        graph_cache=state.graph_cache,
+        runs=lambda: state.run_manager,
+        lookup_assistant=runtime.threads.lookup_assistant if runtime else None,
+    )
+
+
+async def build_thread_checkpoint_state_accessor(
+    request: HasApp, *, thread_id: str
+) -> tuple[CheckpointStateAccessor, Thread]:
+    """Return a thread, and an accessor for reading it that degrades if its graph is broken."""
+    service = thread_service(request)
+    thread = await service.get(thread_id)
+    return await service.reader(thread), thread
+
+
+async def build_thread_checkpoint_state_mutation_accessor(
+    request: HasApp, *, thread_id: str, as_node: str | None = None
+) -> StateEditor:
+    """Return what writes to a thread's state, on behalf of the node `as_node`.
+
+    The thread's row says which graph that takes, so if it cannot be read, this fails.
+    """
+    record = await request.app.state.thread_store.get(thread_id)
+    service = thread_service(request)
+    return StateEditor(service, await service.get(thread_id, record), as_node)

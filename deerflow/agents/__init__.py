@@ -1,0 +1,1 @@
+"""Building blocks for agents that this server runs."""

@@ -1,0 +1,98 @@
+"""A state schema for agent threads, in a form for each checkpoint mode."""
+
+from collections.abc import Mapping, Sequence
+from functools import cache
+from typing import Annotated, Any, NotRequired, Required, cast
+
+from langchain.agents import AgentState
+from langchain_core.messages import AnyMessage
+from langgraph.channels import BinaryOperatorAggregate, DeltaChannel
+from langgraph.graph import add_messages
+
+from deerflow.config.app_config import CheckpointMode, get_app_config
+from deerflow.langgraph_private import messages_delta_reducer
+from deerflow.runtime.checkpoint_mode import check_mode
+
+Files = dict[str, str]
+
+
+def merge_files(files: Files | None, changes: Mapping[str, str | None] | None) -> Files:
+    """Apply `changes`, a new text for each path, where None deletes the file."""
+    merged = {**(files or {}), **(changes or {})}
+    return {path: text for path, text in merged.items() if text is not None}
+
+
+def merge_artifacts(known: list[str] | None, added: list[str] | None) -> list[str]:
+    return list(dict.fromkeys([*(known or ()), *(added or ())]))
+
+
+def keep_last(old: list[Any] | None, new: list[Any] | None) -> list[Any] | None:
+    """Take the newest write that is not None."""
+    return old if new is None else new
+
+
+class ThreadState(AgentState[Any]):
+    """The state in full mode."""
+
+    title: NotRequired[str | None]
+    summary_text: NotRequired[str | None]
+    thread_data: NotRequired[dict[str, Any] | None]
+    files: Annotated[Files, merge_files]
+    artifacts: Annotated[list[str], merge_artifacts]
+    todos: Annotated[list[Any], keep_last]
+
+
+def _fold_files(files: Files, writes: Sequence[Any]) -> Files:
+    for changes in writes:
+        files = merge_files(files, changes)
+    return files
+
+
+class _MessagesChannel(DeltaChannel[Any]):
+    """A `DeltaChannel` that merges by `add_messages`, and so exactly as full mode does.
+
+    Its `reducer` is never called. It only tells LangGraph to give each written message its id
+    before the write is stored, without which every replay would draw new ones.
+    """
+
+    __slots__ = ()
+
+    def update(self, values: Sequence[Any]) -> bool:
+        return self._merge([values])
+
+    def replay_writes(self, writes: Sequence[tuple[str, str, Any]]) -> None:
+        self._merge([[value] for _, _, value in writes])
+
+    def _merge(self, steps: Sequence[Sequence[Any]]) -> bool:
+        plain: BinaryOperatorAggregate[Any] = BinaryOperatorAggregate(list, add_messages)
+        if self.is_available():
+            plain = plain.from_checkpoint(self.value)
+        changed = [plain.update(values) for values in steps]
+        self.value = plain.get()
+        return any(changed)
+
+
+@cache
+def _delta_schema(every: int) -> type[ThreadState]:
+    messages_channel = _MessagesChannel(cast(Any, messages_delta_reducer), snapshot_frequency=every)
+    files_channel = DeltaChannel[Any](_fold_files, snapshot_frequency=every)
+
+    class DeltaThreadState(ThreadState):
+        messages: Required[Annotated[list[AnyMessage], messages_channel]]
+        files: Annotated[Files, files_channel]
+
+    return DeltaThreadState
+
+
+def get_thread_state_schema(
+    mode: CheckpointMode, snapshot_frequency: int | None = None
+) -> type[ThreadState]:
+    """Return the schema for `mode`. In delta mode `messages` and `files` are `DeltaChannel`s.
+
+    A graph factory gets the server's mode from `deerflow.runtime.get_checkpoint_mode(config)`.
+    """
+    if check_mode(mode) == "full":
+        return ThreadState
+    if snapshot_frequency is None:
+        snapshot_frequency = get_app_config().database.checkpoint_delta.snapshot_frequency
+    return _delta_schema(snapshot_frequency)

@@ -1,0 +1,1 @@
+"""Settings: `config.yaml` for the server, and `langgraph.json` for the project."""

@@ -1,0 +1,169 @@
+"""The server's settings. Flags beat environment variables, which beat `config.yaml`."""
+
+import os
+import re
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any, Literal
+
+from pydantic import BaseModel, Field
+
+from deerflow.config.files import Key, Section, dotted, read_yaml, validate
+from deerflow.errors import ConfigError
+
+CheckpointMode = Literal["full", "delta"]
+
+_VARIABLE = re.compile(r"\$([A-Za-z_]\w*)|\$\{([A-Za-z_]\w*)\}")
+
+
+class ServerConfig(Section):
+    host: str = Field("127.0.0.1", min_length=1)
+    """The address to listen on."""
+    port: int = Field(2024, ge=0, le=65535)
+    """The port to listen on. With 0 the system picks a free one."""
+    max_concurrent_runs: int = Field(128, ge=1)
+    """How many runs execute at once. Others wait as `pending`."""
+    max_run_attempts: int = Field(5, ge=1)
+    """How often a run is started, when the server keeps stopping under it, before it fails."""
+    drain_seconds: float = Field(10, ge=0)
+    """How long a stopping server waits for its runs. The rest resume after the restart."""
+    heartbeat_seconds: float = Field(5, gt=0)
+    """The longest silence on a stream or a pending wait."""
+    stream_retention_seconds: float = Field(120, ge=0)
+    """How long a run's stream events can be replayed."""
+    resumable_retention_seconds: float = Field(3600, ge=0)
+    """The same for runs created with `stream_resumable`."""
+    sweep_seconds: float = Field(10, gt=0)
+    """How often expired events and threads are deleted."""
+    max_body_bytes: int = Field(32 * 2**20, ge=1)
+    """The largest request body."""
+
+
+class DeltaConfig(Section):
+    snapshot_frequency: int = Field(10, ge=1)
+    """After how many writes a delta channel of `get_thread_state_schema` is stored whole."""
+
+
+class DatabaseConfig(Section):
+    url: str | None = None
+    """`sqlite:///FILE` or `postgresql://…`. By default `.deerflow/threads.db` in the project."""
+    checkpoint_channel_mode: CheckpointMode = "full"
+    """`full` or `delta`."""
+    checkpoint_delta: DeltaConfig = Field(default_factory=lambda: DeltaConfig.model_validate({}))
+    cache_megabytes: int = Field(64, ge=0)
+    """The memory for the decoded values of recently used threads."""
+
+
+class AppConfig(Section):
+    project: Path = Path("langgraph.json")
+    """The project's `langgraph.json`, or its folder."""
+    server: ServerConfig = Field(default_factory=lambda: ServerConfig.model_validate({}))
+    database: DatabaseConfig = Field(default_factory=lambda: DatabaseConfig.model_validate({}))
+
+    @property
+    def project_file(self) -> Path:
+        return self.project / "langgraph.json" if self.project.is_dir() else self.project
+
+    @property
+    def database_url(self) -> str:
+        default = self.project_file.parent / ".deerflow" / "threads.db"
+        return self.database.url or f"sqlite:///{default}"
+
+
+def setting_keys(model: type[BaseModel] = AppConfig) -> Iterator[tuple[str, ...]]:
+    for name, field in model.model_fields.items():
+        if isinstance(field.annotation, type) and issubclass(field.annotation, BaseModel):
+            yield from ((name, *key) for key in setting_keys(field.annotation))
+        else:
+            yield (name,)
+
+
+def variable_of(key: tuple[str, ...]) -> str:
+    """Return the environment variable that sets `key`."""
+    return "_".join(["deerflow", *key]).upper()
+
+
+def load_app_config(
+    path: Path | None = None,
+    flags: Mapping[str, Any] | None = None,
+    environment: Mapping[str, str] = os.environ,
+    *,
+    only: str | None = None,
+) -> AppConfig:
+    """Read the settings. `flags` are by dotted key, and one that is None was not given.
+
+    A relative path starts at the config file if it is written there, else at the working folder.
+    """
+    data = read_yaml(path) if path else {}
+    if only:
+        data = {only: data.get(only)}
+    sources: dict[Key, str] = {}
+    for key in setting_keys():
+        if only and key[0] != only:
+            continue
+        given = [
+            ("the command line", (flags or {}).get(dotted(key))),
+            (variable_of(key), environment.get(variable_of(key)) or None),
+        ]
+        source, value = next((pair for pair in given if pair[1] is not None), (None, None))
+        section = _section(data, key[:-1])
+        if section is None:
+            continue  # not a mapping, which validation reports
+        if source:
+            sources[key], section[key[-1]] = source, value
+        elif isinstance(text := section.get(key[-1]), str) and (name := _VARIABLE.fullmatch(text)):
+            if (variable := name[1] or name[2]) not in environment:
+                raise ConfigError(f"{path}: {dotted(key)}: the variable {variable} is not set")
+            section[key[-1]] = environment[variable]
+    config = validate(AppConfig, data, lambda key: sources.get(key, path))
+
+    def folder_of(*key: str) -> Path:
+        return path.parent if path and key not in sources else Path()
+
+    folder = folder_of("project") if data.get("project") else Path()
+    config.project = (folder / config.project.expanduser()).absolute()
+    if config.database.url:
+        config.database.url = _anchored(config.database.url, folder_of("database", "url"))
+    return config
+
+
+def find_project(path: Path | None, flags: Mapping[str, Any]) -> Path:
+    """Return the project's file. Its `env` may set variables that the other settings need."""
+    return load_app_config(path, flags, only="project").project_file
+
+
+def _section(data: dict[str, Any], key: tuple[str, ...]) -> dict[str, Any] | None:
+    for name in key:
+        if data.get(name) is None:
+            data[name] = {}
+        if not isinstance(data := data[name], dict):
+            return None
+    return data
+
+
+def _anchored(url: str, folder: Path) -> str:
+    scheme, separator, file = url.partition(":///")
+    if not scheme.startswith("sqlite") or file in ("", ":memory:"):
+        return url
+    return f"{scheme}{separator}{(folder / Path(file).expanduser()).absolute()}"
+
+
+_current: AppConfig | None = None
+
+
+def get_app_config() -> AppConfig:
+    """Return the settings of this process: the server's, or else the environment's."""
+    global _current
+    if _current is None:
+        _current = load_app_config()
+    return _current
+
+
+def set_app_config(config: AppConfig) -> None:
+    global _current
+    _current = config
+
+
+def reset_app_config() -> None:
+    global _current
+    _current = None

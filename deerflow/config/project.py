@@ -1,0 +1,114 @@
+"""A project's `langgraph.json`."""
+
+import os
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Annotated, Any
+
+from dotenv import dotenv_values
+from pydantic import BeforeValidator, Field, field_validator
+
+from deerflow.config.checkpointer import CheckpointerConfig
+from deerflow.config.files import Section, read_json, unknown_keys, validate
+from deerflow.config.store import StoreConfig
+from deerflow.config.webhooks import WebhooksConfig
+from deerflow.errors import ConfigError
+
+#: Keys that concern only an editor, or the building of an image.
+_BUILD_KEYS = frozenset(
+    {
+        "$schema",
+        "_INTERNAL_docker_tag",
+        "api_version",
+        "base_image",
+        "dockerfile_lines",
+        "image_distro",
+        "keep_pkg_tools",
+        "node_version",
+        "pip_config_file",
+        "pip_installer",
+        "python_version",
+        "source",
+    }
+)
+
+#: Keys that protect something. Serving without them would expose it.
+_REFUSED_KEYS = {
+    "auth": "custom authentication is not supported, so every route would be open",
+    "encryption": "encryption at rest is not supported, so data would be stored in the clear",
+}
+
+
+class GraphEntry(Section):
+    path: str
+    """`./file.py:name` or `package.module:name`."""
+    description: str | None = None
+
+    @field_validator("path")
+    @classmethod
+    def _names_a_variable(cls, path: str) -> str:
+        module, _, name = path.strip().rpartition(":")
+        if not module or not name.isidentifier():
+            raise ValueError(f"expected ./file.py:name or package.module:name, not {path!r}")
+        return path.strip()
+
+
+def _entry(value: Any) -> Any:
+    return {"path": value} if isinstance(value, str) else value
+
+
+class Project(Section):
+    #: The path of `langgraph.json`. The paths in it start at its folder.
+    file: Path
+    graphs: dict[str, Annotated[GraphEntry, BeforeValidator(_entry)]] = Field(min_length=1)
+    dependencies: list[str] = []
+    env: str | dict[str, str | int | float | bool] = {}
+    checkpointer: CheckpointerConfig = Field(
+        default_factory=lambda: CheckpointerConfig.model_validate({})
+    )
+    store: StoreConfig = Field(default_factory=lambda: StoreConfig.model_validate({}))
+    webhooks: WebhooksConfig = Field(default_factory=lambda: WebhooksConfig.model_validate({}))
+
+    @property
+    def folder(self) -> Path:
+        return self.file.parent
+
+    def import_paths(self) -> list[Path]:
+        """Return the folders to import from. A dependency that is no folder is a package's name."""
+        folders = [(self.folder / name).resolve() for name in [".", *self.dependencies]]
+        candidates = [path for folder in folders for path in (folder, folder / "src")]
+        return [path for path in dict.fromkeys(candidates) if path.is_dir()]
+
+    def environment(self) -> dict[str, str]:
+        if isinstance(self.env, dict):
+            return {name: str(value) for name, value in self.env.items()}
+        path = self.folder / self.env
+        try:
+            variables = dotenv_values(path, encoding="utf-8-sig")
+        except (OSError, UnicodeDecodeError) as error:
+            raise ConfigError(f"{path}: cannot be read as UTF-8 text: {error}") from None
+        return {name: value for name, value in variables.items() if value is not None}
+
+    def apply_environment(self) -> None:
+        """Set the project's variables. They replace the shell's, except the server's settings."""
+        for name, value in self.environment().items():
+            if not (name.startswith("DEERFLOW_") and name in os.environ):
+                try:
+                    os.environ[name] = value
+                except (ValueError, OSError) as error:
+                    raise ConfigError(f"{self.file}: env: cannot set {name!r}: {error}") from None
+
+    def warnings(self) -> Iterator[str]:
+        yield from (f"{self.file}: {problem}" for problem in unknown_keys(self))
+        if isinstance(self.env, str) and not (self.folder / self.env).is_file():
+            yield f"{self.file}: env: {self.env} does not exist, so it sets no variables"
+
+
+def load_project(path: Path) -> Project:
+    if not path.exists():
+        raise ConfigError(f"{path} does not exist. Name a project's langgraph.json with --project.")
+    data = {key: value for key, value in read_json(path).items() if key not in _BUILD_KEYS}
+    for key, reason in _REFUSED_KEYS.items():
+        if data.get(key):
+            raise ConfigError(f"{path}: {key}: {reason}")
+    return validate(Project, data | {"file": path.absolute()}, lambda _: path)

@@ -1,0 +1,7 @@
+"""The key `webhooks` of `langgraph.json`."""
+
+from deerflow.config.files import Section
+
+
+class WebhooksConfig(Section):
+    pass

@@ -1,0 +1,139 @@
+"""Assistants and their versions."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import asdict, dataclass, field
+from datetime import datetime
+from typing import Any
+
+import sqlalchemy as sa
+
+from deerflow.persistence.columns import now
+from deerflow.persistence.database import Database
+from deerflow.persistence.tables import assistant_versions as versions
+from deerflow.persistence.tables import assistants
+from deerflow.persistence.transaction import Transaction, Upsert
+
+_CREATE = Upsert(assistants, ["assistant_id"])
+_CURRENT = sa.select(assistants, versions.c.definition).join(
+    versions,
+    sa.and_(
+        versions.c.assistant_id == assistants.c.assistant_id,
+        versions.c.version == assistants.c.version,
+    ),
+)
+_GET = _CURRENT.where(assistants.c.assistant_id == sa.bindparam("id"))
+
+
+@dataclass(slots=True)
+class Definition:
+    """What a version of an assistant fixes."""
+
+    graph_id: str
+    name: str = "Untitled"
+    description: str | None = None
+    config: dict[str, Any] = field(default_factory=dict)
+    context: dict[str, Any] = field(default_factory=dict)
+    metadata: dict[str, Any] = field(default_factory=dict)
+
+
+@dataclass(slots=True)
+class Assistant:
+    assistant_id: str
+    version: int
+    created_at: datetime
+    updated_at: datetime
+    definition: Definition
+
+
+class AssistantStore:
+    def __init__(self, database: Database) -> None:
+        self._database = database
+
+    async def get(self, assistant_id: str) -> Assistant | None:
+        return await self._database.aread(lambda transaction: _get(transaction, assistant_id))
+
+    async def all(self) -> list[Assistant]:
+        rows = await self._database.aread(lambda transaction: transaction.execute(_CURRENT).all())
+        return [_assistant(row) for row in rows]
+
+    async def create(self, assistant_id: str, definition: Definition) -> tuple[Assistant, bool]:
+        """Return the assistant, and whether it is new. One that exists is left as it is."""
+
+        def work(transaction: Transaction) -> tuple[Assistant, bool]:
+            at = now()
+            row = {"assistant_id": assistant_id, "version": 1, "created_at": at, "updated_at": at}
+            if not transaction.execute(_CREATE, row).rowcount and (
+                existing := _get(transaction, assistant_id)
+            ):
+                return existing, False
+            _add_version(transaction, assistant_id, 1, definition)
+            return Assistant(assistant_id, 1, at, at, definition), True
+
+        return await self._database.awrite(work)
+
+    async def revise(
+        self, assistant_id: str, change: Callable[[Definition], Definition]
+    ) -> Assistant | None:
+        """Make a new latest version from the current one."""
+
+        def work(transaction: Transaction) -> Assistant | None:
+            _touch(transaction, assistant_id)  # which locks the row
+            if not (current := _get(transaction, assistant_id)):
+                return None
+            newest = sa.select(sa.func.max(versions.c.version)).filter_by(assistant_id=assistant_id)
+            version = transaction.execute(newest).scalar_one() + 1
+            _add_version(transaction, assistant_id, version, change(current.definition))
+            _touch(transaction, assistant_id, version=version)
+            return _get(transaction, assistant_id)
+
+        return await self._database.awrite(work)
+
+    async def set_latest(self, assistant_id: str, version: int) -> Assistant | None:
+        def work(transaction: Transaction) -> Assistant | None:
+            wanted = sa.select(versions).filter_by(assistant_id=assistant_id, version=version)
+            if not transaction.execute(wanted).first():
+                return None
+            _touch(transaction, assistant_id, version=version)
+            return _get(transaction, assistant_id)
+
+        return await self._database.awrite(work)
+
+    async def versions(self, assistant_id: str) -> list[Assistant]:
+        """Return every version, newest first."""
+        v = versions.c
+        query = (
+            sa.select(v.assistant_id, v.version, v.created_at, v.created_at, v.definition)
+            .where(v.assistant_id == assistant_id)
+            .order_by(v.version.desc())
+        )
+        rows = await self._database.aread(lambda transaction: transaction.execute(query).all())
+        return [_assistant(row) for row in rows]
+
+    async def delete(self, assistant_id: str) -> None:
+        def work(transaction: Transaction) -> None:
+            for table in (assistants, versions):
+                transaction.execute(sa.delete(table).filter_by(assistant_id=assistant_id))
+
+        await self._database.awrite(work)
+
+
+def _assistant(row: Sequence[Any]) -> Assistant:
+    assistant_id, version, created_at, updated_at, definition = row
+    return Assistant(assistant_id, version, created_at, updated_at, Definition(**definition))
+
+
+def _get(transaction: Transaction, assistant_id: str) -> Assistant | None:
+    row = transaction.execute(_GET, {"id": assistant_id}).first()
+    return _assistant(row) if row else None
+
+
+def _touch(transaction: Transaction, assistant_id: str, **changes: int) -> None:
+    update = sa.update(assistants).filter_by(assistant_id=assistant_id)
+    transaction.execute(update.values(updated_at=now(), **changes))
+
+
+def _add_version(
+    transaction: Transaction, assistant_id: str, version: int, definition: Definition
+) -> None:
+    row = {"assistant_id": assistant_id, "version": version, "created_at": now()}
+    transaction.execute(sa.insert(versions), {**row, "definition": asdict(definition)})

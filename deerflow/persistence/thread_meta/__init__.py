@@ -1,0 +1,1 @@
+"""The row that describes a thread: its status, metadata and latest values."""

@@ -1,0 +1,115 @@
+"""Changes to the row of a locked thread, for whichever transaction needs them."""
+
+from collections.abc import Mapping
+from datetime import datetime, timedelta
+from typing import Any
+
+import sqlalchemy as sa
+
+from deerflow import jsonio
+from deerflow.persistence.columns import now
+from deerflow.persistence.tables import threads
+from deerflow.persistence.thread_keys import ThreadKey
+from deerflow.persistence.thread_meta.base import PINNED_KEY, NewThread, Summary, ThreadRecord
+from deerflow.persistence.thread_meta.terms import reindex
+from deerflow.persistence.transaction import Transaction
+from deerflow.persistence.values import objects
+from deerflow.persistence.values.space import Record, Space
+
+ThreadRow = dict[str, Any]
+
+#: Every column but the summary.
+COLUMNS = [column for column in threads.c if column is not threads.c.summary]
+_GET = sa.select(*COLUMNS).where(threads.c.thread_id == sa.bindparam("thread_id"))
+_INSERT = sa.insert(threads)
+_UPDATE = sa.update(threads).where(threads.c.thread_key == sa.bindparam("this"))
+
+
+def get(transaction: Transaction, thread_id: str) -> ThreadRow | None:
+    row = transaction.execute(_GET, {"thread_id": thread_id}).first()
+    return row._asdict() if row else None
+
+
+def insert(transaction: Transaction, thread: ThreadKey, new: NewThread) -> ThreadRow:
+    at = now()
+    row = {
+        "thread_key": thread.key,
+        "thread_id": new.thread_id,
+        "status": "idle",
+        "rest_status": "idle",
+        "created_at": at,
+        "updated_at": at,
+        "state_updated_at": at,
+        "metadata": new.metadata,
+        "pinned": new.metadata.get(PINNED_KEY) is True,
+        "assistant_id": new.assistant_id,
+        "graph_id": new.graph_id,
+        "settings": new.settings,
+        "uses_delta": False,
+        "ttl": new.ttl,
+        "expires_at": _expiry(new.ttl, at),
+        "listed": new.listed,
+    }
+    transaction.execute(_INSERT, row)
+    reindex(transaction, thread.key, {}, new.metadata)
+    return row
+
+
+def update(
+    transaction: Transaction, row: ThreadRow, changes: Mapping[str, Any], *, touch: bool = True
+) -> None:
+    """Change the row, here and in the database. `touch` counts that as the thread's activity."""
+    changes = {
+        name: value
+        for name, value in changes.items()
+        if name not in ("metadata", "settings") or jsonio.dumps(value) != jsonio.dumps(row[name])
+    }
+    if "metadata" in changes:
+        reindex(transaction, row["thread_key"], row["metadata"], changes["metadata"])
+        changes["pinned"] = changes["metadata"].get(PINNED_KEY) is True
+    if touch:
+        at = changes["updated_at"] = now()
+        if ttl := changes.get("ttl", row["ttl"]):
+            changes["expires_at"] = _expiry(ttl, at)
+    if changes:
+        transaction.execute(_UPDATE, {"this": row["thread_key"], **changes})
+        row.update(changes)
+
+
+def summary_changes(
+    transaction: Transaction, thread: ThreadKey, space: Space, summary: Summary
+) -> dict[str, Any]:
+    """Store the summary's objects, and return the columns that record it."""
+    data = None
+    if summary.values is not None:
+        record = Record([summary.values, jsonio.dumps(summary.interrupts)])
+        objects.store(transaction, thread, space, record.nodes)
+        data = record.data()
+    return {
+        "rest_status": summary.status,
+        "summary": data,
+        "uses_delta": summary.uses_delta,
+        "state_updated_at": now(),
+    }
+
+
+def to_record(row: Mapping[str, Any]) -> ThreadRecord:
+    return {
+        "thread_id": row["thread_id"],
+        "assistant_id": row["assistant_id"],
+        "graph_id": row["graph_id"],
+        "status": row["status"],
+        "created_at": row["created_at"].isoformat(),
+        "updated_at": row["updated_at"].isoformat(),
+        "state_updated_at": row["state_updated_at"].isoformat(),
+        "metadata": row["metadata"],
+        "settings": row["settings"] or {},
+        "uses_delta": row["uses_delta"],
+        "ttl": row["ttl"],
+        "expires_at": row["expires_at"] and row["expires_at"].isoformat(),
+        "listed": row["listed"],
+    }
+
+
+def _expiry(ttl: Mapping[str, Any] | None, start: datetime) -> datetime | None:
+    return start + timedelta(minutes=ttl["ttl"]) if ttl else None

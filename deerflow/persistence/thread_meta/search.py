@@ -1,0 +1,143 @@
+"""Finding threads, at a cost that follows the page rather than the number of threads."""
+
+from collections.abc import Collection, Iterator
+from itertools import islice
+from typing import Any, Literal
+
+import sqlalchemy as sa
+import structlog
+
+from deerflow import jsonio
+from deerflow.errors import DamagedDataError
+from deerflow.persistence.database import Database
+from deerflow.persistence.tables import thread_keys, thread_terms, threads
+from deerflow.persistence.thread_keys import ThreadKey
+from deerflow.persistence.thread_meta import rows
+from deerflow.persistence.thread_meta.base import ThreadPage, ThreadQuery, ThreadRecord
+from deerflow.persistence.thread_meta.terms import is_decisive, terms_of
+from deerflow.persistence.transaction import Transaction
+from deerflow.persistence.values import objects
+from deerflow.persistence.values.nodes import Node
+from deerflow.persistence.values.templates import render
+
+logger = structlog.get_logger(__name__)
+
+#: Up to this many matches are counted, and sorted. More are found by walking a sorted index.
+_FEW = 1000
+_MAX_TERMS = 16
+_SUMMARY = (
+    sa.select(thread_keys, threads.c.summary)
+    .join(threads, threads.c.thread_key == thread_keys.c.key)
+    .where(thread_keys.c.key == sa.bindparam("key"), threads.c.summary.is_not(None))
+)
+_TERM_COUNT = sa.select(sa.func.count()).select_from(
+    sa.select(thread_terms.c.term)
+    .where(thread_terms.c.term == sa.bindparam("term"))
+    .limit(_FEW + 1)
+    .subquery()
+)
+
+
+class Search:
+    """One query, within one transaction."""
+
+    def __init__(self, database: Database, transaction: Transaction, query: ThreadQuery) -> None:
+        self._database = database
+        self._transaction = transaction
+        self._query = query
+        terms = sorted(terms_of(query.metadata))
+        #: Whether SQL alone decides which threads match.
+        self._exact = not query.values and is_decisive(query.metadata) and len(terms) <= _MAX_TERMS
+        self._conditions = self._filter(terms[:_MAX_TERMS])
+
+    def page(self) -> ThreadPage:
+        query = self._query
+        select = sa.select(*rows.COLUMNS).where(*self._conditions).order_by(*self._order())
+        if self._exact:
+            select = select.offset(query.offset).limit(query.limit + 1)
+            found = list(self._transaction.execute(select).mappings())
+        else:
+            found = list(
+                islice(self._verified(select), query.offset, query.offset + query.limit + 1)
+            )
+        has_more = len(found) > query.limit
+        total = query.offset + len(found) if not has_more and (found or not query.offset) else None
+        if total is None and self._exact and (few := self._count(_FEW + 1)) <= _FEW:
+            total = few
+        return ThreadPage([self._record(row) for row in found[: query.limit]], has_more, total)
+
+    def count(self) -> int:
+        if self._exact:
+            return self._count(None)
+        return sum(1 for _ in self._verified(sa.select(*rows.COLUMNS).where(*self._conditions)))
+
+    def _count(self, at_most: int | None) -> int:
+        matches = sa.select(threads.c.thread_key).where(*self._conditions).limit(at_most)
+        count = sa.select(sa.func.count()).select_from(matches.subquery())
+        return int(self._transaction.execute(count).scalar_one())
+
+    def _filter(self, terms: list[int]) -> list[sa.ColumnElement[bool]]:
+        query = self._query
+        conditions = [threads.c.listed == sa.true()]
+        if query.status is not None:
+            conditions.append(threads.c.status == query.status)
+        if query.ids is not None:
+            conditions.append(threads.c.thread_id.in_(query.ids))
+        counts = {
+            term: self._transaction.execute(_TERM_COUNT, {"term": term}).scalar_one()
+            for term in terms
+        }
+        for rank, term in enumerate(sorted(terms, key=counts.__getitem__)):
+            having = sa.select(thread_terms.c.thread_key).where(thread_terms.c.term == term)
+            if rank == 0 and counts[term] <= _FEW:
+                conditions.append(threads.c.thread_key.in_(having))
+            else:
+                conditions.append(
+                    having.where(thread_terms.c.thread_key == threads.c.thread_key).exists()
+                )
+        return conditions
+
+    def _order(self) -> list[sa.UnaryExpression[Any]]:
+        key = self._query.sort_by
+        columns = (
+            [threads.c.pinned, threads.c.updated_at, threads.c.thread_id]
+            if key == "pinned_first"
+            else [threads.c[key], threads.c.thread_key]
+        )
+        return [column.desc() if self._query.descending else column.asc() for column in columns]
+
+    def _verified(self, select: sa.Select[*tuple[Any, ...]]) -> Iterator[sa.RowMapping]:
+        query = self._query
+        with self._transaction.execute(select) as result:
+            for row in result.mappings():
+                if not jsonio.contains(row["metadata"], query.metadata):
+                    continue
+                values = self._summary(row, query.values)[0] if query.values else None
+                parsed = {key: jsonio.loads(data) for key, data in (values or {}).items()}
+                if jsonio.contains(parsed, query.values):
+                    yield row
+
+    def _record(self, row: sa.RowMapping) -> ThreadRecord:
+        record = rows.to_record(dict(row))
+        if self._query.value_keys or self._query.interrupts:
+            record["values"], record["interrupts"] = self._summary(row, self._query.value_keys)
+        return record
+
+    def _summary(
+        self, row: sa.RowMapping, keys: Collection[str] | Literal["all"]
+    ) -> tuple[dict[str, bytes] | None, dict[str, Any]]:
+        """Return the JSON of these values of a thread, and its interrupts."""
+        found = self._transaction.execute(_SUMMARY, {"key": row["thread_key"]}).first()
+        if not found or (row["uses_delta"] and not self._query.delta_values):
+            return None, {}
+        thread, space = ThreadKey(*found[:-1]), self._database.spaces[row["thread_id"]]
+        try:
+            values, interrupts = space.open(found[-1])[0]
+            wanted = {key: parts for key, parts in values.items() if keys == "all" or key in keys}
+            nodes = [part for parts in wanted.values() for part in parts if isinstance(part, Node)]
+            objects.load(self._transaction, thread, space, nodes)
+        except DamagedDataError as error:  # one damaged thread must not hide the list of all
+            logger.error("thread is damaged", thread_id=row["thread_id"], cause=str(error))
+            return None, {}
+        rendered = {key: render(parts, self._database.serde) for key, parts in wanted.items()}
+        return rendered, jsonio.loads(interrupts)

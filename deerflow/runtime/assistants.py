@@ -1,0 +1,153 @@
+"""Assistants: a graph with a name and settings."""
+
+import uuid
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any, Literal
+
+from deerflow import jsonio
+from deerflow.errors import ConflictError, ImpossibleRequestError, InvalidInputError, NotFoundError
+from deerflow.persistence.assistants import Assistant, AssistantStore, Definition
+from deerflow.runtime.graphs.registry import GraphRegistry
+
+AssistantSortKey = Literal["assistant_id", "graph_id", "name", "created_at", "updated_at"]
+
+# With this namespace a graph's assistant has the id that it has on LangChain's Agent Server.
+_NAMESPACE = uuid.UUID("6ba7b821-9dad-11d1-80b4-00c04fd430c8")
+
+
+def default_assistant_id(graph_id: str) -> str:
+    return str(uuid.uuid5(_NAMESPACE, graph_id))
+
+
+def mirrored(
+    config: Mapping[str, Any], context: Mapping[str, Any]
+) -> tuple[dict[str, Any], dict[str, Any]]:
+    """Return `config` and `context`, with `context` and `config.configurable` made equal."""
+    configurable = config.get("configurable")
+    if configurable and context and configurable != context:
+        raise ImpossibleRequestError(
+            "Give either `context` or `config.configurable`, not both: each mirrors the other"
+        )
+    settings = dict(configurable or context)
+    return {**config, "configurable": settings} if settings else dict(config), settings
+
+
+@dataclass(slots=True)
+class AssistantQuery:
+    metadata: dict[str, Any] = field(default_factory=dict)
+    graph_id: str | None = None
+    #: A part of the name, in any case.
+    name: str | None = None
+    sort_by: AssistantSortKey = "created_at"
+    descending: bool = True
+
+
+class AssistantService:
+    def __init__(self, store: AssistantStore, graphs: GraphRegistry) -> None:
+        self._store = store
+        self._graphs = graphs
+
+    async def register_graphs(self) -> None:
+        """Give each graph its assistant."""
+        for graph_id in self._graphs.ids:
+            description = self._graphs.descriptions.get(graph_id)
+            definition = Definition(
+                graph_id, graph_id, description, {}, {}, {"created_by": "system"}
+            )
+            await self._store.create(default_assistant_id(graph_id), definition)
+
+    async def get(self, name: str) -> Assistant:
+        """Return an assistant by its id, or a graph's own by the graph's id."""
+        is_graph = name in self._graphs
+        assistant = await self._store.get(default_assistant_id(name) if is_graph else name)
+        if assistant is None and is_graph:
+            await self.register_graphs()
+            return await self.get(name)
+        if assistant is None:
+            raise NotFoundError("Assistant", name)
+        return assistant
+
+    async def for_run(self, name: str) -> Assistant:
+        """Like `get`, where a name that cannot be an id is most likely a mistyped graph."""
+        try:
+            return await self.get(name)
+        except NotFoundError:
+            if _is_uuid(name):
+                raise
+            raise InvalidInputError(
+                f"assistant_id: {name!r} is neither an assistant's id nor one of the graphs: "
+                + ", ".join(self._graphs.ids)
+            ) from None
+
+    async def create(
+        self, definition: Definition, assistant_id: str | None = None, *, exist_ok: bool = False
+    ) -> Assistant:
+        self._require_graph(definition.graph_id)
+        if assistant_id in self._graphs:
+            raise ConflictError(f"assistant_id: {assistant_id} is the id of a graph")
+        definition.config, definition.context = mirrored(definition.config, definition.context)
+        assistant, is_new = await self._store.create(assistant_id or str(uuid.uuid4()), definition)
+        if not is_new and not exist_ok:
+            raise ConflictError(f"Assistant {assistant_id} exists already")
+        return assistant
+
+    async def update(self, name: str, changes: Mapping[str, Any]) -> Assistant:
+        """Make a new version. `metadata` is merged; each other field given is replaced."""
+        if "graph_id" in changes:
+            self._require_graph(changes["graph_id"])
+
+        def change(current: Definition) -> Definition:
+            new = replace(current, **changes)
+            new.metadata = current.metadata | changes.get("metadata", {})
+            if "context" in changes and "config" not in changes:
+                new.config = {k: v for k, v in current.config.items() if k != "configurable"}
+            elif "configurable" in changes.get("config", ()) and "context" not in changes:
+                new.context = {}
+            new.config, new.context = mirrored(new.config, new.context)
+            return new
+
+        if assistant := await self._store.revise((await self.get(name)).assistant_id, change):
+            return assistant
+        raise NotFoundError("Assistant", name)
+
+    async def set_latest(self, name: str, version: int) -> Assistant:
+        if assistant := await self._store.set_latest((await self.get(name)).assistant_id, version):
+            return assistant
+        raise NotFoundError("Version", f"{version} of assistant {name}")
+
+    async def versions(self, name: str, metadata: Mapping[str, Any]) -> list[Assistant]:
+        versions = await self._store.versions((await self.get(name)).assistant_id)
+        return [v for v in versions if jsonio.contains(v.definition.metadata, metadata)]
+
+    async def delete(self, name: str) -> None:
+        await self._store.delete((await self.get(name)).assistant_id)
+
+    async def search(self, query: AssistantQuery) -> list[Assistant]:
+        def matches(definition: Definition) -> bool:
+            return (
+                query.graph_id in (None, definition.graph_id)
+                and (query.name or "").casefold() in definition.name.casefold()
+                and jsonio.contains(definition.metadata, query.metadata)
+            )
+
+        def order(assistant: Assistant) -> tuple[Any, str]:
+            owner = assistant.definition if query.sort_by in ("graph_id", "name") else assistant
+            return getattr(owner, query.sort_by), assistant.assistant_id
+
+        found = [
+            assistant for assistant in await self._store.all() if matches(assistant.definition)
+        ]
+        return sorted(found, key=order, reverse=query.descending)
+
+    def _require_graph(self, graph_id: str) -> None:
+        if graph_id not in self._graphs:
+            raise NotFoundError("Graph", graph_id)
+
+
+def _is_uuid(name: str) -> bool:
+    try:
+        uuid.UUID(name)
+    except ValueError:
+        return False
+    return True

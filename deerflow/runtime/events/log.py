@@ -1,0 +1,136 @@
+"""Following a thread's log. Live and replay are the same read, from a cursor."""
+
+import asyncio
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import Self
+
+from deerflow.persistence.events import Event, EventStore
+from deerflow.runtime.events.names import GAP, THREAD_DELETED
+
+#: A reader that falls further behind than this goes back to the table.
+_MAX_BUFFERED = 2000
+
+
+class EventLog:
+    """Passes committed events to the readers in this process."""
+
+    def __init__(self, store: EventStore) -> None:
+        self.store = store
+        self._readers: dict[str, set[Subscription]] = {}
+        self._loop: asyncio.AbstractEventLoop | None = None
+        self.closed = False
+        store.listeners.append(self._committed)
+
+    def subscribe(self, thread_id: str) -> "Subscription":
+        """Start listening. Then `seek`, so that nothing falls between the two."""
+        self._loop = asyncio.get_running_loop()
+        subscription = Subscription(self, thread_id)
+        self._readers.setdefault(thread_id, set()).add(subscription)
+        return subscription
+
+    def unsubscribe(self, subscription: "Subscription") -> None:
+        readers = self._readers.get(subscription.thread_id, set())
+        readers.discard(subscription)
+        if not readers:
+            self._readers.pop(subscription.thread_id, None)
+
+    def is_watched(self, thread_id: str) -> bool:
+        """Whether some reader wants each event as soon as it can be had."""
+        return any(reader.eager for reader in self._readers.get(thread_id, ()))
+
+    def close(self) -> None:
+        """End every subscription, once it has read what is committed."""
+        self.closed = True
+        for thread_id in self._readers:
+            self._deliver(thread_id, [])
+
+    def _committed(self, thread_id: str, batch: Sequence[Event] | None) -> None:
+        if thread_id in self._readers and self._loop and not self._loop.is_closed():
+            self._loop.call_soon_threadsafe(self._deliver, thread_id, batch)
+
+    def _deliver(self, thread_id: str, batch: Sequence[Event] | None) -> None:
+        for reader in self._readers.get(thread_id, ()):
+            reader.receive(batch)
+
+
+class Subscription:
+    """One reader's place in a thread's log. It never slows the writer, and holds little."""
+
+    def __init__(self, log: EventLog, thread_id: str) -> None:
+        self.thread_id = thread_id
+        #: The number of the last event that was read.
+        self.cursor = 0
+        #: False for a reader that only waits for a run to end.
+        self.eager = True
+        self._log = log
+        self._newest = 0
+        self._buffer: list[Event] = []
+        self._deleted = False
+        self._arrived = asyncio.Event()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        self._log.unsubscribe(self)
+
+    @property
+    def is_current(self) -> bool:
+        """Whether every event known to be committed has been read."""
+        return self.cursor >= self._newest
+
+    def seek(self, after: int, newest: int) -> None:
+        """Read on from `after`, in a log that is known to reach `newest`."""
+        self.cursor, self._newest = after, max(self._newest, newest)
+
+    def receive(self, batch: Sequence[Event] | None) -> None:
+        if batch is None:
+            self._deleted = True
+        elif batch:
+            self._newest = max(self._newest, batch[-1].seq)
+            if len(self._buffer) > _MAX_BUFFERED:
+                self._buffer = []
+            self._buffer += batch
+        self._arrived.set()
+
+    async def read(self, patience: float | None = None) -> list[Event] | None:
+        """Return the next events; none if `patience` seconds pass; None if the server stops."""
+        if self.is_current and not (self._deleted or self._log.closed):
+            self._arrived.clear()
+            with suppress(TimeoutError):
+                async with asyncio.timeout(patience):
+                    await self._arrived.wait()
+        if events := self._from_buffer():
+            return events
+        if not (self.is_current or self._deleted):
+            return await self._from_table()
+        if self._deleted:  # a thread made again under this id starts a new log
+            self.cursor, self._newest, self._buffer, self._deleted = 0, 0, [], False
+            return [Event(THREAD_DELETED, [b"null"])]
+        return None if self._log.closed else []
+
+    def _from_buffer(self) -> list[Event]:
+        events: list[Event] = []
+        for event in self._buffer:
+            if event.seq == self.cursor + 1:
+                events.append(event)
+                self.cursor = event.seq
+        self._buffer = [event for event in self._buffer if event.seq > self.cursor]
+        return events
+
+    async def _from_table(self) -> list[Event]:
+        stored, newest = await self._log.store.read(self.thread_id, self.cursor)
+        events: list[Event] = []
+        for event in stored:
+            if event.seq > self.cursor + 1:
+                events.append(Event(GAP, [b"null"], seq=event.seq - 1))
+            events.append(event)
+            self.cursor = event.seq
+        if not stored:
+            self.cursor = max(self.cursor, newest) if newest else self._newest
+            events.append(Event(GAP, [b"null"], seq=self.cursor))
+        return events

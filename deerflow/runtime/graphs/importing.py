@@ -1,0 +1,81 @@
+"""Importing what `langgraph.json` names."""
+
+import importlib
+import importlib.util
+import re
+import sys
+from importlib.machinery import PathFinder
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from deerflow.config.project import Project
+
+
+def add_import_paths(project: Project) -> None:
+    sys.path[:0] = [str(path) for path in project.import_paths() if str(path) not in sys.path[:1]]
+    importlib.invalidate_caches()
+
+
+def import_object(project: Project, path: str) -> Any:
+    """Return the object that `./file.py:name` or `package.module:name` names."""
+    location, _, name = path.replace("\\", "/").rpartition(":")
+    if location.endswith((".js", ".mjs", ".cjs", ".ts", ".mts", ".cts")):
+        raise ImportError(f"{location} is JavaScript, and this server runs only Python")
+    if location.endswith(".py") or "/" in location:
+        module = _import_file(project, (project.folder / location).resolve())
+    else:
+        module = importlib.import_module(location)
+    if not hasattr(module, name):
+        raise ImportError(f"{location} has no variable {name}")
+    return getattr(module, name)
+
+
+def _import_file(project: Project, file: Path) -> ModuleType:
+    """Import a file under the name that the project's own `import` statements would give it.
+
+    Then it runs once, its relative imports work, and checkpoints can find its classes again.
+    """
+    if not file.is_file():
+        raise ImportError(f"{file} does not exist")
+    top = file.parent
+    while (top / "__init__.py").is_file() and top != top.parent:
+        top = top.parent
+    roots = [root for root in project.import_paths() if top.is_relative_to(root)]
+    # The outermost root allows the most relative imports, but `src` is never part of a name.
+    roots.sort(key=lambda root: (root.name != "src", len(root.parts)))
+    for root in [*roots, top]:
+        parts = file.with_suffix("").relative_to(root).parts
+        parts = parts[:-1] if parts[-1] == "__init__" else parts
+        if all(part.isidentifier() for part in parts) and _would_import(parts[0], root):
+            if str(root) not in sys.path:
+                sys.path.append(str(root))
+            return importlib.import_module(".".join(parts))
+    return _import_by_location(project, file)
+
+
+def _would_import(name: str, root: Path) -> bool:
+    """Whether `import name` finds what is in `root`, and no other module of that name."""
+    ours = PathFinder.find_spec(name, [str(root)])
+    loaded = sys.modules.get(name)
+    found = loaded.__spec__ if loaded else importlib.util.find_spec(name)
+    if found is None:
+        return loaded is None and ours is not None
+    return ours is not None and found.origin == ours.origin
+
+
+def _import_by_location(project: Project, file: Path) -> ModuleType:
+    folder = project.folder.resolve()
+    place = file.relative_to(folder) if file.is_relative_to(folder) else Path(file.name)
+    name = "_project_" + re.sub(r"\W", "_", str(place.with_suffix("")))
+    if name not in sys.modules:
+        spec = importlib.util.spec_from_file_location(name, file)
+        if spec is None or spec.loader is None:
+            raise ImportError(f"{file} is not a Python file")
+        sys.modules[name] = module = importlib.util.module_from_spec(spec)
+        try:
+            spec.loader.exec_module(module)
+        except BaseException:
+            del sys.modules[name]
+            raise
+    return sys.modules[name]

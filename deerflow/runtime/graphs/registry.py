@@ -1,0 +1,65 @@
+"""The graphs of one project, by id."""
+
+from collections.abc import Mapping
+from typing import Self
+
+import structlog
+
+from deerflow.config.project import Project
+from deerflow.errors import GraphUnavailableError, describe
+from deerflow.runtime.graphs.factories import Factory, as_factory
+from deerflow.runtime.graphs.importing import add_import_paths, import_object
+
+logger = structlog.get_logger(__name__)
+
+#: The graph of a thread that names none, in a project that has several.
+DEFAULT_GRAPH = "lead_agent"
+
+
+class GraphRegistry:
+    def __init__(
+        self,
+        factories: Mapping[str, Factory] | None = None,
+        failures: Mapping[str, str] | None = None,
+        descriptions: Mapping[str, str | None] | None = None,
+    ) -> None:
+        self._factories = dict(factories or {})
+        #: Why each of these graphs could not be imported.
+        self.failures = dict(failures or {})
+        self.descriptions = dict(descriptions or {})
+
+    @classmethod
+    def load(cls, project: Project) -> Self:
+        """Import every graph. One that fails is logged and remembered, and stops nothing."""
+        add_import_paths(project)
+        factories, failures = {}, {}
+        for graph_id, entry in project.graphs.items():
+            try:
+                factories[graph_id] = as_factory(import_object(project, entry.path))
+            except (Exception, SystemExit) as error:
+                logger.exception("graph failed to import", graph_id=graph_id, path=entry.path)
+                failures[graph_id] = describe(error)
+        return cls(factories, failures, {k: v.description for k, v in project.graphs.items()})
+
+    @property
+    def ids(self) -> list[str]:
+        return [*self._factories, *self.failures]
+
+    @property
+    def default_id(self) -> str | None:
+        ids = self.ids
+        return ids[0] if len(ids) == 1 else DEFAULT_GRAPH if DEFAULT_GRAPH in ids else None
+
+    def __contains__(self, graph_id: object) -> bool:
+        return graph_id in self._factories or graph_id in self.failures
+
+    def factory(self, graph_id: str | None) -> Factory:
+        graph_id = graph_id or self.default_id
+        if graph_id is None:
+            raise GraphUnavailableError("The thread names no graph.")
+        if graph_id in self.failures:
+            cause = self.failures[graph_id]
+            raise GraphUnavailableError(f"Graph {graph_id} failed to import: {cause}")
+        if graph_id not in self._factories:
+            raise GraphUnavailableError(f"Graph {graph_id} is not in this project.")
+        return self._factories[graph_id]

@@ -1,0 +1,1 @@
+"""Runs: admitting, executing, cancelling and following them."""

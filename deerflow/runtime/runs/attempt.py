@@ -1,0 +1,194 @@
+"""One attempt at a run: prepare, stream, conclude, end."""
+
+import asyncio
+from contextlib import AsyncExitStack, aclosing
+from dataclasses import dataclass
+from typing import Any, cast
+
+import structlog
+from langgraph.errors import UnknownInterruptError
+from langgraph.graph import END
+from langgraph.store.base import BaseStore
+from langgraph.types import StateSnapshot
+
+from deerflow.checkpoint.held import HeldSaver
+from deerflow.config.app_config import CheckpointMode, ServerConfig
+from deerflow.errors import DeerflowError, HoldLostError, describe
+from deerflow.langgraph_private import server_runtime
+from deerflow.persistence.journal import Journal
+from deerflow.runtime.checkpoint_state import CheckpointStateAccessor, thread_config
+from deerflow.runtime.events.log import EventLog
+from deerflow.runtime.events.names import RUN_RESULT
+from deerflow.runtime.events.translation import Translator
+from deerflow.runtime.gate import Saver, read_metadata
+from deerflow.runtime.graphs.factories import build_graph
+from deerflow.runtime.graphs.registry import GraphRegistry
+from deerflow.runtime.runs.invocation import output_of, run_config, stream_graph
+from deerflow.runtime.runs.manager import until_stored
+from deerflow.runtime.runs.model import Cancel, Ending, Run, error_of
+from deerflow.runtime.runs.recorder import Recorder
+from deerflow.runtime.runs.store.sql import SqlRunStore
+from deerflow.runtime.summaries import latest_state, saver_for, summarize, workspace_for
+
+logger = structlog.get_logger(__name__)
+
+
+class TooManyAttemptsError(DeerflowError):
+    """The server stopped under a run each time that it was started."""
+
+
+@dataclass(frozen=True, slots=True)
+class Workshop:
+    """What every attempt works with."""
+
+    runs: SqlRunStore
+    log: EventLog
+    graphs: GraphRegistry
+    checkpointer: Saver
+    store: BaseStore
+    mode: CheckpointMode
+    settings: ServerConfig
+
+
+class Attempt:
+    def __init__(self, workshop: Workshop, run: Run) -> None:
+        self._shop = workshop
+        self._run = run
+        self._journal = Journal(workshop.runs.events, run.thread_id, run.holder)
+        wait = run.options.durability == "sync"
+        self._saver = saver_for(workshop.checkpointer, self._journal, wait=wait)
+        self._accessor = CheckpointStateAccessor.without_graph(
+            self._saver, mode=workshop.mode, problem="The run's graph has not been built."
+        )
+        settings = workshop.settings
+        self._recorder = Recorder(
+            self._journal,
+            workshop.log,
+            workspace_for(self._saver, self._journal),
+            run.run_id,
+            settings.resumable_retention_seconds
+            if run.options.stream_resumable
+            else settings.stream_retention_seconds,
+        )
+        self._translator = Translator(run)
+        self._state: StateSnapshot | None = None
+        self._cancel = run.cancel
+        self._stopping = run.cancel is not None
+        self._task: asyncio.Task[BaseException | None] | None = None
+
+    def stop(self, cancel: Cancel | None) -> None:
+        self._cancel = cancel or self._cancel
+        if self._task and not self._stopping:
+            self._task.cancel()
+        self._stopping = True
+
+    async def execute(self) -> bool:
+        run = self._run
+        structlog.contextvars.bind_contextvars(thread_id=run.thread_id, run_id=run.run_id)
+        ending = await self._drive()
+        if ending.status != "pending":
+            await self._conclude(ending)
+        self._recorder.close()
+        for name, payload in self._translator.finish(ending, self._state):
+            await self._recorder.record_last(name, payload)
+        try:
+            return await until_stored(lambda: self._shop.runs.end(run, ending, self._journal))
+        except HoldLostError:
+            logger.warning("run has lost its thread, so its ending is dropped")
+            return False
+        except Exception as error:  # something queued cannot be stored, and must not keep the hold
+            logger.exception("run's last writes were refused")
+            self._journal.discard()
+            failed = Ending("error", error_of(error))
+            return await until_stored(lambda: self._shop.runs.end(run, failed, self._journal))
+
+    async def _drive(self) -> Ending:
+        """Run the graph in a task of its own, which is all that `stop` cancels."""
+        failure: BaseException | None = asyncio.CancelledError()
+        if not self._stopping:
+            self._task = asyncio.create_task(self._guarded())
+            await asyncio.wait([self._task])
+            failure = failure if self._task.cancelled() else self._task.result()
+        if self._cancel and self._cancel["action"] == "rollback":
+            return Ending("interrupted", rolled_back=True)
+        if failure is None:
+            if isinstance(self._saver, HeldSaver):
+                self._saver.return_objects()
+            return Ending("success")
+        if self._stopping:
+            return Ending("interrupted" if self._cancel else "pending")
+        logger.error("run failed", exc_info=failure)
+        return Ending(
+            "error", error_of(failure), harmless=isinstance(failure, UnknownInterruptError)
+        )
+
+    async def _guarded(self) -> BaseException | None:
+        try:
+            async with AsyncExitStack() as resources:
+                await self._bind(resources)
+                await self._stream(resuming=await self._prepare())
+        except (Exception, SystemExit) as error:  # noqa: BLE001 - it becomes the run's error
+            return error
+        return None
+
+    async def _bind(self, resources: AsyncExitStack) -> None:
+        run, shop = self._run, self._shop
+        runtime = server_runtime("threads.create_run", shop.store, run.options.context or None)
+        building = build_graph(
+            shop.graphs.factory(run.graph_id), run_config(run), shop.mode, runtime
+        )
+        graph = await resources.enter_async_context(building)
+        self._accessor = CheckpointStateAccessor.bind(
+            graph, self._saver, mode=shop.mode, store=shop.store
+        )
+
+    async def _prepare(self) -> bool:
+        """Return whether an earlier attempt has applied the input, so that this one resumes."""
+        run = self._run
+        if run.attempt == 1:
+            return False
+        if run.attempt > self._shop.settings.max_run_attempts:
+            raise TooManyAttemptsError(
+                f"The server stopped during each of the run's {run.attempt - 1} attempts"
+            )
+        latest = await read_metadata(self._saver, thread_config(run.thread_id))
+        if latest and latest.get("run_id") == run.run_id:
+            return True
+        # The run has no checkpoint of its own to go on from, so it starts over from a clean slate.
+        if isinstance(self._saver, HeldSaver):
+            await self._saver.adelete_for_runs([run.run_id])
+        return False
+
+    async def _stream(self, *, resuming: bool) -> None:
+        run, options = self._run, self._run.options
+        if options.command and options.command.only_ends and not resuming:
+            await self._accessor.aupdate(run_config(run), None, as_node=END)
+            resuming = not options.command.update
+        events = stream_graph(self._accessor.graph, run, self._translator, resuming=resuming)
+        async with aclosing(cast(Any, events)):
+            async for name, payload in events:
+                await self._recorder.record(name, payload)
+
+    async def _conclude(self, ending: Ending) -> None:
+        """Undo the run if it is rolled back, and read the state that it leaves."""
+        run = self._run
+        try:
+            if ending.rolled_back:
+                await until_stored(lambda: self._saver.adelete_for_runs([run.run_id]))
+            if not self._accessor.has_graph:
+                if ending.error:
+                    return  # the graph could not be built, so the state is as it was
+                async with AsyncExitStack() as resources:
+                    await self._bind(resources)
+            reader = self._accessor.reading(run.thread_id)
+            state = self._state = await latest_state(reader, run.thread_id)
+            ending.summary = await summarize(reader, state, self._journal)
+            if ending.error is None:
+                workspace = workspace_for(reader.checkpointer, self._journal)
+                await self._recorder.record_last(
+                    RUN_RESULT, output_of(reader.graph, state), workspace
+                )
+        except Exception as error:  # noqa: BLE001 - whatever it is, the run has to end
+            logger.warning("state after the run is unreadable", cause=describe(error))
+            if ending.status == "success":
+                ending.status, ending.error = "error", error_of(error)

@@ -1,0 +1,156 @@
+"""Getting runs executed."""
+
+import asyncio
+import contextvars
+from collections.abc import Callable, Coroutine
+from datetime import datetime
+from typing import Any, Protocol
+
+import structlog
+
+from deerflow.errors import UnavailableError
+from deerflow.persistence.columns import now
+from deerflow.runtime.runs.model import Cancel, Run
+from deerflow.runtime.runs.store.sql import SqlRunStore
+
+logger = structlog.get_logger(__name__)
+
+
+class Execution(Protocol):
+    async def execute(self) -> bool:
+        """See the attempt to its end. Returns whether the thread has more to run."""
+
+    def stop(self, cancel: Cancel | None) -> None:
+        """Stop the graph: as `cancel` asks, or else to hand the run back."""
+
+
+class Dispatcher(Protocol):
+    def reserve(self) -> bool:
+        """Claim room to execute a run at once. `dispatch` must follow."""
+
+    def dispatch(self, reserved: bool, started: Run | None) -> None:
+        """Execute the run that was started in the reserved room, or give the room back."""
+
+    def wake(self, thread_id: str) -> None:
+        """See that the thread's next run starts when it is due."""
+
+    def abort(self, run_id: str, cancel: Cancel) -> None:
+        """Stop a run that the store has marked as cancelled."""
+
+
+class LocalDispatcher:
+    """Executes runs as tasks of this process. It is told of every change, and polls for none."""
+
+    def __init__(self, store: SqlRunStore, begin: Callable[[Run], Execution], limit: int) -> None:
+        self._store = store
+        self._begin = begin
+        self._room = limit
+        self._open = True
+        self._waiting: dict[str, None] = {}
+        self._timers: dict[str, asyncio.TimerHandle] = {}
+        self._executions: dict[str, Execution] = {}
+        #: Cancels that overtook the start of their run.
+        self._early_cancels: dict[str, Cancel] = {}
+        self._tasks: set[asyncio.Task[None]] = set()
+
+    async def start(self) -> None:
+        """Take over the runs that the last server left."""
+        await self._store.release_all()
+        for thread_id in await self._store.threads_with_runs(["pending"]):
+            self.wake(thread_id)
+
+    async def sweep(self) -> None:
+        """Catch up on what a failure of the database has left undone."""
+        for thread_id in await self._store.threads_with_due_runs():
+            self.wake(thread_id)
+        cancelled = await self._store.cancelled_runs()
+        self._early_cancels.clear()
+        for run_id, cancel in cancelled.items():
+            self.abort(run_id, cancel)
+
+    async def drain(self, seconds: float) -> None:
+        """Start nothing more, wait for the runs, and hand back those that take too long."""
+        self._open = False
+        for timer in self._timers.values():
+            timer.cancel()
+        if self._tasks:
+            await asyncio.wait(self._tasks, timeout=seconds)
+        for execution in self._executions.values():
+            execution.stop(None)
+        if self._tasks:
+            await asyncio.wait(self._tasks, timeout=5)
+
+    def reserve(self) -> bool:
+        if reserved := self._open and self._room > 0 and not self._waiting:
+            self._room -= 1
+        return reserved
+
+    def dispatch(self, reserved: bool, started: Run | None) -> None:
+        if started is not None:
+            self._spawn(self._execute(started))
+        elif reserved:
+            self._give_back()
+
+    def wake(self, thread_id: str) -> None:
+        self._waiting[thread_id] = None
+        self._fill()
+
+    def abort(self, run_id: str, cancel: Cancel) -> None:
+        if execution := self._executions.get(run_id):
+            execution.stop(cancel)
+        else:
+            self._early_cancels[run_id] = cancel
+
+    def _fill(self) -> None:
+        while self._open and self._room > 0 and self._waiting:
+            thread_id = next(iter(self._waiting))
+            del self._waiting[thread_id]
+            self._room -= 1
+            self._spawn(self._start_next(thread_id))
+
+    def _give_back(self) -> None:
+        self._room += 1
+        self._fill()
+
+    def _spawn(self, work: Coroutine[Any, Any, None]) -> None:
+        def done(task: asyncio.Task[None]) -> None:
+            self._tasks.discard(task)
+            self._give_back()
+            if not task.cancelled() and (error := task.exception()):
+                logger.error("run could not be dispatched", exc_info=error)
+
+        # In a context of its own, so that a run inherits nothing from the request that made it.
+        task = asyncio.create_task(work, context=contextvars.Context())
+        self._tasks.add(task)
+        task.add_done_callback(done)
+
+    async def _start_next(self, thread_id: str) -> None:
+        try:
+            found = await self._store.start_next(thread_id)
+        except UnavailableError as error:
+            logger.warning("run has to wait", thread_id=thread_id, cause=str(error))
+            return
+        if isinstance(found, datetime):
+            self._wake_at(thread_id, found)
+        elif found is not None:
+            await self._execute(found)
+
+    async def _execute(self, run: Run) -> None:
+        execution = self._executions[run.run_id] = self._begin(run)
+        if cancel := self._early_cancels.pop(run.run_id, None):
+            execution.stop(cancel)
+        try:
+            if await execution.execute():
+                self.wake(run.thread_id)
+        finally:
+            del self._executions[run.run_id]
+
+    def _wake_at(self, thread_id: str, due: datetime) -> None:
+        def ring() -> None:
+            del self._timers[thread_id]
+            self.wake(thread_id)
+
+        if earlier := self._timers.get(thread_id):
+            earlier.cancel()
+        delay = (due - now()).total_seconds() + 0.001
+        self._timers[thread_id] = asyncio.get_running_loop().call_later(delay, ring)

@@ -1,0 +1,99 @@
+"""Calling a graph for a run."""
+
+from collections.abc import AsyncIterator
+from contextlib import aclosing
+from dataclasses import fields, is_dataclass
+from typing import Any, cast
+from uuid import UUID
+
+from langchain_core.runnables import RunnableConfig
+from langgraph.constants import TAG_HIDDEN
+from langgraph.types import StateSnapshot
+from pydantic import BaseModel
+
+from deerflow.langgraph_private import STRICT_RESUME_KEY
+from deerflow.runtime.channels import Graph
+from deerflow.runtime.events.translation import Outgoing, Translator
+from deerflow.runtime.runs.model import Run
+
+
+def run_config(run: Run, *, resuming: bool = False) -> RunnableConfig:
+    """Return an attempt's config. One that is `resuming` goes on from the latest checkpoint."""
+    options, config = run.options, run.options.config.plain()
+    ids = {name: getattr(run, name) for name in ("thread_id", "run_id", "assistant_id", "graph_id")}
+    configurable = config.get("configurable", {}) | ids
+    if options.checkpoint and not resuming:
+        configurable |= options.checkpoint.configurable()
+    if options.strict_resume:
+        configurable[STRICT_RESUME_KEY] = True
+    metadata = config.get("metadata", {}) | options.metadata | ids
+    config |= {"configurable": configurable, "metadata": metadata}
+    if run.attempt == 1:  # a tracer takes each id once
+        config["run_id"] = UUID(run.run_id)
+    return cast(RunnableConfig, config)
+
+
+def context_for(graph: Graph, context: dict[str, Any]) -> dict[str, Any] | None:
+    """Return the part of `context` that the graph's schema has. It also mirrors `configurable`."""
+    schema: Any = graph.context_schema
+    if is_dataclass(schema):
+        names = {field.name for field in fields(schema) if field.init}
+        return {key: value for key, value in context.items() if key in names} or None
+    if (
+        isinstance(schema, type)
+        and issubclass(schema, BaseModel)
+        and (schema.model_config.get("extra") == "forbid")
+    ):
+        return {key: value for key, value in context.items() if key in schema.model_fields} or None
+    return context or None
+
+
+async def stream_graph(
+    graph: Graph, run: Run, translator: Translator, *, resuming: bool
+) -> AsyncIterator[Outgoing]:
+    options = run.options
+    given = options.command.build() if options.command else options.input
+    arguments: dict[str, Any] = {
+        "input": None if resuming else given,
+        "config": run_config(run, resuming=resuming),
+        "context": context_for(graph, options.context),
+        "stream_mode": translator.graph_modes,
+        "subgraphs": translator.subgraphs,
+        "output_keys": graph.output_channels,
+        "interrupt_before": options.interrupt_before,
+        "interrupt_after": options.interrupt_after,
+        "durability": options.durability,
+    }
+    root = () if translator.subgraphs else ((),)
+    if "events" not in options.stream_mode:
+        async with aclosing(cast(Any, graph.astream(**arguments))) as parts:
+            async for part in parts:
+                for outgoing in translator.translate(*root, *part):
+                    yield outgoing
+        return
+    async with aclosing(cast(Any, graph.astream_events(version="v2", **arguments))) as events:
+        async for event in events:
+            if event["event"] == "on_chain_stream" and not event["parent_ids"]:
+                for outgoing in translator.translate(*root, *event["data"]["chunk"]):
+                    yield outgoing
+            elif TAG_HIDDEN not in event.get("tags", ()):
+                yield "events", event
+
+
+def output_of(graph: Graph | None, state: StateSnapshot) -> Any:
+    """Return what `invoke` would: the output channels of `state`, and any pending interrupts."""
+    values = state.values
+    if (
+        graph is not None
+        and isinstance(values, dict)
+        and graph.stream_channels_asis != graph.output_channels
+    ):
+        keys = graph.output_channels
+        values = (
+            values.get(keys)
+            if isinstance(keys, str)
+            else {k: values[k] for k in keys if k in values}
+        )
+    if not state.interrupts:
+        return values
+    return (values if isinstance(values, dict) else {}) | {"__interrupt__": list(state.interrupts)}

@@ -1,0 +1,118 @@
+"""From a caller's request to a stored run."""
+
+import uuid
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from deerflow.config.app_config import CheckpointMode
+from deerflow.errors import InvalidInputError
+from deerflow.persistence.assistants import Assistant
+from deerflow.persistence.thread_meta.base import NewThread, Ttl
+from deerflow.runtime.assistants import AssistantService, mirrored
+from deerflow.runtime.checkpoint_mode import without_marker
+from deerflow.runtime.checkpoint_state import CheckpointStateAccessor
+from deerflow.runtime.gate import Saver
+from deerflow.runtime.graphs.registry import GraphRegistry
+from deerflow.runtime.runs.manager import RunManager
+from deerflow.runtime.runs.model import Admission, Run
+from deerflow.runtime.runs.options import CheckpointAddress, GraphConfig, RunOptions
+
+#: Keys of `configurable` that the server sets. So it does all that start with `_SERVER_PREFIXES`.
+_SERVER_KEYS = frozenset(
+    {"thread_id", "run_id", "assistant_id", "graph_id", *CheckpointAddress.model_fields}
+)
+_SERVER_PREFIXES = ("__", "langgraph_auth_")
+
+
+def callers_settings(settings: dict[str, Any]) -> dict[str, Any]:
+    """Drop the keys that only the server may set. Clients send back configs as they got them."""
+    return {
+        key: value
+        for key, value in settings.items()
+        if key not in _SERVER_KEYS and not key.startswith(_SERVER_PREFIXES)
+    }
+
+
+@dataclass(slots=True)
+class Draft:
+    """A run that has passed every check, and is not stored yet."""
+
+    run: Run
+    #: The thread to make for it, if it has none.
+    new_thread: NewThread | None
+
+
+@dataclass(frozen=True, slots=True)
+class RunLauncher:
+    manager: RunManager
+    assistants: AssistantService
+    graphs: GraphRegistry
+    checkpointer: Saver
+    mode: CheckpointMode
+    default_ttl: Ttl | None = None
+
+    async def draft(
+        self,
+        thread_id: str | None,
+        assistant_id: str,
+        options: RunOptions,
+        *,
+        create_thread: bool = False,
+        keep_thread: bool = False,
+        from_headers: Mapping[str, str] | None = None,
+    ) -> Draft:
+        """Check a request. Without `thread_id` it gets a thread that lasts only if it is kept.
+
+        `from_headers` is added to the run's `configurable`.
+        """
+        assistant = await self.assistants.for_run(assistant_id)
+        options = _layered(assistant, options, dict(from_headers or {}))
+        stateless = thread_id is None and not keep_thread
+        run = Run(
+            run_id=str(uuid.uuid4()),
+            thread_id=thread_id or str(uuid.uuid4()),
+            assistant_id=assistant.assistant_id,
+            graph_id=assistant.definition.graph_id,
+            options=options,
+            stateless=stateless,
+        )
+        if thread_id is None and options.checkpoint:
+            raise InvalidInputError("checkpoint: a run without a thread has none to start from")
+        has_checkpoints = thread_id is not None and await self._gate(run)
+        self.graphs.factory(run.graph_id)
+        if thread_id is None or create_thread or has_checkpoints:
+            return Draft(run, NewThread(run.thread_id, ttl=self.default_ttl, listed=not stateless))
+        return Draft(run, None)
+
+    async def launch(self, draft: Draft) -> Admission:
+        return await self.manager.submit(draft.run, draft.new_thread)
+
+    async def _gate(self, run: Run) -> bool:
+        """Refuse a thread that this mode cannot read. Returns whether it has checkpoints."""
+        at = run.options.checkpoint.configurable() if run.options.checkpoint else {}
+        gate = CheckpointStateAccessor.without_graph(self.checkpointer, mode=self.mode, problem="")
+        return await gate.agate({"configurable": at | {"thread_id": run.thread_id}}) is not None
+
+
+def _layered(assistant: Assistant, options: RunOptions, extra: dict[str, str]) -> RunOptions:
+    """Lay the run's settings over the assistant's, key by key."""
+    base, given = assistant.definition, options.config.plain()
+    configurable = given.get("configurable", {})
+    checkpoint = options.checkpoint
+    if checkpoint is None and configurable.get("checkpoint_id"):
+        try:
+            checkpoint = CheckpointAddress.model_validate(configurable)
+        except ValueError:
+            raise InvalidInputError("config.configurable: not a checkpoint's address") from None
+    given["configurable"] = callers_settings(configurable)
+    given, context = mirrored(given, callers_settings(options.context))
+    settings = callers_settings(base.context) | context
+    config = base.config | given | {"configurable": settings | callers_settings(extra)}
+    config["tags"] = list(dict.fromkeys([*base.config.get("tags", ()), *given.get("tags", ())]))
+    config["metadata"] = without_marker(base.config.get("metadata", {}) | given.get("metadata", {}))
+    fields = {name: getattr(options, name) for name in RunOptions.model_fields}
+    fields["config"], fields["context"] = GraphConfig.model_validate(config), settings
+    fields["checkpoint"] = checkpoint
+    fields["metadata"] = without_marker(base.metadata | options.metadata)
+    return RunOptions.model_construct(**fields)

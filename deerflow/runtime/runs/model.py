@@ -1,0 +1,84 @@
+"""A run, and what the store and the executor tell each other about it."""
+
+from dataclasses import dataclass, field
+from datetime import datetime
+from typing import Any, Literal, TypedDict
+
+from deerflow.persistence.columns import now
+from deerflow.persistence.thread_meta.base import Summary
+from deerflow.runtime.runs.options import RunOptions
+
+RunStatus = Literal["pending", "running", "error", "success", "timeout", "interrupted"]
+CancelAction = Literal["interrupt", "rollback"]
+
+
+class Cancel(TypedDict):
+    action: CancelAction
+    reason: str
+
+
+class RunError(TypedDict):
+    #: The name of the exception's class.
+    error: str
+    message: str
+
+
+def error_of(exception: BaseException) -> RunError:
+    return {"error": type(exception).__name__, "message": str(exception)}
+
+
+@dataclass(slots=True)
+class Run:
+    run_id: str
+    thread_id: str
+    assistant_id: str
+    graph_id: str
+    #: The caller's options over the assistant's settings, as they were when the run was made.
+    options: RunOptions
+    #: Whether the thread goes away when the run ends.
+    stateless: bool = False
+    #: Whether the run stays, as an error, when it is rolled back.
+    survives_rollback: bool = False
+    status: RunStatus = "pending"
+    created_at: datetime = field(default_factory=now)
+    updated_at: datetime = field(default_factory=now)
+    attempt: int = 0
+    first_seq: int | None = None
+    cancel: Cancel | None = None
+    error: RunError | None = None
+
+    @property
+    def is_live(self) -> bool:
+        return self.status in ("pending", "running")
+
+    @property
+    def holder(self) -> str:
+        """The name under which this attempt holds the thread."""
+        return f"{self.run_id}:{self.attempt}"
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        return {"config": self.options.config.plain(), "context": self.options.context}
+
+
+@dataclass(slots=True)
+class Admission:
+    #: The number of the thread's last event before this run.
+    after_seq: int
+    #: The run again, if it was also started.
+    started: Run | None
+    #: Running runs that must stop for this one.
+    superseded: list[Run]
+
+
+@dataclass(slots=True)
+class Ending:
+    """How an attempt ended. With the status `pending` it is handed back, to be resumed."""
+
+    status: RunStatus
+    error: RunError | None = None
+    #: None if the thread's state could not be read, or has not changed.
+    summary: Summary | None = None
+    rolled_back: bool = False
+    #: Whether the error only refused the input, and so leaves the thread's status alone.
+    harmless: bool = False

@@ -1,0 +1,1 @@
+"""Where runs are kept. The store is the truth; a dispatcher only acts on it."""

@@ -1,0 +1,64 @@
+"""A run as a row."""
+
+from collections.abc import Mapping
+from datetime import timedelta
+from typing import Any
+
+import sqlalchemy as sa
+
+from deerflow.persistence.columns import now
+from deerflow.persistence.database import Database
+from deerflow.persistence.journal import Row
+from deerflow.persistence.tables import runs
+from deerflow.persistence.thread_keys import ThreadKey
+from deerflow.persistence.transaction import Transaction
+from deerflow.persistence.values.decoding import build
+from deerflow.persistence.values.encoding import Encoder
+from deerflow.persistence.values.objects import open_record
+from deerflow.persistence.values.space import Record
+from deerflow.runtime.runs.model import Run
+from deerflow.runtime.runs.options import RunOptions
+
+_INSERT = sa.insert(runs)
+_THIS = runs.c.run_id == sa.bindparam("this")
+_UPDATE = sa.update(runs).where(_THIS)
+_DELETE = sa.delete(runs).where(_THIS)
+_FIELDS = ("assistant_id", "graph_id", "stateless", "survives_rollback")
+_STATE = ("status", "created_at", "updated_at", "attempt", "first_seq", "cancel", "error")
+
+
+def encode(encoder: Encoder, run: Run) -> Record:
+    """The input shares its text with the thread, and the rest is the same for most runs."""
+    options = run.options.model_dump(exclude_defaults=True, exclude={"input"})
+    command = options.pop("command", None)
+    usual = {name: getattr(run, name) for name in _FIELDS} | {"options": options}
+    parts = {"options": usual, "input": run.options.input, "command": command}
+    return Record([encoder.encode(value, name) for name, value in parts.items()])
+
+
+def to_row(run: Run, record: Record) -> Row:
+    due_at = run.created_at + timedelta(seconds=run.options.after_seconds)
+    columns = {name: getattr(run, name) for name in _STATE}
+    return Row(_INSERT, columns | {"run_id": run.run_id, "due_at": due_at}, record)
+
+
+def decode(
+    database: Database, transaction: Transaction, thread: ThreadKey, row: Mapping[Any, Any]
+) -> Run:
+    space = database.spaces[thread.thread_id]
+    refs = open_record(transaction, thread, space, row["record"])
+    usual, run_input, command = (build(ref, database.serde) for ref in refs)
+    usual["options"] = RunOptions(**usual["options"], input=run_input, command=command)
+    return Run(row["run_id"], thread.thread_id, **usual, **{name: row[name] for name in _STATE})
+
+
+def update(transaction: Transaction, run: Run, **changes: Any) -> None:
+    changes["updated_at"] = now()
+    for name, value in changes.items():
+        setattr(run, name, value)
+    ended = {} if run.is_live else {"due_at": None}
+    transaction.execute(_UPDATE, {"this": run.run_id, **changes, **ended})
+
+
+def delete(transaction: Transaction, run: Run) -> None:
+    transaction.execute(_DELETE, {"this": run.run_id})

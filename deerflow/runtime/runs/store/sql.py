@@ -1,0 +1,175 @@
+"""Runs in the database."""
+
+import uuid
+from collections.abc import Callable, Sequence
+from datetime import datetime
+from typing import TypeVar
+
+import sqlalchemy as sa
+
+from deerflow.errors import ConflictError, NotFoundError, ThreadBusyError
+from deerflow.persistence.columns import now
+from deerflow.persistence.database import Database
+from deerflow.persistence.events import EventStore
+from deerflow.persistence.journal import Journal
+from deerflow.persistence.tables import runs, thread_keys
+from deerflow.persistence.thread_keys import (
+    ThreadKey,
+    find_thread,
+    lock_existing_thread,
+    lock_thread,
+)
+from deerflow.persistence.thread_meta.base import NewThread
+from deerflow.persistence.transaction import Transaction
+from deerflow.persistence.values.encoding import encode_soon
+from deerflow.persistence.values.objects import collect_garbage
+from deerflow.persistence.values.workspace import Workspace
+from deerflow.runtime.runs.model import Admission, Cancel, Ending, Run, RunStatus
+from deerflow.runtime.runs.store import rows
+from deerflow.runtime.runs.store.transitions import EndHook, Transitions
+
+T = TypeVar("T")
+
+_WITH_THREAD = runs.join(thread_keys, thread_keys.c.key == runs.c.thread_key)
+_GET = sa.select(thread_keys, runs).select_from(_WITH_THREAD)
+_GET = _GET.where(runs.c.run_id == sa.bindparam("run_id"))
+_LIVE = sa.select(thread_keys.c.thread_id, runs.c.run_id).select_from(_WITH_THREAD)
+_LIVE = _LIVE.where(runs.c.due_at.is_not(None))
+
+
+class SqlRunStore:
+    """Every method is one transaction."""
+
+    def __init__(self, database: Database) -> None:
+        self.database = database
+        self.events = EventStore(database)
+        self.on_end: list[EndHook] = []
+
+    async def admit(self, run: Run, new_thread: NewThread | None, *, start: bool) -> Admission:
+        workspace = Workspace(self.database.spaces[run.thread_id], self.database.serde)
+        record = await encode_soon(workspace, lambda encoder: rows.encode(encoder, run))
+
+        def work(transaction: Transaction) -> Admission:
+            changes = self._transitions(transaction, lock_thread(transaction, run.thread_id))
+            return changes.admit(run, record, new_thread, start=start)
+
+        return await self.database.awrite(work)
+
+    async def start_next(self, thread_id: str) -> Run | datetime | None:
+        return await self._change(thread_id, Transitions.start_next)
+
+    async def end(self, run: Run, ending: Ending, hold: Journal) -> bool:
+        """Store the rest of the journal and the ending together, and release the thread."""
+        return await hold.close(
+            lambda transaction, thread: self._transitions(transaction, thread).end(run, ending)
+        )
+
+    async def cancel(
+        self, thread_id: str, cancel: Cancel, which: Callable[[Run], bool]
+    ) -> list[Run]:
+        """Cancel those live runs of the thread that `which` picks, and return them."""
+
+        def work(changes: Transitions) -> list[Run]:
+            picked = [run for run in changes.live_runs() if which(run)]
+            for run in picked:
+                changes.cancel(run, cancel)
+            return picked
+
+        return await self._change(thread_id, work) or []
+
+    async def acquire(self, thread_id: str) -> Journal:
+        """Take the thread for an edit."""
+        holder = f"edit:{uuid.uuid4()}"
+
+        def work(transaction: Transaction) -> None:
+            thread = lock_thread(transaction, thread_id)
+            if thread.holder or self._transitions(transaction, thread).has_live_run():
+                raise ThreadBusyError(thread_id)
+            thread.set_holder(transaction, holder)
+
+        await self.database.awrite(work)
+        return Journal(self.events, thread_id, holder)
+
+    async def release(self, hold: Journal) -> bool:
+        """End an edit. Returns whether a run has been queued meanwhile."""
+        return await hold.close(
+            lambda transaction, thread: self._transitions(transaction, thread).has_live_run()
+        )
+
+    async def get(self, thread_id: str | None, run_id: str) -> tuple[Run, int]:
+        """Return a run, and the number of its thread's newest event at that moment."""
+
+        def work(transaction: Transaction) -> tuple[Run, int]:
+            row = transaction.execute(_GET, {"run_id": run_id}).first()
+            if row is None or thread_id not in (None, row.thread_id):
+                raise NotFoundError("Run", run_id)
+            thread = ThreadKey(*row[: len(thread_keys.c)])
+            return rows.decode(self.database, transaction, thread, row._mapping), thread.last_seq
+
+        return await self.database.aread(work)
+
+    async def page(
+        self, thread_id: str, *, limit: int | None, offset: int = 0, status: RunStatus | None = None
+    ) -> list[Run]:
+        """Return a thread's runs, newest first."""
+
+        def work(transaction: Transaction) -> list[Run]:
+            if not (thread := find_thread(transaction, thread_id)):
+                return []
+            query = sa.select(runs).filter_by(thread_key=thread.key)
+            query = query.filter_by(status=status) if status else query
+            query = query.order_by(runs.c.id.desc()).limit(limit).offset(offset)
+            found = transaction.execute(query).mappings().all()
+            return [rows.decode(self.database, transaction, thread, row) for row in found]
+
+        return await self.database.aread(work)
+
+    async def delete(self, thread_id: str, run_id: str) -> None:
+        run, _ = await self.get(thread_id, run_id)
+        if run.is_live:
+            raise ConflictError(f"Run {run_id} is {run.status}. Cancel it before deleting it.")
+
+        def work(transaction: Transaction) -> None:
+            if thread := lock_existing_thread(transaction, thread_id):
+                rows.delete(transaction, run)
+                collect_garbage(transaction, thread)
+
+        await self.database.awrite(work)
+
+    async def threads_with_runs(self, statuses: Sequence[RunStatus]) -> list[str]:
+        return await self._threads(runs.c.status.in_(statuses))
+
+    async def threads_with_due_runs(self) -> list[str]:
+        return await self._threads(runs.c.due_at <= now(), thread_keys.c.holder.is_(None))
+
+    async def cancelled_runs(self) -> dict[str, Cancel]:
+        """Return the running runs that have been asked to stop."""
+        query = _LIVE.add_columns(runs.c.cancel).where(runs.c.cancel.is_not(None))
+        found = await self.database.aread(lambda transaction: transaction.execute(query).all())
+        return {row.run_id: row.cancel for row in found}
+
+    async def release_all(self) -> None:
+        """Take every thread from the server that held it, which must have stopped."""
+        orphans = sa.update(runs).where(runs.c.due_at.is_not(None), runs.c.status == "running")
+        held = sa.update(thread_keys).where(thread_keys.c.holder.is_not(None))
+
+        def work(transaction: Transaction) -> None:
+            transaction.execute(held.values(holder=None))
+            transaction.execute(orphans.values(status="pending"))
+
+        await self.database.awrite(work)
+
+    def _transitions(self, transaction: Transaction, thread: ThreadKey) -> Transitions:
+        return Transitions(self.events, self.on_end, transaction, thread)
+
+    async def _threads(self, *conditions: sa.ColumnElement[bool]) -> list[str]:
+        query = _LIVE.where(*conditions).order_by(runs.c.due_at)
+        found = await self.database.aread(lambda transaction: transaction.execute(query).all())
+        return list(dict.fromkeys(row.thread_id for row in found))
+
+    async def _change(self, thread_id: str, change: Callable[[Transitions], T]) -> T | None:
+        def work(transaction: Transaction) -> T | None:
+            thread = lock_existing_thread(transaction, thread_id)
+            return change(self._transitions(transaction, thread)) if thread else None
+
+        return await self.database.awrite(work)

@@ -1,0 +1,171 @@
+"""The changes in a run's life, each within a transaction that has locked its thread."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from datetime import datetime, timedelta
+from typing import Any
+
+import sqlalchemy as sa
+
+from deerflow import jsonio
+from deerflow.errors import NotFoundError, ThreadBusyError
+from deerflow.persistence.columns import now
+from deerflow.persistence.events import Event, EventStore
+from deerflow.persistence.journal import insert_rows
+from deerflow.persistence.tables import runs
+from deerflow.persistence.thread_keys import ThreadKey
+from deerflow.persistence.thread_meta import rows as thread_rows
+from deerflow.persistence.thread_meta.base import NewThread
+from deerflow.persistence.transaction import Transaction
+from deerflow.persistence.values.objects import collect_garbage
+from deerflow.persistence.values.space import Record
+from deerflow.runtime.events.names import RUN_ENDED, RUN_STARTED
+from deerflow.runtime.runs.model import Admission, Cancel, Ending, Run
+from deerflow.runtime.runs.store import rows
+
+#: Called in the transaction that ends a run, to store what must follow from that.
+EndHook = Callable[[Transaction, ThreadKey, Run, Ending], None]
+
+#: How long the thread of a stateless run stays, hidden, for clients that have yet to join it.
+STATELESS_GRACE = timedelta(seconds=60)
+
+_LIVE = sa.select(runs).where(
+    runs.c.thread_key == sa.bindparam("thread"), runs.c.due_at.is_not(None)
+)
+_ANY_LIVE = _LIVE.with_only_columns(runs.c.due_at).limit(1)
+_NEXT = _LIVE.order_by(runs.c.attempt.desc(), runs.c.due_at, runs.c.id).limit(1)
+
+
+class Transitions:
+    def __init__(
+        self,
+        events: EventStore,
+        on_end: Sequence[EndHook],
+        transaction: Transaction,
+        thread: ThreadKey,
+    ) -> None:
+        self._on_end = on_end
+        self._events = events
+        self._database = events.database
+        self._transaction = transaction
+        self._thread = thread
+
+    def has_live_run(self) -> bool:
+        return (
+            self._transaction.execute(_ANY_LIVE, {"thread": self._thread.key}).first() is not None
+        )
+
+    def live_runs(self) -> list[Run]:
+        found = self._transaction.execute(_LIVE.order_by(runs.c.id), {"thread": self._thread.key})
+        return [self._decode(row) for row in found.mappings().all()]
+
+    def admit(self, run: Run, record: Record, new: NewThread | None, *, start: bool) -> Admission:
+        """Add `run`, making its thread from `new` if there is none, and start it if it may."""
+        transaction, thread = self._transaction, self._thread
+        row = thread_rows.get(transaction, run.thread_id)
+        if row is None:
+            if new is None:
+                raise NotFoundError("Thread", run.thread_id)
+            row = thread_rows.insert(transaction, thread, new)
+        after_seq, busy = thread.last_seq, row["status"] == "busy"
+        superseded = self._make_way(run) if busy else []
+        stamps = {"graph_id": run.graph_id, "assistant_id": run.assistant_id}
+        changes = {"status": "busy", "metadata": row["metadata"] | stamps}
+        if not busy:
+            changes |= stamps | {"settings": run.settings}
+        thread_rows.update(transaction, row, changes)
+
+        started = None
+        if start and not (busy or thread.holder or run.options.after_seconds):
+            started = replace(run, status="running", attempt=1, first_seq=thread.last_seq + 1)
+            self._take_thread(started)
+        space = self._database.spaces[run.thread_id]
+        insert_rows(transaction, thread, space, [rows.to_row(started or run, record)])
+        return Admission(after_seq, started, superseded)
+
+    def start_next(self) -> Run | datetime | None:
+        """Start the thread's next run. If that is not due yet, return when it will be."""
+        if self._thread.holder:
+            return None
+        found = self._transaction.execute(_NEXT, {"thread": self._thread.key}).mappings().first()
+        if found is None or found["due_at"] > now():
+            return found["due_at"] if found else None
+        run = self._decode(found)
+        first_seq = run.first_seq or self._thread.last_seq + 1
+        changes = {"status": "running", "attempt": run.attempt + 1, "first_seq": first_seq}
+        rows.update(self._transaction, run, **changes)
+        self._take_thread(run)
+        if row := thread_rows.get(self._transaction, run.thread_id):
+            used = {"graph_id": run.graph_id, "assistant_id": run.assistant_id}
+            thread_rows.update(self._transaction, row, used | {"settings": run.settings})
+        return run
+
+    def cancel(self, run: Run, cancel: Cancel) -> None:
+        """End a run that has not started. Any other is marked, for its executor to stop."""
+        if run.cancel is None or cancel["action"] == "rollback":
+            rows.update(self._transaction, run, cancel=cancel)
+        if run.attempt == 0:
+            self.end(run, Ending("interrupted", rolled_back=cancel["action"] == "rollback"))
+
+    def end(self, run: Run, ending: Ending) -> bool:
+        """Record how an attempt ended. Returns whether the thread has more to run."""
+        transaction, thread = self._transaction, self._thread
+        if ending.status == "pending":
+            rows.update(transaction, run, status="pending")
+            return True
+        if ending.rolled_back and run.survives_rollback:
+            ending.status = "error"
+            ending.error = {"error": "RolledBack", "message": "The run was rolled back"}
+        rows.update(transaction, run, status=ending.status, error=ending.error)
+        if ending.rolled_back and not run.survives_rollback:
+            rows.delete(transaction, run)
+        outcome = {"status": ending.status} | ({"error": ending.error} if ending.error else {})
+        self._announce(RUN_ENDED, run, outcome)
+        for hook in self._on_end:
+            hook(transaction, thread, run, ending)
+        has_more = self.has_live_run()
+        if row := thread_rows.get(transaction, run.thread_id):
+            thread_rows.update(transaction, row, self._after(run, ending, row, busy=has_more))
+        if ending.rolled_back:
+            collect_garbage(transaction, thread)
+        return has_more
+
+    def _after(
+        self, run: Run, ending: Ending, row: thread_rows.ThreadRow, *, busy: bool
+    ) -> dict[str, Any]:
+        """Return what changes in the thread's row when `run` ends."""
+        changes: dict[str, Any] = {"rest_status": row["rest_status"]}
+        if ending.summary is not None:
+            space = self._database.spaces[run.thread_id]
+            changes = thread_rows.summary_changes(
+                self._transaction, self._thread, space, ending.summary
+            )
+        if ending.status in ("error", "timeout") and not (ending.rolled_back or ending.harmless):
+            changes["rest_status"] = "error"
+        changes["status"] = "busy" if busy else changes["rest_status"]
+        if run.stateless:
+            changes["ttl"] = {"ttl": STATELESS_GRACE / timedelta(minutes=1), "strategy": "delete"}
+        return changes
+
+    def _make_way(self, run: Run) -> list[Run]:
+        """Apply the run's multitask strategy, and return the runs that must yet be stopped."""
+        strategy = run.options.multitask_strategy
+        if strategy == "enqueue":
+            return []
+        if strategy == "reject":
+            raise ThreadBusyError(run.thread_id)
+        earlier = self.live_runs()
+        for other in earlier:
+            self.cancel(other, {"action": strategy, "reason": f"Superseded by run {run.run_id}"})
+        return [other for other in earlier if other.is_live]
+
+    def _take_thread(self, run: Run) -> None:
+        self._thread.set_holder(self._transaction, run.holder)
+        self._announce(RUN_STARTED, run, {"attempt": run.attempt})
+
+    def _announce(self, name: str, run: Run, data: dict[str, Any]) -> None:
+        event = Event(name, [jsonio.dumps(data)], run.run_id)
+        self._events.append(self._transaction, self._thread, [event])
+
+    def _decode(self, row: sa.RowMapping) -> Run:
+        return rows.decode(self._database, self._transaction, self._thread, row)

@@ -1,0 +1,66 @@
+"""What a thread's writer leaves behind: whole latest values, and a summary for search."""
+
+from typing import Any
+
+from langgraph.types import StateSnapshot
+
+from deerflow.checkpoint import SqlSaver
+from deerflow.checkpoint.held import HeldSaver
+from deerflow.persistence.journal import Journal
+from deerflow.persistence.thread_meta.base import ROOT_KEY, Summary, ThreadStatus
+from deerflow.persistence.values.encoding import Encoder, encode_soon
+from deerflow.persistence.values.templates import Template, make_template
+from deerflow.persistence.values.workspace import Workspace
+from deerflow.runtime.checkpoint_mode import checkpoint_metadata_uses_delta
+from deerflow.runtime.checkpoint_state import CheckpointStateAccessor, thread_config
+from deerflow.runtime.gate import Saver, read_metadata
+
+
+def saver_for(checkpointer: Saver, hold: Journal, *, wait: bool = False) -> Saver:
+    """Return the checkpointer through which the owner of `hold` writes."""
+    if isinstance(checkpointer, SqlSaver) and checkpointer.database is hold.database:
+        return HeldSaver(checkpointer, hold, wait=wait)
+    return checkpointer
+
+
+def workspace_for(saver: Saver, hold: Journal) -> Workspace:
+    """Return the workspace in which to encode, for `hold`, values that `saver` has read."""
+    if isinstance(saver, HeldSaver):
+        return saver.workspace(hold.thread_id)
+    return Workspace(hold.space, hold.database.serde)
+
+
+def status_of(snapshot: StateSnapshot) -> ThreadStatus:
+    if any(task.error for task in snapshot.tasks):
+        return "error"
+    return "interrupted" if snapshot.next or snapshot.interrupts else "idle"
+
+
+def interrupts_of(snapshot: StateSnapshot) -> dict[str, Any]:
+    return {task.id: list(task.interrupts) for task in snapshot.tasks if task.interrupts}
+
+
+async def latest_state(reader: CheckpointStateAccessor, thread_id: str) -> StateSnapshot:
+    """Settle the latest checkpoint of a held thread, and return its state."""
+    await reader.asettle(thread_id)
+    return await reader.aget(thread_config(thread_id))
+
+
+async def summarize(
+    reader: CheckpointStateAccessor, snapshot: StateSnapshot, hold: Journal
+) -> Summary:
+    """Describe the latest state of the held thread, which `reader` has read."""
+    config = thread_config(hold.thread_id)
+    if snapshot.created_at is None:
+        return Summary("idle", None, {}, uses_delta=False)
+    values = snapshot.values if isinstance(snapshot.values, dict) else {ROOT_KEY: snapshot.values}
+
+    def templates(encoder: Encoder) -> dict[str, Template]:
+        return {key: make_template(encoder, value, key) for key, value in values.items()}
+
+    return Summary(
+        status_of(snapshot),
+        await encode_soon(workspace_for(reader.checkpointer, hold), templates),
+        interrupts_of(snapshot),
+        checkpoint_metadata_uses_delta(await read_metadata(reader.checkpointer, config)),
+    )

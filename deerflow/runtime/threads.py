@@ -1,0 +1,272 @@
+"""Threads and their state: what both families of routes do."""
+
+import uuid
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
+from contextlib import asynccontextmanager, suppress
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from langgraph.store.base import BaseStore
+from langgraph.types import StateUpdate
+
+from deerflow import jsonio
+from deerflow.config.app_config import CheckpointMode
+from deerflow.errors import (
+    ConflictError,
+    GraphUnavailableError,
+    ImpossibleRequestError,
+    NotFoundError,
+    ThreadBusyError,
+    describe,
+)
+from deerflow.langgraph_private import server_runtime
+from deerflow.persistence.events import Event
+from deerflow.persistence.journal import Journal
+from deerflow.persistence.thread_meta.base import NewThread, ThreadMetaStore, ThreadRecord
+from deerflow.persistence.thread_meta.sql import SqlThreadMetaStore
+from deerflow.runtime.checkpoint_state import CheckpointStateAccessor, thread_config
+from deerflow.runtime.events.names import STATE_UPDATED
+from deerflow.runtime.gate import Saver, read_metadata
+from deerflow.runtime.graphs.factories import Factory, GraphCache, build_graph
+from deerflow.runtime.runs.launcher import callers_settings
+from deerflow.runtime.runs.manager import RunManager
+from deerflow.runtime.summaries import latest_state, saver_for, summarize
+
+_STATE_EVENT_SECONDS = 120
+_DELETE_TRIES = 5
+
+#: Tells an assistant's graph id and settings from its id.
+AssistantLookup = Callable[[str], Awaitable[tuple[str, dict[str, Any]]]]
+
+
+@dataclass(slots=True)
+class Thread:
+    """A thread's row, and which graph reads it."""
+
+    record: ThreadRecord
+    #: False for a thread that has checkpoints and no row. `record` is then made up.
+    has_row: bool = True
+
+    @property
+    def thread_id(self) -> str:
+        return self.record["thread_id"]
+
+    @property
+    def graph_name(self) -> str | None:
+        """The id of the graph or, failing that, of the assistant."""
+        record, metadata = self.record, self.record["metadata"]
+        names = (
+            record.get("graph_id"),
+            metadata.get("graph_id"),
+            record["assistant_id"],
+            metadata.get("assistant_id"),
+        )
+        return next((name for name in names if name and isinstance(name, str)), None)
+
+
+@dataclass(frozen=True, slots=True)
+class ThreadService:
+    threads: ThreadMetaStore
+    checkpointer: Saver
+    store: BaseStore
+    mode: CheckpointMode
+    resolve_factory: Callable[[str | None], Factory]
+    graph_cache: GraphCache
+    #: Needed for writes only.
+    runs: Callable[[], RunManager]
+    lookup_assistant: AssistantLookup | None = None
+
+    async def find(self, thread_id: str, record: ThreadRecord | None = None) -> Thread | None:
+        """Return a thread by its row or its checkpoints. `record` is its row, if already read."""
+        if record := record or await self.threads.get(thread_id):
+            is_spent = not record.get("listed", True) and record["status"] != "busy"
+            return None if is_spent else Thread(record)
+        saved = await self.checkpointer.aget_tuple(thread_config(thread_id))
+        if saved is None:
+            return None
+        at, metadata = saved.checkpoint["ts"], dict[str, Any](saved.metadata)
+        names: dict[str, Any] = {
+            key: metadata[key] for key in ("graph_id", "assistant_id") if key in metadata
+        }
+        record = ThreadRecord(
+            thread_id=thread_id,
+            assistant_id=None,
+            status="idle",
+            created_at=at,
+            updated_at=at,
+            metadata=names,
+        )
+        return Thread(record, has_row=False)
+
+    async def get(self, thread_id: str, record: ThreadRecord | None = None) -> Thread:
+        if thread := await self.find(thread_id, record):
+            return thread
+        raise NotFoundError("Thread", thread_id)
+
+    async def require(self, thread_id: str) -> None:
+        """Like `get`, without decoding any state, so that a damaged thread can be deleted."""
+        if record := await self.threads.get(thread_id):
+            await self.get(thread_id, record)
+        elif await read_metadata(self.checkpointer, thread_config(thread_id)) is None:
+            raise NotFoundError("Thread", thread_id)
+
+    async def reader(self, thread: Thread) -> CheckpointStateAccessor:
+        """Return an accessor for one read. If the graph cannot be built, it is degraded."""
+        try:
+            factory, config = await self._recipe(thread)
+            runtime = server_runtime("threads.read", self.store)
+            graph = await self.graph_cache.get(factory, config, self.mode, runtime)
+        except GraphUnavailableError as error:
+            accessor = self._without_graph(self.checkpointer, str(error))
+        else:
+            accessor = self._bind(graph, self.checkpointer)
+        return accessor.reading(thread.thread_id)
+
+    async def writer(self, thread: Thread, saver: Saver) -> CheckpointStateAccessor:
+        """Return an accessor that writes to `saver`. Writes never degrade."""
+        await self._without_graph(saver, "").agate(thread_config(thread.thread_id))
+        try:
+            factory, config = await self._recipe(thread)
+        except GraphUnavailableError:
+            if thread.graph_name:
+                raise
+            raise ImpossibleRequestError(
+                f"Thread {thread.thread_id} has no graph yet. Run one on it, or set `graph_id` in "
+                "its metadata."
+            ) from None
+        runtime = server_runtime("threads.update", self.store)
+        async with build_graph(factory, config, self.mode, runtime) as graph:
+            return self._bind(graph, saver)
+
+    @asynccontextmanager
+    async def edit(self, thread: Thread) -> AsyncIterator[CheckpointStateAccessor]:
+        """Hold the thread. What the block writes is stored at its end, or not at all."""
+        async with self.runs().hold(thread.thread_id) as hold:
+            thread = await self.get(thread.thread_id)  # a run may have ended, or a delete won
+            accessor = await self.writer(thread, saver_for(self.checkpointer, hold))
+            yield accessor
+            checkpoint_id = await self._summarize(accessor, hold)
+            data = jsonio.dumps({"checkpoint_id": checkpoint_id})
+            hold.add_event(Event(STATE_UPDATED, [data], keep=_STATE_EVENT_SECONDS))
+
+    async def create(
+        self,
+        new: NewThread,
+        *,
+        exist_ok: bool = False,
+        supersteps: Sequence[Sequence[StateUpdate]] = (),
+        first_checkpoint: bool = False,
+    ) -> Thread:
+        """Make a thread. `supersteps` seed its state; `first_checkpoint` gives it an empty one."""
+        record, is_new = await self.threads.create(new)
+        thread, config = Thread(record), thread_config(new.thread_id)
+        if not is_new:
+            if exist_ok:
+                return thread
+            raise ConflictError(f"Thread {new.thread_id} exists already")
+        if supersteps:
+            had_checkpoints = await read_metadata(self.checkpointer, config) is not None
+            try:
+                async with self.edit(thread) as accessor:
+                    await accessor.aupdate_steps(config, supersteps)
+            except Exception:
+                if not had_checkpoints:
+                    await self.delete(new.thread_id)
+                raise
+            return await self.get(new.thread_id)
+        if first_checkpoint:
+            with suppress(ThreadBusyError):  # a run has come first, and writes its own
+                async with self.runs().hold(new.thread_id) as hold:
+                    saver = saver_for(self.checkpointer, hold)
+                    if await read_metadata(saver, config) is None:
+                        await self._without_graph(saver, "").astart(new.thread_id, new.metadata)
+        return thread
+
+    async def update(self, thread_id: str, metadata: Mapping[str, Any], **more: Any) -> Thread:
+        thread = await self.get(thread_id)
+        if not thread.has_row:
+            await self.threads.create(NewThread(thread_id, thread.record["metadata"]))
+        if record := await self.threads.update(thread_id, metadata, **more):
+            return Thread(record)
+        raise NotFoundError("Thread", thread_id)
+
+    async def delete(self, thread_id: str, *, cancel_runs: bool = False) -> None:
+        """Delete a thread in any mode. With `cancel_runs` a busy one is no conflict."""
+        runs = self.runs()
+        for tries_left in reversed(range(_DELETE_TRIES)):
+            try:
+                async with runs.hold(thread_id) as hold:
+                    return await self.erase(hold)
+            except ThreadBusyError:
+                if not (cancel_runs and tries_left):
+                    raise
+            reason = "The thread was deleted"
+            await runs.cancel(thread_id, {"action": "interrupt", "reason": reason}, wait=True)
+        return None
+
+    async def erase(self, hold: Journal) -> None:
+        """Delete the held thread."""
+        # The SQL store of threads takes the checkpoints of its database with it, atomically.
+        if not isinstance(self.threads, SqlThreadMetaStore) or (
+            saver_for(self.checkpointer, hold) is self.checkpointer
+        ):
+            await self.checkpointer.adelete_thread(hold.thread_id)
+        await self.threads.delete(hold.thread_id, hold)
+
+    async def copy(self, source: Thread) -> Thread:
+        """Copy a thread with its whole history."""
+        await self._without_graph(self.checkpointer, "").agate(thread_config(source.thread_id))
+        thread_id, record = str(uuid.uuid4()), source.record
+        await self.checkpointer.acopy_thread(source.thread_id, thread_id)
+        same: dict[str, Any] = {key: record.get(key) for key in ("graph_id", "settings", "ttl")}
+        new = NewThread(thread_id, record["metadata"], record["assistant_id"], **same)
+        await self.refresh(Thread((await self.threads.create(new))[0]))
+        return await self.get(thread_id)
+
+    async def prune(self, thread_id: str, strategy: Literal["delete", "keep_latest"]) -> None:
+        if strategy == "delete":
+            return await self.delete(thread_id, cancel_runs=True)
+        async with self.runs().hold(thread_id) as hold:
+            return await saver_for(self.checkpointer, hold).aprune([thread_id], strategy=strategy)
+
+    async def refresh(self, thread: Thread) -> None:
+        """Bring what search shows of a thread up to date with its checkpoints."""
+        async with self.runs().hold(thread.thread_id) as hold:
+            saver = saver_for(self.checkpointer, hold)
+            try:
+                accessor = await self.writer(thread, saver)
+            except (GraphUnavailableError, ImpossibleRequestError) as error:
+                accessor = self._without_graph(saver, str(error))
+            with suppress(GraphUnavailableError):
+                await self._summarize(accessor, hold)
+
+    async def _summarize(self, accessor: CheckpointStateAccessor, hold: Journal) -> str | None:
+        """Record the latest state, and return its checkpoint's id."""
+        reader = accessor.reading(hold.thread_id)
+        state = await latest_state(reader, hold.thread_id)
+        await self.threads.summarize(hold.thread_id, await summarize(reader, state, hold), hold)
+        checkpoint_id: str | None = state.config["configurable"].get("checkpoint_id")
+        return checkpoint_id
+
+    async def _recipe(self, thread: Thread) -> tuple[Factory, dict[str, Any]]:
+        """Return the thread's factory, and the config of its last run."""
+        name, settings = thread.graph_name, thread.record.get("settings") or {}
+        if name and self.lookup_assistant and not thread.record.get("graph_id"):
+            with suppress(NotFoundError):
+                name, settings = await self.lookup_assistant(name)
+        config = dict(settings.get("config") or {})
+        ids = {"graph_id": name, "assistant_id": thread.record["assistant_id"]}
+        config["configurable"] = callers_settings(config.get("configurable", {})) | ids
+        config["configurable"]["thread_id"] = thread.thread_id
+        try:
+            return self.resolve_factory(name), config
+        except GraphUnavailableError:
+            raise
+        except Exception as error:  # from the resolver of an application that embeds us
+            raise GraphUnavailableError(f"The graph is unknown: {describe(error)}") from error
+
+    def _bind(self, graph: Any, saver: Saver) -> CheckpointStateAccessor:
+        return CheckpointStateAccessor.bind(graph, saver, mode=self.mode, store=self.store)
+
+    def _without_graph(self, saver: Saver, problem: str) -> CheckpointStateAccessor:
+        return CheckpointStateAccessor.without_graph(saver, mode=self.mode, problem=problem)

@@ -1,0 +1,3 @@
+from deerflow_cli.main import main
+
+main()

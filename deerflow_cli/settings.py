@@ -1,0 +1,31 @@
+"""A command's settings and project."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import typer
+
+from deerflow.config.app_config import AppConfig, find_project, load_app_config, set_app_config
+from deerflow.config.files import unknown_keys
+from deerflow.config.project import Project, load_project
+
+_DEFAULT_CONFIG = Path("config.yaml")
+
+
+def warn(message: str) -> None:
+    typer.echo(f"warning: {message}", err=True)
+
+
+def load_settings(path: Path | None, flags: Mapping[str, Any]) -> tuple[AppConfig, Project]:
+    """Read the settings and the project, and set the project's environment."""
+    path = path or (_DEFAULT_CONFIG if _DEFAULT_CONFIG.is_file() else None)
+    project = load_project(find_project(path, flags))
+    project.apply_environment()
+    config = load_app_config(path, {**flags, "project": project.file})
+    for problem in unknown_keys(config):
+        warn(f"{path}: {problem}")
+    for problem in project.warnings():
+        warn(problem)
+    set_app_config(config)
+    return config, project

@@ -1,0 +1,62 @@
+"""Fixtures for every area. Tests on Postgres run when POSTGRES_URL names a server."""
+
+import os
+import uuid
+from contextlib import ExitStack, contextmanager
+
+import pytest
+import sqlalchemy as sa
+from servers import Server
+
+from deerflow.persistence.database import parse_url
+
+
+@contextmanager
+def new_postgres_database():
+    if not (url := os.environ.get("POSTGRES_URL")):
+        pytest.skip("POSTGRES_URL is not set")
+    name = f"test_{uuid.uuid4().hex}"
+    engine = sa.create_engine(parse_url(url), isolation_level="AUTOCOMMIT", poolclass=sa.NullPool)
+    with engine.connect() as connection:
+        connection.exec_driver_sql(f"CREATE DATABASE {name}")
+        yield sa.make_url(url).set(database=name).render_as_string(hide_password=False)
+        connection.exec_driver_sql(f"DROP DATABASE {name} WITH (FORCE)")
+
+
+@pytest.fixture
+def postgres_url():
+    with new_postgres_database() as url:
+        yield url
+
+
+@pytest.fixture(params=["sqlite", "postgres"])
+def database_url(request, tmp_path):
+    """An empty database of each kind."""
+    if request.param == "postgres":
+        return request.getfixturevalue("postgres_url")
+    return f"sqlite:///{tmp_path / 'threads.db'}"
+
+
+@pytest.fixture
+def serve(tmp_path):
+    """Start a server of this test's own: `serve("core", mode="delta")`."""
+    with ExitStack() as stack:
+        yield lambda project, **options: stack.enter_context(Server(project, tmp_path, **options))
+
+
+@pytest.fixture(scope="session")
+def shared_server(tmp_path_factory):
+    """Return a server that tests share: `shared_server("core", "delta", "postgres")`."""
+    servers = {}
+    with ExitStack() as stack:
+
+        def get(project, mode="full", database="sqlite"):
+            key = project, mode, database
+            if key not in servers:
+                is_postgres = database == "postgres"
+                url = stack.enter_context(new_postgres_database()) if is_postgres else None
+                server = Server(project, tmp_path_factory.mktemp("server"), mode=mode, database=url)
+                servers[key] = stack.enter_context(server)
+            return servers[key]
+
+        yield get
