@@ -4,15 +4,26 @@ import difflib
 import json
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Annotated, Any, TypeVar
 
 import yaml
-from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
+from pydantic import AfterValidator, BaseModel, ConfigDict, ValidationError, model_validator
 
 from deerflow.errors import ConfigError
 
 M = TypeVar("M", bound=BaseModel)
 Key = tuple[int | str, ...]
+
+
+def _names_a_variable(path: str) -> str:
+    module, _, name = path.strip().rpartition(":")
+    if not module or not name.isidentifier():
+        raise ValueError(f"expected ./file.py:name or package.module:name, not {path!r}")
+    return path.strip()
+
+
+#: `./file.py:name` or `package.module:name`.
+ImportPath = Annotated[str, AfterValidator(_names_a_variable)]
 
 
 class Section(BaseModel):

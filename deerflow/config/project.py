@@ -6,10 +6,11 @@ from pathlib import Path
 from typing import Annotated, Any
 
 from dotenv import dotenv_values
-from pydantic import BeforeValidator, Field, field_validator
+from pydantic import BeforeValidator, Field
 
 from deerflow.config.checkpointer import CheckpointerConfig
-from deerflow.config.files import Section, read_json, unknown_keys, validate
+from deerflow.config.files import ImportPath, Section, read_json, unknown_keys, validate
+from deerflow.config.http import HttpConfig
 from deerflow.config.store import StoreConfig
 from deerflow.config.webhooks import WebhooksConfig
 from deerflow.errors import ConfigError
@@ -40,17 +41,8 @@ _REFUSED_KEYS = {
 
 
 class GraphEntry(Section):
-    path: str
-    """`./file.py:name` or `package.module:name`."""
+    path: ImportPath
     description: str | None = None
-
-    @field_validator("path")
-    @classmethod
-    def _names_a_variable(cls, path: str) -> str:
-        module, _, name = path.strip().rpartition(":")
-        if not module or not name.isidentifier():
-            raise ValueError(f"expected ./file.py:name or package.module:name, not {path!r}")
-        return path.strip()
 
 
 def _entry(value: Any) -> Any:
@@ -63,6 +55,7 @@ class Project(Section):
     graphs: dict[str, Annotated[GraphEntry, BeforeValidator(_entry)]] = Field(min_length=1)
     dependencies: list[str] = []
     env: str | dict[str, str | int | float | bool] = {}
+    http: HttpConfig = Field(default_factory=lambda: HttpConfig.model_validate({}))
     checkpointer: CheckpointerConfig = Field(
         default_factory=lambda: CheckpointerConfig.model_validate({})
     )

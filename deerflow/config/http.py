@@ -1,0 +1,120 @@
+"""The key `http` of `langgraph.json`."""
+
+import re
+from collections.abc import Iterator
+from functools import cached_property
+from typing import Annotated, Literal
+
+from pydantic import AfterValidator, AliasChoices, Field, field_validator
+
+from deerflow.config.files import ImportPath, Section
+
+_ORIGIN = re.compile(r"[a-z][a-z0-9+.-]*://[^\s/*?#@]+")
+_TOKEN = re.compile(r"[\w!#$%&'*+.^`|~-]+", re.ASCII)
+
+#: Headers that carry credentials. Only their exact name in `includes` lets one through.
+_CREDENTIALS = re.compile(
+    r".*(auth|cookie|credential|csrf|xsrf|jwt|passw|secret|signature|assertion|oidc).*"
+    r"|.*(key|token)(-.*)?|x-tenant-id"
+)
+
+
+def _origin(text: str) -> str:
+    """Spell an origin as browsers send it."""
+    origin = text.strip().lower().removesuffix("/")
+    if origin not in ("*", "null") and not _ORIGIN.fullmatch(origin):
+        raise ValueError(
+            f"expected an origin such as https://example.com, not {text!r}. "
+            "Patterns go in allow_origin_regex."
+        )
+    return re.sub(r"^(http://.+):80$|^(https://.+):443$", r"\1\2", origin)
+
+
+def _token(text: str) -> str:
+    if not _TOKEN.fullmatch(text.strip()):
+        raise ValueError(f"expected one name, in which * stands for any characters, not {text!r}")
+    return text.strip().lower()
+
+
+Token = Annotated[str, AfterValidator(_token)]
+
+
+class CorsConfig(Section):
+    allow_origins: list[Annotated[str, AfterValidator(_origin)]] | None = None
+    allow_origin_regex: str | None = None
+    allow_methods: list[Token] = ["*"]
+    allow_headers: list[Token] = ["*"]
+    allow_credentials: bool = False
+    expose_headers: list[Token] = []
+    max_age: int = Field(600, ge=0)
+
+    @field_validator("allow_origin_regex")
+    @classmethod
+    def _compiles(cls, pattern: str) -> str | None:
+        try:
+            re.compile(pattern)
+        except re.error as error:
+            raise ValueError(f"not a regular expression: {error}") from None
+        return pattern or None
+
+    @property
+    def names_origins(self) -> bool:
+        return self.allow_origins is not None or self.allow_origin_regex is not None
+
+
+class HeaderRules(Section):
+    """Which request headers a graph gets to see."""
+
+    includes: list[Token] = Field(["x-*"], validation_alias=AliasChoices("includes", "include"))
+    excludes: list[Token] = Field([], validation_alias=AliasChoices("excludes", "exclude"))
+
+    def admits(self, name: str) -> bool:
+        included, excluded = self._patterns
+        if not included.fullmatch(name) or excluded.fullmatch(name):
+            return False
+        return name in self.includes or not _CREDENTIALS.fullmatch(name)
+
+    @cached_property
+    def _patterns(self) -> list[re.Pattern[str]]:
+        return [
+            re.compile("|".join(re.escape(name).replace(r"\*", ".*") for name in names))
+            for names in (self.includes, self.excludes)
+        ]
+
+
+class HttpConfig(Section):
+    app: ImportPath | None = None
+    mount_prefix: str = ""
+    cors: CorsConfig = Field(default_factory=lambda: CorsConfig.model_validate({}))
+    configurable_headers: HeaderRules = Field(
+        default_factory=lambda: HeaderRules.model_validate({})
+    )
+    disable_assistants: bool = False
+    disable_threads: bool = False
+    disable_runs: bool = False
+    disable_store: bool = False
+    disable_meta: bool = False
+    disable_webhooks: bool = False
+    # This server has none of these routes, so they are off whatever is asked.
+    disable_mcp: bool = True
+    disable_a2a: bool = True
+    disable_ui: bool = True
+    # These say where authentication applies, and a project without `auth` has none.
+    middleware_order: Literal["auth_first", "middleware_first"] = "middleware_first"
+    enable_custom_route_auth: bool = False
+
+    @field_validator("mount_prefix")
+    @classmethod
+    def _is_a_path(cls, prefix: str) -> str:
+        if not re.fullmatch(r"(/(?!\.\.?(/|$))[\w.~-]+)*/?", prefix, re.ASCII):
+            raise ValueError(f"expected a path such as /api, not {prefix!r}")
+        return prefix.removesuffix("/")
+
+    def warnings(self) -> Iterator[str]:
+        for name in ("mcp", "a2a", "ui"):
+            if not getattr(self, f"disable_{name}"):
+                yield f"http.disable_{name} is false, but this server has no /{name} routes"
+        if self.enable_custom_route_auth:
+            yield "http.enable_custom_route_auth has no effect: no route is authenticated"
+        if "*" in (self.cors.allow_origins or ()):
+            yield "http.cors.allow_origins has *, so any web page may use this server"
