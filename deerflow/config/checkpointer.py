@@ -1,7 +1,77 @@
 """The key `checkpointer` of `langgraph.json`."""
 
+from typing import Annotated, Any, Literal, Self
+
+from langgraph.checkpoint.serde.jsonplus import JsonPlusSerializer
+from pydantic import Field, field_validator, model_validator
+
 from deerflow.config.files import Section
+from deerflow.config.store import Minutes
+
+_Allowlist = list[Annotated[list[str], Field(min_length=2)]] | bool
+
+
+class ThreadTtlConfig(Section):
+    default_ttl: Minutes | None = None
+    """Minutes without activity after which a thread expires, unless it has a `ttl` of its own."""
+    strategy: Literal["delete", "keep_latest"] = "delete"
+    sweep_interval_minutes: Minutes | None = None
+    """By default `server.sweep_seconds`."""
+    sweep_limit: int = Field(1000, ge=1, lt=2**31)
+
+
+class SerdeConfig(Section):
+    allowed_json_modules: _Allowlist = False
+    allowed_msgpack_modules: _Allowlist | None = None
+    """False allows only the types that LangGraph knows to be safe. None leaves it to LangGraph."""
+    pickle_fallback: bool = False
+
+    @field_validator("pickle_fallback")
+    @classmethod
+    def _no_pickle(cls, wanted: bool) -> bool:
+        if wanted:
+            raise ValueError(
+                "pickle is not supported, since whoever can write to the database could then run "
+                "code on the server. Remove the key, and keep dataclasses or Pydantic models in "
+                "the state."
+            )
+        return wanted
 
 
 class CheckpointerConfig(Section):
-    pass
+    path: str | None = None
+    """`./file.py:name` or `package.module:name` of a saver that replaces the server's."""
+    ttl: ThreadTtlConfig = Field(default_factory=lambda: ThreadTtlConfig.model_validate({}))
+    serde: SerdeConfig = Field(default_factory=lambda: SerdeConfig.model_validate({}))
+
+    @field_validator("serde", mode="before")
+    @classmethod
+    def _null_is_strict(cls, serde: Any) -> Any:
+        """Here, unlike anywhere else in the file, null differs from leaving the key out."""
+        if isinstance(serde, dict) and serde.get("allowed_msgpack_modules", True) is None:
+            return serde | {"allowed_msgpack_modules": False}
+        return serde
+
+    @model_validator(mode="after")
+    def _own_saver_has_own_serde(self) -> Self:
+        if self.path and self.serde.model_fields_set - {"pickle_fallback"}:
+            raise ValueError("`serde` cannot reach the saver of `path`: pass one to it in its code")
+        return self
+
+    def build_serde(self) -> JsonPlusSerializer:
+        allowlists = self.serde.model_dump(
+            include={"allowed_json_modules", "allowed_msgpack_modules"}, exclude_none=True
+        )
+        for name, allowed in allowlists.items():
+            if isinstance(allowed, list):
+                allowed = [
+                    _type_name(path, whole=name == "allowed_json_modules") for path in allowed
+                ]
+            allowlists[name] = allowed or None
+        return JsonPlusSerializer(**allowlists)
+
+
+def _type_name(path: list[str], *, whole: bool) -> tuple[str, ...]:
+    """LangGraph knows a JSON type by each part of its path, a msgpack type by module and name."""
+    *module, name = ".".join(path).split(".")
+    return (*module, name) if whole else (".".join(module), name)

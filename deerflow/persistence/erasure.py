@@ -21,6 +21,7 @@ def erase_thread(database: Database, transaction: Transaction, thread: ThreadKey
     """Delete a locked thread's rows. Its terms, which are found by content, are the caller's."""
     for table in _BY_THREAD:
         transaction.execute(sa.delete(table).where(table.c.thread_key == thread.key))
+    transaction.execute(sa.delete(tables.crons).filter_by(thread_id=thread.thread_id))
     keys = tables.thread_keys
     transaction.execute(sa.delete(keys).where(keys.c.key == thread.key))
     transaction.on_commit(lambda: database.spaces.discard(thread.thread_id))

@@ -21,6 +21,11 @@ def _thread_key(*, primary_key: bool = False) -> Column[int]:
     return Column("thread_key", BigInteger, nullable=False, primary_key=primary_key)
 
 
+def _by_expiry(table: str) -> Index:
+    expires = sa.text("expires_at IS NOT NULL")
+    return Index(f"{table}_by_expiry", "expires_at", sqlite_where=expires, postgresql_where=expires)
+
+
 #: One row for each thread that has any data. Every write to a thread locks this row first.
 thread_keys = Table(
     "df_thread_keys",
@@ -80,12 +85,7 @@ events = Table(
     Column("seq", BigInteger, primary_key=True),
     Column("expires_at", Instant),
     _required("record", LargeBinary),
-    Index(
-        "df_events_by_expiry",
-        "expires_at",
-        sqlite_where=sa.text("expires_at IS NOT NULL"),
-        postgresql_where=sa.text("expires_at IS NOT NULL"),
-    ),
+    _by_expiry("df_events"),
 )
 
 threads = Table(
@@ -117,12 +117,7 @@ threads = Table(
     Index("df_threads_by_creation", "created_at"),
     Index("df_threads_by_update", "pinned", "updated_at"),
     Index("df_threads_by_status", "status", "created_at"),
-    Index(
-        "df_threads_by_expiry",
-        "expires_at",
-        sqlite_where=sa.text("expires_at IS NOT NULL"),
-        postgresql_where=sa.text("expires_at IS NOT NULL"),
-    ),
+    _by_expiry("df_threads"),
 )
 
 #: The index of thread metadata: a hash of each path and the scalar at its end.
@@ -181,6 +176,60 @@ assistant_versions = Table(
     _required("created_at", Instant),
     # The graph id, name, description, config, context and metadata.
     _required("definition", Document),
+)
+
+#: The long-term store. Names are bytes, which sort alike everywhere and may hold NUL.
+store_items = Table(
+    "df_store_items",
+    metadata,
+    # Each label with a NUL after it, so that the items under a prefix are one range.
+    Column("namespace", LargeBinary, primary_key=True),
+    Column("key", LargeBinary, primary_key=True),
+    _required("created_at", Instant),
+    _required("updated_at", Instant),
+    # The time to live, in microseconds.
+    Column("lifetime", BigInteger),
+    Column("expires_at", Instant),
+    # An embedding of `dims` 32-bit floats and of length 1 for each indexed text, end to end.
+    Column("dims", Integer),
+    Column("vectors", LargeBinary),
+    _required("value", LargeBinary),
+    _by_expiry("df_store_items"),
+)
+
+crons = Table(
+    "df_crons",
+    metadata,
+    Column("cron_id", Name, primary_key=True),
+    _required("assistant_id", Name),
+    Column("thread_id", Name),
+    _required("enabled", Boolean),
+    # The next tick. Null once none is left.
+    Column("next_run_date", Instant),
+    Column("end_time", Instant),
+    _required("created_at", Instant),
+    _required("updated_at", Instant),
+    _required("schedule", Text),
+    Column("timezone", Text),
+    Column("on_run_completed", Text),
+    _required("options", Document),
+    _required("from_headers", Document),
+    Index("df_crons_by_tick", "enabled", "next_run_date"),
+    Index("df_crons_by_thread", "thread_id"),
+    sqlite_with_rowid=False,
+)
+
+#: Webhooks that have yet to be delivered. They outlive their thread, as a stateless run's must.
+deliveries = Table(
+    "df_deliveries",
+    metadata,
+    Column("id", Serial, primary_key=True),
+    _required("due_at", Instant),
+    _required("attempts", Integer),
+    _required("run_id", Name),
+    _required("url", Text),
+    _required("payload", LargeBinary),
+    Index("df_deliveries_by_time", "due_at"),
 )
 
 #: The columns whose records refer to objects. An object that none of them reaches is garbage.

@@ -39,6 +39,37 @@ def upgrade() -> None:
         sqlite_with_rowid=False,
     )
     op.create_table(
+        "df_crons",
+        sa.Column("cron_id", NAME, nullable=False),
+        sa.Column("assistant_id", NAME, nullable=False),
+        sa.Column("thread_id", NAME, nullable=True),
+        sa.Column("enabled", sa.Boolean(), nullable=False),
+        sa.Column("next_run_date", sa.BigInteger(), nullable=True),
+        sa.Column("end_time", sa.BigInteger(), nullable=True),
+        sa.Column("created_at", sa.BigInteger(), nullable=False),
+        sa.Column("updated_at", sa.BigInteger(), nullable=False),
+        sa.Column("schedule", sa.Text(), nullable=False),
+        sa.Column("timezone", sa.Text(), nullable=True),
+        sa.Column("on_run_completed", sa.Text(), nullable=True),
+        sa.Column("options", sa.Text(), nullable=False),
+        sa.Column("from_headers", sa.Text(), nullable=False),
+        sa.PrimaryKeyConstraint("cron_id"),
+        sqlite_with_rowid=False,
+    )
+    op.create_index("df_crons_by_thread", "df_crons", ["thread_id"])
+    op.create_index("df_crons_by_tick", "df_crons", ["enabled", "next_run_date"])
+    op.create_table(
+        "df_deliveries",
+        sa.Column("id", SERIAL, nullable=False),
+        sa.Column("due_at", sa.BigInteger(), nullable=False),
+        sa.Column("attempts", sa.Integer(), nullable=False),
+        sa.Column("run_id", NAME, nullable=False),
+        sa.Column("url", sa.Text(), nullable=False),
+        sa.Column("payload", sa.LargeBinary(), nullable=False),
+        sa.PrimaryKeyConstraint("id"),
+    )
+    op.create_index("df_deliveries_by_time", "df_deliveries", ["due_at"])
+    op.create_table(
         "df_events",
         sa.Column("thread_key", sa.BigInteger(), nullable=False),
         sa.Column("seq", sa.BigInteger(), nullable=False),
@@ -85,6 +116,26 @@ def upgrade() -> None:
         ["thread_key", "due_at"],
         sqlite_where=sa.text("due_at IS NOT NULL"),
         postgresql_where=sa.text("due_at IS NOT NULL"),
+    )
+    op.create_table(
+        "df_store_items",
+        sa.Column("namespace", sa.LargeBinary(), nullable=False),
+        sa.Column("key", sa.LargeBinary(), nullable=False),
+        sa.Column("created_at", sa.BigInteger(), nullable=False),
+        sa.Column("updated_at", sa.BigInteger(), nullable=False),
+        sa.Column("lifetime", sa.BigInteger(), nullable=True),
+        sa.Column("expires_at", sa.BigInteger(), nullable=True),
+        sa.Column("dims", sa.Integer(), nullable=True),
+        sa.Column("vectors", sa.LargeBinary(), nullable=True),
+        sa.Column("value", sa.LargeBinary(), nullable=False),
+        sa.PrimaryKeyConstraint("namespace", "key"),
+    )
+    op.create_index(
+        "df_store_items_by_expiry",
+        "df_store_items",
+        ["expires_at"],
+        sqlite_where=sa.text("expires_at IS NOT NULL"),
+        postgresql_where=sa.text("expires_at IS NOT NULL"),
     )
     op.create_table(
         "df_thread_keys",
