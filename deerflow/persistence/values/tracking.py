@@ -33,25 +33,25 @@ def _is_plain_model(kind: type) -> bool:
     """Whether instances keep all their state in two dicts that are never replaced."""
     return (
         issubclass(kind, BaseModel)
-        and kind.__eq__ is BaseModel.__eq__
         and not kind.__private_attributes__
         and not kind.model_config.get("validate_assignment")
         and not kind.__pydantic_root_model__
     )
 
 
-def clone(value: Any) -> Any:
+def clone(value: Any, *, inner: bool = False) -> Any:
     """Return a deep copy that shares only what is immutable."""
     kind: type = type(value)
     if kind in _IMMUTABLE:
         return value
     if kind is dict:
-        return {k: v if type(v) in _IMMUTABLE else clone(v) for k, v in value.items()}
+        return {k: v if type(v) in _IMMUTABLE else clone(v, inner=True) for k, v in value.items()}
     if kind is list:
-        return [v if type(v) in _IMMUTABLE else clone(v) for v in value]
+        return [v if type(v) in _IMMUTABLE else clone(v, inner=True) for v in value]
     if kind is tuple:
-        return tuple(map(clone, value))
-    if not _is_plain_model(kind):
+        return tuple(clone(v, inner=True) for v in value)
+    # An inner model is compared by its `__eq__`, and a custom one may overlook a field.
+    if not _is_plain_model(kind) or (inner and kind.__eq__ is not BaseModel.__eq__):
         raise UntrackableError
     copy: Any = object.__new__(kind)
     _set(copy, "__dict__", clone(value.__dict__))
