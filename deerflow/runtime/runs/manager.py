@@ -9,7 +9,7 @@ from weakref import WeakValueDictionary
 import structlog
 
 from deerflow.errors import DatabaseUnavailableError
-from deerflow.persistence.journal import Journal
+from deerflow.persistence.journal import Journal, Step
 from deerflow.persistence.thread_meta.base import NewThread
 from deerflow.runtime.events.log import EventLog
 from deerflow.runtime.events.names import RUN_ENDED, THREAD_DELETED
@@ -45,9 +45,11 @@ class RunManager:
         self._edits: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
         self._background: set[asyncio.Future[Any]] = set()
 
-    async def submit(self, run: Run, new_thread: NewThread | None = None) -> Admission:
+    async def submit(
+        self, run: Run, new_thread: NewThread | None = None, *, also: Step | None = None
+    ) -> Admission:
         """Store `run` and see that it is executed, even if the caller goes away meanwhile."""
-        return await asyncio.shield(self._detach(self._submit(run, new_thread)))
+        return await asyncio.shield(self._detach(self._submit(run, new_thread, also)))
 
     async def cancel(
         self,
@@ -99,11 +101,11 @@ class RunManager:
         if await self.store.release(journal) and self._dispatcher:
             self._dispatcher.wake(journal.thread_id)
 
-    async def _submit(self, run: Run, new_thread: NewThread | None) -> Admission:
+    async def _submit(self, run: Run, new_thread: NewThread | None, also: Step | None) -> Admission:
         dispatcher, started = self._dispatcher, None
         reserved = dispatcher is not None and dispatcher.reserve()
         try:
-            admission = await self.store.admit(run, new_thread, start=reserved)
+            admission = await self.store.admit(run, new_thread, start=reserved, also=also)
             started = admission.started
         finally:
             if dispatcher:

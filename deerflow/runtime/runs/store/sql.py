@@ -11,7 +11,7 @@ from deerflow.errors import ConflictError, NotFoundError, ThreadBusyError
 from deerflow.persistence.columns import now
 from deerflow.persistence.database import Database
 from deerflow.persistence.events import EventStore
-from deerflow.persistence.journal import Journal
+from deerflow.persistence.journal import Journal, Step
 from deerflow.persistence.tables import runs, thread_keys
 from deerflow.persistence.thread_keys import (
     ThreadKey,
@@ -45,12 +45,18 @@ class SqlRunStore:
         self.events = EventStore(database)
         self.on_end: list[EndHook] = []
 
-    async def admit(self, run: Run, new_thread: NewThread | None, *, start: bool) -> Admission:
+    async def admit(
+        self, run: Run, new_thread: NewThread | None, *, start: bool, also: Step | None = None
+    ) -> Admission:
+        """Store `run`. `also` is done in the same transaction, and may refuse it by raising."""
         workspace = Workspace(self.database.spaces[run.thread_id], self.database.serde)
         record = await encode_soon(workspace, lambda encoder: rows.encode(encoder, run))
 
         def work(transaction: Transaction) -> Admission:
-            changes = self._transitions(transaction, lock_thread(transaction, run.thread_id))
+            thread = lock_thread(transaction, run.thread_id)
+            if also:
+                also(transaction, thread)
+            changes = self._transitions(transaction, thread)
             return changes.admit(run, record, new_thread, start=start)
 
         return await self.database.awrite(work)
