@@ -146,6 +146,8 @@ runs = Table(
     # How and why the run was asked to stop.
     Column("cancel", Document),
     Column("error", Document),
+    # Its tokens and messages, if it was asked to count them.
+    Column("usage", Document),
     # What the run was asked to do. Its input is stored by reference.
     _required("record", LargeBinary),
     Index("df_runs_by_id", "run_id", unique=True),

@@ -105,6 +105,7 @@ def upgrade() -> None:
         sa.Column("first_seq", sa.BigInteger(), nullable=True),
         sa.Column("cancel", sa.Text(), nullable=True),
         sa.Column("error", sa.Text(), nullable=True),
+        sa.Column("usage", sa.Text(), nullable=True),
         sa.Column("record", sa.LargeBinary(), nullable=False),
         sa.PrimaryKeyConstraint("id"),
     )
