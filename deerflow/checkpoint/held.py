@@ -90,11 +90,6 @@ class HeldSaver(SqlSaver):
         for serde, workspace in self._workspaces.items():
             workspace.space.derived["write", serde] = workspace.mirrors
 
-    async def aget_tuple(self, config: RunnableConfig) -> CheckpointTuple | None:
-        if self._is_at_hand(Place.of(config)):
-            return self.get_tuple(config)
-        return await super().aget_tuple(config)
-
     async def aget_metadata(self, config: RunnableConfig) -> CheckpointMetadata | None:
         saved = await self._aread(Place.of(config))
         return saved.record.metadata(self.serde) if saved else None
@@ -102,7 +97,7 @@ class HeldSaver(SqlSaver):
     async def aget_delta_channel_history(
         self, *, config: RunnableConfig, channels: Sequence[str]
     ) -> Mapping[str, DeltaChannelHistory]:
-        if self._is_at_hand(Place.of(config)):
+        if self._at_hand(Place.of(config))[0]:
             return self.get_delta_channel_history(config=config, channels=channels)
         return await super().aget_delta_channel_history(config=config, channels=channels)
 
@@ -147,10 +142,19 @@ class HeldSaver(SqlSaver):
     def _holds(self, place: Place) -> bool:
         return place.thread_id == self._journal.thread_id
 
-    def _is_at_hand(self, place: Place) -> bool:
-        """Whether reading `place` needs no query, and no decoding of a whole thread."""
-        known, saved = self._recent.get(place) if self._holds(place) else (False, None)
-        return known and (saved is None or place.ns in self._recent.written_namespaces)
+    def _at_hand(self, place: Place) -> tuple[bool, Saved | None]:
+        if not self._holds(place):
+            return super()._at_hand(place)
+        known, saved = self._recent.get(place)
+        if known:
+            return saved is None or self._decodes_quickly(place), saved
+        if place.ns in self._recent.written_namespaces:
+            return False, None
+        at_hand, saved = super()._at_hand(place)
+        return at_hand, self._recent.add(place, saved) if at_hand else None
+
+    def _decodes_quickly(self, place: Place) -> bool:
+        return self.workspace(place.thread_id).is_warm
 
     def _read(self, place: Place) -> Saved | None:
         if not self._holds(place):
@@ -164,6 +168,8 @@ class HeldSaver(SqlSaver):
 
     async def _aread(self, place: Place) -> Saved | None:
         known, saved = self._recent.get(place) if self._holds(place) else (False, None)
+        if not known:
+            known, saved = self._at_hand(place)
         return saved if known else await self.database.offload(partial(self._read, place))
 
     def _next_page(self, listing: rows.Listing) -> list[CheckpointTuple]:

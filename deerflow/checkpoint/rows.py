@@ -10,6 +10,7 @@ import sqlalchemy as sa
 from deerflow.checkpoint.records import CheckpointRecord, Place, Saved, WriteBatch
 from deerflow.errors import DamagedDataError
 from deerflow.persistence.journal import Row
+from deerflow.persistence.statements import Prepared
 from deerflow.persistence.tables import checkpoints, objects, thread_keys, writes
 from deerflow.persistence.thread_keys import ThreadKey
 from deerflow.persistence.transaction import Transaction, Upsert
@@ -17,8 +18,10 @@ from deerflow.persistence.values.nodes import Node
 from deerflow.persistence.values.objects import collect_garbage, load, open_record
 from deerflow.persistence.values.space import Record, Space, SpaceCache
 
-_PUT = Upsert(checkpoints, ["thread_key", "ns", "checkpoint_id"], ["parent_id", "run_id", "record"])
-_PUT_WRITES = sa.insert(writes)
+_PUT = Prepared(
+    Upsert(checkpoints, ["thread_key", "ns", "checkpoint_id"], ["parent_id", "run_id", "record"])
+)
+_PUT_WRITES = Prepared(sa.insert(writes))
 
 _c = checkpoints.c
 _ROWS = sa.select(thread_keys, _c.ns, _c.checkpoint_id, _c.parent_id, _c.run_id, _c.record).join(
@@ -27,10 +30,10 @@ _ROWS = sa.select(thread_keys, _c.ns, _c.checkpoint_id, _c.parent_id, _c.run_id,
 _IN_NAMESPACE = _ROWS.where(
     thread_keys.c.thread_id == sa.bindparam("thread_id"), _c.ns == sa.bindparam("ns")
 )
-_LATEST = _IN_NAMESPACE.order_by(_c.checkpoint_id.desc()).limit(1)
-_BY_ID = _IN_NAMESPACE.where(_c.checkpoint_id == sa.bindparam("checkpoint_id"))
+_LATEST = Prepared(_IN_NAMESPACE.order_by(_c.checkpoint_id.desc()).limit(1))
+_BY_ID = Prepared(_IN_NAMESPACE.where(_c.checkpoint_id == sa.bindparam("checkpoint_id")))
 _CHILDREN = _IN_NAMESPACE.where(_c.parent_id.is_not_distinct_from(sa.bindparam("checkpoint_id")))
-_WRITES = (
+_WRITES = Prepared(
     sa.select(writes.c.record)
     .where(
         writes.c.thread_key == sa.bindparam("thread"),
@@ -74,6 +77,10 @@ class Found:
                 load(transaction, thread, space, [record.other_metadata])
         return cls(transaction, thread, space, record, nodes)
 
+    @property
+    def is_in_memory(self) -> bool:
+        return all(node.whole or node.inline for node in self.nodes)
+
     def load(self) -> Saved:
         transaction, thread, place = self.transaction, self.thread, self.record.place
         at = {"thread": thread.key, "ns": place.ns, "checkpoint_id": place.checkpoint_id}
@@ -81,14 +88,14 @@ class Found:
             load(transaction, thread, self.space, self.nodes)
             batches = [
                 WriteBatch(*open_record(transaction, thread, self.space, data))
-                for data in transaction.execute(_WRITES, at).scalars().all()
+                for (data,) in transaction.fetch(_WRITES, at)
             ]
         return Saved(self.record, batches)
 
 
 def find(transaction: Transaction, spaces: SpaceCache, place: Place) -> Found | None:
-    row = transaction.execute(_BY_ID if place.checkpoint_id else _LATEST, place._asdict()).first()
-    return Found.of(transaction, spaces, row) if row else None
+    rows = transaction.fetch(_BY_ID if place.checkpoint_id else _LATEST, place._asdict())
+    return Found.of(transaction, spaces, rows[0]) if rows else None
 
 
 def read(transaction: Transaction, spaces: SpaceCache, place: Place) -> Saved | None:

@@ -119,7 +119,11 @@ class SqlSaver(BaseCheckpointSaver[str]):
         return saved.to_tuple(self._workspace_for_load(place)) if saved else None
 
     async def aget_tuple(self, config: RunnableConfig) -> CheckpointTuple | None:
-        return await self.database.offload(partial(self.get_tuple, config))
+        place = Place.of(config)
+        at_hand, saved = self._at_hand(place)
+        if not at_hand:
+            return await self.database.offload(partial(self.get_tuple, config))
+        return saved.to_tuple(self._workspace_for_load(place)) if saved else None
 
     async def aget_metadata(self, config: RunnableConfig) -> CheckpointMetadata | None:
         """Return a checkpoint's metadata without reading its values."""
@@ -128,7 +132,7 @@ class SqlSaver(BaseCheckpointSaver[str]):
             found = rows.find(transaction, self.database.spaces, Place.of(config))
             return found.record.metadata(self.serde) if found else None
 
-        return await self.database.aread(work)
+        return await self.database.alookup(work)
 
     def list(
         self,
@@ -177,6 +181,23 @@ class SqlSaver(BaseCheckpointSaver[str]):
 
     def _read(self, place: Place) -> Saved | None:
         return self.database.read(lambda t: rows.read(t, self.database.spaces, place))
+
+    def _at_hand(self, place: Place) -> tuple[bool, Saved | None]:
+        """Return whether `place` can be read and decoded without keeping the event loop, and it."""
+
+        def work(transaction: Transaction) -> tuple[bool, Saved | None]:
+            found = rows.find(transaction, self.database.spaces, place)
+            if found and found.is_in_memory and self._decodes_quickly(place):
+                return True, found.load()
+            return found is None, None
+
+        return self.database.read(work) if self.database.reads_at_once else (False, None)
+
+    def _decodes_quickly(self, place: Place) -> bool:
+        workspace = self._reader
+        if workspace is None:
+            return self.database.spaces[place.thread_id].is_small
+        return workspace.is_warm
 
     def _workspace_for_load(self, place: Place) -> Workspace:
         """A load at the root begins a run, which has no use for the objects of the last one."""

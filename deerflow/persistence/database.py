@@ -5,9 +5,9 @@ sync and async code share one body and the event loop never waits for the disk.
 """
 
 import asyncio
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any, Self, TypeVar
 
@@ -69,15 +69,20 @@ class Database:
         self.is_sqlite = self.url.get_backend_name() == "sqlite"
         #: The SQLite file. None on Postgres, and for a database in memory.
         self.path: Path | None = None
+        self._snapshots: sqlite.Snapshots | None = None
         self._writer: sqlite.Writer | ThreadPoolExecutor
         with driver_errors(self.name):
             if self.is_sqlite:
                 self.path = sqlite.file_of(self.url)
                 self.engine = sqlite.create_engine(self.path, readers=_READERS)
                 self._writer = sqlite.Writer(self.engine, self.name)
+                self._snapshots = sqlite.Snapshots(self.engine)
             else:
                 self.engine = _postgres_engine(self.url)
                 self._writer = ThreadPoolExecutor(_POSTGRES_WRITERS, "deerflow-write")
+        #: Whether a lookup is best done on the event loop. A reader of a SQLite file waits for no
+        #: writer, and takes a tenth of the time that the way to a thread and back does.
+        self.reads_at_once = self.path is not None
         self._readers = ThreadPoolExecutor(_READERS, "deerflow-read")
         try:
             self.write(migrate)
@@ -95,6 +100,8 @@ class Database:
         """Finish the queued transactions and close every connection."""
         self._readers.shutdown()
         self._writer.shutdown()
+        if self._snapshots:
+            self._snapshots.close()
         self.engine.dispose()
 
     def read(self, work: Work[T]) -> T:
@@ -106,6 +113,10 @@ class Database:
             result = work(transaction)
         transaction.committed()
         return result
+
+    async def alookup(self, work: Work[T]) -> T:
+        """Like `aread`, for a few rows by key."""
+        return self.read(work) if self.reads_at_once else await self.aread(work)
 
     async def aread(self, work: Work[T]) -> T:
         return await self.offload(lambda: self.read(work))
@@ -127,14 +138,10 @@ class Database:
         """Write and wait. The write goes through even if the caller is cancelled."""
         return await settled(self.submit(work))
 
-    @contextmanager
-    def _snapshot(self) -> Iterator[sa.Connection]:
-        with self.engine.connect() as connection:
-            if self.is_sqlite:
-                sqlite.driver(connection).execute("BEGIN")  # the pool rolls it back
-            else:
-                connection.execution_options(isolation_level="REPEATABLE READ")
-            yield connection
+    def _snapshot(self) -> AbstractContextManager[sa.Connection]:
+        if self._snapshots:
+            return self._snapshots.take()
+        return self.engine.connect().execution_options(isolation_level="REPEATABLE READ")
 
     def _write_postgres(self, work: Work[T]) -> T:
         with driver_errors(self.name), self.engine.begin() as connection:

@@ -10,6 +10,7 @@ import sqlalchemy as sa
 
 from deerflow.persistence.columns import now
 from deerflow.persistence.database import Database
+from deerflow.persistence.statements import Prepared
 from deerflow.persistence.tables import events, runs
 from deerflow.persistence.thread_keys import ThreadKey, find_thread
 from deerflow.persistence.transaction import Transaction
@@ -18,8 +19,8 @@ from deerflow.persistence.values.space import Record
 from deerflow.persistence.values.templates import Template, render
 
 _ROWS_PER_READ = 32
-_INSERT = sa.insert(events)
-_READ = (
+_INSERT = Prepared(sa.insert(events))
+_READ = Prepared(
     sa.select(events.c.seq, events.c.record)
     .where(events.c.thread_key == sa.bindparam("thread"), events.c.seq > sa.bindparam("after"))
     .order_by(events.c.seq)
@@ -71,7 +72,7 @@ class EventStore:
                     "record": record.data(),
                 }
             )
-        transaction.execute(_INSERT, rows)
+        transaction.run(_INSERT, *rows)
         thread.set_last_seq(transaction, batch[-1].seq)
         transaction.on_commit(lambda: self.announce(thread.thread_id, batch))
 
@@ -87,7 +88,7 @@ class EventStore:
                 return [], 0
             found: list[Event] = []
             space = self.database.spaces[thread_id]
-            rows = transaction.execute(_READ, {"thread": thread.key, "after": after}).all()
+            rows = transaction.fetch(_READ, {"thread": thread.key, "after": after})
             for last, data in rows:
                 run_id, entries = objects.open_record(transaction, thread, space, data)
                 for seq, (name, at, template) in enumerate(entries, last - len(entries) + 1):
@@ -98,7 +99,9 @@ class EventStore:
         return await self.database.aread(work)
 
     async def last_seq(self, thread_id: str) -> int:
-        thread = await self.database.aread(lambda transaction: find_thread(transaction, thread_id))
+        thread = await self.database.alookup(
+            lambda transaction: find_thread(transaction, thread_id)
+        )
         return thread.last_seq if thread else 0
 
     async def expire(self) -> None:

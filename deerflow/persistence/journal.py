@@ -9,8 +9,9 @@ from typing import Any, TypeVar
 from deerflow.errors import HoldLostError
 from deerflow.persistence.database import settled
 from deerflow.persistence.events import Event, EventStore
+from deerflow.persistence.statements import Prepared
 from deerflow.persistence.thread_keys import ThreadKey, lock_existing_thread
-from deerflow.persistence.transaction import Statement, Transaction
+from deerflow.persistence.transaction import Transaction
 from deerflow.persistence.values import objects
 from deerflow.persistence.values.space import Record, Space
 
@@ -26,7 +27,7 @@ Step = Callable[[Transaction, ThreadKey], Any]
 class Row:
     """A row for a table that has the columns `thread_key` and `record`, and then `columns`."""
 
-    statement: Statement
+    statement: Prepared
     columns: dict[str, Any]
     record: Record
 
@@ -34,12 +35,12 @@ class Row:
 def insert_rows(transaction: Transaction, thread: ThreadKey, space: Space, rows: list[Row]) -> None:
     """Store the rows with the objects that they refer to, in one statement for each table."""
     objects.store(transaction, thread, space, (node for row in rows for node in row.record.nodes))
-    by_statement: dict[Statement, list[dict[str, Any]]] = {}
+    by_statement: dict[Prepared, list[dict[str, Any]]] = {}
     for row in rows:
         values = {**row.columns, "thread_key": thread.key, "record": row.record.data()}
         by_statement.setdefault(row.statement, []).append(values)
     for statement, parameters in by_statement.items():
-        transaction.execute(statement, parameters)
+        transaction.run(statement, *parameters)
 
 
 @dataclass(slots=True)
@@ -75,6 +76,10 @@ class Journal:
         """Whether the writer should wait for a flush: the last one failed, or much is queued."""
         queued = self._queued
         return self._failed or len(queued.rows) + len(queued.events) > _MAX_BACKLOG
+
+    @property
+    def has_events(self) -> bool:
+        return bool(self._queued.events)
 
     def add_row(self, row: Row) -> None:
         with self._lock:

@@ -3,8 +3,10 @@
 import queue
 import sqlite3
 import threading
-from collections.abc import Callable
+from collections import deque
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, TypeVar, cast
 
@@ -61,6 +63,32 @@ def create_engine(path: Path | None, *, readers: int) -> sa.Engine:
 
 def driver(connection: sa.Connection) -> sqlite3.Connection:
     return cast(sqlite3.Connection, connection.connection.driver_connection)
+
+
+class Snapshots:
+    """Connections for reading. They stay checked out, as the pool costs more than a lookup."""
+
+    def __init__(self, engine: sa.Engine) -> None:
+        self._engine = engine
+        self._idle: deque[sa.Connection] = deque()
+
+    @contextmanager
+    def take(self) -> Iterator[sa.Connection]:
+        try:
+            connection = self._idle.pop()
+        except IndexError:
+            connection = self._engine.connect()
+        raw = driver(connection)
+        try:
+            raw.execute("BEGIN")
+            yield connection
+        finally:
+            raw.rollback()
+            self._idle.append(connection)
+
+    def close(self) -> None:
+        while self._idle:
+            self._idle.pop().close()
 
 
 class Writer:

@@ -5,14 +5,15 @@ from dataclasses import dataclass
 
 import sqlalchemy as sa
 
+from deerflow.persistence.statements import Prepared
 from deerflow.persistence.tables import thread_keys
 from deerflow.persistence.transaction import Transaction, Upsert
 
 _THIS_ID = thread_keys.c.thread_id == sa.bindparam("this")
-_FIND = sa.select(thread_keys).where(_THIS_ID)
-_LOCK = _FIND.with_for_update()
-_CREATE = Upsert(thread_keys, ["thread_id"])
-_UPDATE = sa.update(thread_keys).where(thread_keys.c.key == sa.bindparam("this"))
+_FIND = Prepared(sa.select(thread_keys).where(_THIS_ID))
+_LOCK = Prepared(sa.select(thread_keys).where(_THIS_ID).with_for_update())
+_CREATE = Prepared(Upsert(thread_keys, ["thread_id"]))
+_UPDATE = Prepared(sa.update(thread_keys).where(thread_keys.c.key == sa.bindparam("this")))
 
 
 @dataclass(slots=True)
@@ -27,32 +28,32 @@ class ThreadKey:
 
     def set_holder(self, transaction: Transaction, holder: str | None) -> None:
         self.holder = holder
-        transaction.execute(_UPDATE, {"this": self.key, "holder": holder})
+        transaction.run(_UPDATE, {"this": self.key, "holder": holder})
 
     def set_last_seq(self, transaction: Transaction, seq: int) -> None:
         self.last_seq = seq
-        transaction.execute(_UPDATE, {"this": self.key, "last_seq": seq})
+        transaction.run(_UPDATE, {"this": self.key, "last_seq": seq})
 
     def renew_epoch(self, transaction: Transaction) -> None:
         self.epoch = secrets.randbits(63)
-        transaction.execute(_UPDATE, {"this": self.key, "epoch": self.epoch})
+        transaction.run(_UPDATE, {"this": self.key, "epoch": self.epoch})
 
 
 def find_thread(transaction: Transaction, thread_id: str) -> ThreadKey | None:
     """Return the thread's key for reading, or None if nothing is stored for it."""
-    row = transaction.execute(_FIND, {"this": thread_id}).first()
-    return ThreadKey(*row) if row else None
+    rows = transaction.fetch(_FIND, {"this": thread_id})
+    return ThreadKey(*rows[0]) if rows else None
 
 
 def lock_existing_thread(transaction: Transaction, thread_id: str) -> ThreadKey | None:
     """Keep other writes off the thread until this transaction ends."""
-    row = transaction.execute(_LOCK, {"this": thread_id}).first()
-    return ThreadKey(*row) if row else None
+    rows = transaction.fetch(_LOCK, {"this": thread_id})
+    return ThreadKey(*rows[0]) if rows else None
 
 
 def lock_thread(transaction: Transaction, thread_id: str) -> ThreadKey:
     """Like `lock_existing_thread`, and gives a new thread its key."""
     while not (thread := lock_existing_thread(transaction, thread_id)):
         row = {"thread_id": thread_id, "epoch": secrets.randbits(63), "last_seq": 0}
-        transaction.execute(_CREATE, row)
+        transaction.run(_CREATE, row)
     return thread

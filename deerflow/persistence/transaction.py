@@ -1,34 +1,20 @@
 """What a transaction's function is given, and how a driver's failures reach callers."""
 
 import sqlite3
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import sqlalchemy as sa
-from sqlalchemy.dialects import postgresql, sqlite
 
 from deerflow.errors import DatabaseUnavailableError
+from deerflow.persistence.statements import Prepared, Upsert
+
+__all__ = ["Statement", "Transaction", "Upsert", "driver_errors"]
+
+_OUTAGES = (sa.exc.DBAPIError, sa.exc.TimeoutError, sqlite3.Error, OSError)
+_OUR_FAULTS = (sa.exc.IntegrityError, sa.exc.ProgrammingError, sa.exc.DataError)
 
 Parameters = Mapping[str, Any] | Sequence[Mapping[str, Any]]
-
-
-class Upsert:
-    """An insert that updates the columns `update` of a row that exists, or else leaves it be."""
-
-    def __init__(self, table: sa.Table, key: Sequence[str], update: Sequence[str] = ()) -> None:
-        self.by_dialect: dict[str, sa.Executable] = {}
-        inserts: dict[str, sqlite.Insert | postgresql.Insert] = {
-            "sqlite": sqlite.insert(table),
-            "postgresql": postgresql.insert(table),
-        }
-        for name, insert in inserts.items():
-            changes = {column: insert.excluded[column] for column in update}
-            self.by_dialect[name] = (
-                insert.on_conflict_do_update(index_elements=key, set_=changes)
-                if changes
-                else insert.on_conflict_do_nothing(index_elements=key)
-            ).execution_options(preserve_rowcount=True)
 
 
 Statement = sa.Executable | Upsert
@@ -39,6 +25,7 @@ class Transaction:
 
     def __init__(self, connection: sa.Connection) -> None:
         self.connection = connection
+        self._cursor: Any = None
         self._on_commit: list[Callable[[], object]] = []
 
     def execute(
@@ -47,6 +34,29 @@ class Transaction:
         if isinstance(statement, Upsert):
             statement = statement.by_dialect[self.connection.dialect.name]
         return self.connection.execute(statement, parameters)
+
+    def fetch(self, query: Prepared, parameters: Mapping[str, Any]) -> list[Any]:
+        """Return the rows of `query`, each a sequence of its columns."""
+        plan = query.plan(self.connection.dialect, parameters)
+        return plan.convert(self._on_cursor(plan.sql, [plan.bind(parameters)], fetch=True))
+
+    def run(self, statement: Prepared, *rows: Mapping[str, Any]) -> None:
+        """Execute `statement` for each of `rows`, which all have the same keys."""
+        if rows:
+            plan = statement.plan(self.connection.dialect, rows[0])
+            self._on_cursor(plan.sql, [plan.bind(row) for row in rows], fetch=False)
+
+    def _on_cursor(self, sql: str, rows: list[Any], *, fetch: bool) -> list[Any]:
+        failure = self.connection.dialect.loaded_dbapi.Error
+        try:
+            cursor = self._cursor = self._cursor or self.connection.connection.cursor()
+            if len(rows) == 1:
+                cursor.execute(sql, rows[0])
+            else:
+                cursor.executemany(sql, rows)
+            return list(cursor.fetchall()) if fetch else []
+        except failure as error:
+            raise sa.exc.DBAPIError.instance(sql, None, error, failure) from error
 
     def on_commit(self, callback: Callable[[], object]) -> None:
         """Call `callback`, on this transaction's thread, if and when it ends well."""
@@ -57,13 +67,17 @@ class Transaction:
             callback()
 
 
-@contextmanager
-def driver_errors(database: str) -> Iterator[None]:
-    """Turn a lost connection, a full disk and their kin into `DatabaseUnavailableError`."""
-    try:
-        yield
-    except (sa.exc.DBAPIError, sa.exc.TimeoutError, sqlite3.Error, OSError) as error:
-        if isinstance(error, sa.exc.IntegrityError | sa.exc.ProgrammingError | sa.exc.DataError):
-            raise
-        cause = str(getattr(error, "orig", error)).strip().partition("\n")[0]
-        raise DatabaseUnavailableError(f"Database {database} is unavailable: {cause}") from error
+class driver_errors:
+    """Turns a lost connection, a full disk and their kin into `DatabaseUnavailableError`."""
+
+    def __init__(self, database: str) -> None:
+        self._database = database
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        if isinstance(error, _OUTAGES) and not isinstance(error, _OUR_FAULTS):
+            cause = str(getattr(error, "orig", error)).strip().partition("\n")[0]
+            message = f"Database {self._database} is unavailable: {cause}"
+            raise DatabaseUnavailableError(message) from error

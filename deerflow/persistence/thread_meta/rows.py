@@ -8,6 +8,7 @@ import sqlalchemy as sa
 
 from deerflow import jsonio
 from deerflow.persistence.columns import now
+from deerflow.persistence.statements import Prepared
 from deerflow.persistence.tables import threads
 from deerflow.persistence.thread_keys import ThreadKey
 from deerflow.persistence.thread_meta.base import PINNED_KEY, NewThread, Summary, ThreadRecord
@@ -20,14 +21,14 @@ ThreadRow = dict[str, Any]
 
 #: Every column but the summary.
 COLUMNS = [column for column in threads.c if column is not threads.c.summary]
-_GET = sa.select(*COLUMNS).where(threads.c.thread_id == sa.bindparam("thread_id"))
-_INSERT = sa.insert(threads)
-_UPDATE = sa.update(threads).where(threads.c.thread_key == sa.bindparam("this"))
+_GET = Prepared(sa.select(*COLUMNS).where(threads.c.thread_id == sa.bindparam("thread_id")))
+_INSERT = Prepared(sa.insert(threads))
+_UPDATE = Prepared(sa.update(threads).where(threads.c.thread_key == sa.bindparam("this")))
 
 
 def get(transaction: Transaction, thread_id: str) -> ThreadRow | None:
-    row = transaction.execute(_GET, {"thread_id": thread_id}).first()
-    return row._asdict() if row else None
+    found = transaction.fetch(_GET, {"thread_id": thread_id})
+    return dict(zip(_GET.names, found[0], strict=True)) if found else None
 
 
 def insert(transaction: Transaction, thread: ThreadKey, new: NewThread) -> ThreadRow:
@@ -50,7 +51,7 @@ def insert(transaction: Transaction, thread: ThreadKey, new: NewThread) -> Threa
         "expires_at": _expiry(new.ttl, at),
         "listed": new.listed,
     }
-    transaction.execute(_INSERT, row)
+    transaction.run(_INSERT, row)
     reindex(transaction, thread.key, {}, new.metadata)
     return row
 
@@ -72,7 +73,7 @@ def update(
         if ttl := changes.get("ttl", row["ttl"]):
             changes["expires_at"] = _expiry(ttl, at)
     if changes:
-        transaction.execute(_UPDATE, {"this": row["thread_key"], **changes})
+        transaction.run(_UPDATE, {"this": row["thread_key"], **changes})
         row.update(changes)
 
 

@@ -32,7 +32,7 @@ class SqlThreadMetaStore(ThreadMetaStore):
         self._database = database
 
     async def get(self, thread_id: str) -> ThreadRecord | None:
-        row = await self._database.aread(lambda transaction: rows.get(transaction, thread_id))
+        row = await self._database.alookup(lambda transaction: rows.get(transaction, thread_id))
         return rows.to_record(row) if row else None
 
     async def create(self, thread: NewThread) -> tuple[ThreadRecord, bool]:

@@ -7,13 +7,16 @@ from typing import Any
 import sqlalchemy as sa
 
 from deerflow import jsonio
+from deerflow.persistence.statements import Prepared
 from deerflow.persistence.tables import thread_terms
 from deerflow.persistence.transaction import Transaction
 
-_INSERT = sa.insert(thread_terms)
-_DELETE = sa.delete(thread_terms).where(
-    thread_terms.c.term == sa.bindparam("term"),
-    thread_terms.c.thread_key == sa.bindparam("thread_key"),
+_INSERT = Prepared(sa.insert(thread_terms))
+_DELETE = Prepared(
+    sa.delete(thread_terms).where(
+        thread_terms.c.term == sa.bindparam("term"),
+        thread_terms.c.thread_key == sa.bindparam("thread_key"),
+    )
 )
 
 
@@ -37,7 +40,7 @@ def reindex(transaction: Transaction, thread_key: int, before: Any, after: Any) 
     for statement, changed in [(_DELETE, old - new), (_INSERT, new - old)]:
         if changed:
             rows = [{"term": term, "thread_key": thread_key} for term in sorted(changed)]
-            transaction.execute(statement, rows)
+            transaction.run(statement, *rows)
 
 
 def _leaves(value: Any, path: list[str | None]) -> Iterator[list[Any]]:

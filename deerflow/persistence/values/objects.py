@@ -6,6 +6,7 @@ from typing import Any
 import sqlalchemy as sa
 
 from deerflow.errors import DamagedDataError
+from deerflow.persistence.statements import Prepared
 from deerflow.persistence.tables import RECORD_COLUMNS, objects
 from deerflow.persistence.thread_keys import ThreadKey
 from deerflow.persistence.transaction import Transaction, Upsert
@@ -24,7 +25,7 @@ _THESE = sa.and_(
 )
 _FETCH = sa.select(objects.c.digest, objects.c.base, objects.c.data).where(_THESE)
 _DELETE = sa.delete(objects).where(_THESE)
-_INSERT = Upsert(objects, ["thread_key", "digest"])
+_INSERT = Prepared(Upsert(objects, ["thread_key", "digest"]))
 
 
 def store(transaction: Transaction, thread: ThreadKey, space: Space, roots: Iterable[Node]) -> None:
@@ -55,7 +56,7 @@ def store(transaction: Transaction, thread: ThreadKey, space: Space, roots: Iter
     for root in roots:
         visit(root)
     if rows:
-        transaction.execute(_INSERT, rows)
+        transaction.run(_INSERT, *rows)
         transaction.on_commit(lambda: stored.update(added))
 
 
@@ -94,7 +95,7 @@ def read_bodies(
     wanted = set(digests)
     while wanted:
         for batch in _batches(wanted):
-            found = transaction.execute(_FETCH, {"thread": thread.key, "digests": batch})
+            found = transaction.execute(_FETCH, {"thread": thread.key, "digests": batch}).all()
             rows.update({digest: (base, data) for digest, base, data in found})
         if lost := wanted - rows.keys():
             raise DamagedDataError(f"object {min(lost).hex()} is missing")

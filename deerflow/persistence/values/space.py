@@ -49,6 +49,11 @@ class Space:
         self._latest: dict[Hashable, Node] = {}
         self._stored: tuple[int, dict[bytes, int]] = (-1, {})
 
+    @property
+    def is_small(self) -> bool:
+        """Whether decoding all of it takes no more than a millisecond or two."""
+        return self.size < 100 * _BYTES_PER_NODE
+
     def stored(self, epoch: int) -> dict[bytes, int]:
         """Return the nodes known to be stored at `epoch`, each with the depth of its delta."""
         known = self._stored

@@ -40,6 +40,11 @@ class Workspace:
         self._unindexed: dict[int, TrackedList] = {}
         self._generation = space.generation
 
+    @property
+    def is_warm(self) -> bool:
+        """Whether a load will find little to decode."""
+        return bool(self._offered) or self.space.is_small
+
     def take_mirror(self, slot: Hashable) -> TrackedList | None:
         """Objects that a graph may change are lent once, so that no two loads share them."""
         return self._offered.get(slot) if self._read_only else self._offered.pop(slot, None)

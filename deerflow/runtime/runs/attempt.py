@@ -28,6 +28,7 @@ from deerflow.runtime.runs.manager import until_stored
 from deerflow.runtime.runs.model import Cancel, Ending, Run, error_of
 from deerflow.runtime.runs.recorder import Recorder
 from deerflow.runtime.runs.store.sql import SqlRunStore
+from deerflow.runtime.runs.usage import usage_of
 from deerflow.runtime.summaries import latest_state, saver_for, summarize, workspace_for
 
 logger = structlog.get_logger(__name__)
@@ -183,6 +184,8 @@ class Attempt:
             reader = self._accessor.reading(run.thread_id)
             state = self._state = await latest_state(reader, run.thread_id)
             ending.summary = await summarize(reader, state, self._journal)
+            if run.usage is not None:
+                run.usage = await usage_of(reader, state, run.run_id)
             if ending.error is None:
                 workspace = workspace_for(reader.checkpointer, self._journal)
                 await self._recorder.record_last(

@@ -46,6 +46,8 @@ class Run:
     first_seq: int | None = None
     cancel: Cancel | None = None
     error: RunError | None = None
+    #: Its tokens and messages. They are counted at its end only if it starts with counters.
+    usage: dict[str, int] | None = None
 
     @property
     def is_live(self) -> bool:

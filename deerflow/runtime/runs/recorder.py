@@ -1,6 +1,9 @@
 """Putting a run's events in its journal, and deciding when the journal is flushed."""
 
 import asyncio
+import math
+import threading
+import time
 from typing import Any
 
 from deerflow.persistence.events import Event
@@ -11,7 +14,12 @@ from deerflow.persistence.values.workspace import Workspace
 from deerflow.runtime.events.log import EventLog
 
 #: How long what nobody is waiting for stays queued. A short run then takes one transaction.
-_LINGER_SECONDS = 0.02
+_LINGER_SECONDS = 0.05
+#: The least time between two flushes for a reader. The first token goes out at once.
+_PACE_SECONDS = 0.01
+#: How long a step's output waits for the run's ending, which often follows at once.
+_STEP_SECONDS = 0.003
+_STEP_EVENTS = ("values", "updates")
 
 
 class Recorder:
@@ -25,19 +33,23 @@ class Recorder:
         self._keep = keep
         self._loop = asyncio.get_running_loop()
         self._timer: asyncio.TimerHandle | None = None
-        self._lingering = False
+        self._thread = threading.get_ident()
+        self._due = math.inf
+        self._flushed = -math.inf
         self._closed = False
-        journal.on_row = self._flush_later
+        journal.on_row = self._row_queued
 
     async def record(self, name: str, payload: Any) -> None:
         """Queue an event. A payload that is `bytes` is its JSON."""
         await self.record_last(name, payload)
         if self._journal.is_behind:
             await self._journal.aflush()
-        elif self._log.is_watched(self._journal.thread_id):
-            self._journal.flush()
+        elif not self._log.is_watched(self._journal.thread_id):
+            self._flush_within(_LINGER_SECONDS)
+        elif name in _STEP_EVENTS:
+            self._flush_within(_STEP_SECONDS)
         else:
-            self._flush_later()
+            self._flush_within(self._flushed + _PACE_SECONDS - time.monotonic())
 
     async def record_last(
         self, name: str, payload: Any, workspace: Workspace | None = None
@@ -55,15 +67,25 @@ class Recorder:
         if self._timer:
             self._timer.cancel()
 
-    def _flush_later(self) -> None:
-        if not self._lingering:
-            self._lingering = True
-            self._loop.call_soon_threadsafe(self._set_timer)
+    def _row_queued(self) -> None:
+        if threading.get_ident() == self._thread:
+            self._flush_within(_LINGER_SECONDS)
+        elif self._due == math.inf:
+            self._loop.call_soon_threadsafe(self._flush_within, _LINGER_SECONDS)
 
-    def _set_timer(self) -> None:
-        if not self._closed:
-            self._timer = self._loop.call_later(_LINGER_SECONDS, self._flush)
+    def _flush_within(self, seconds: float) -> None:
+        due = time.monotonic() + seconds
+        if self._closed or (seconds > 0 and due > self._due - 0.001):
+            return
+        if self._timer:
+            self._timer.cancel()
+        if seconds > 0:
+            self._due, self._timer = due, self._loop.call_later(seconds, self._flush)
+        else:
+            self._flush()
 
     def _flush(self) -> None:
-        self._lingering = False
+        self._due, self._timer = math.inf, None
+        if self._journal.has_events:
+            self._flushed = time.monotonic()
         self._journal.flush()

@@ -9,6 +9,7 @@ import sqlalchemy as sa
 from deerflow.persistence.columns import now
 from deerflow.persistence.database import Database
 from deerflow.persistence.journal import Row
+from deerflow.persistence.statements import Prepared
 from deerflow.persistence.tables import runs
 from deerflow.persistence.thread_keys import ThreadKey
 from deerflow.persistence.transaction import Transaction
@@ -19,10 +20,10 @@ from deerflow.persistence.values.space import Record
 from deerflow.runtime.runs.model import Run
 from deerflow.runtime.runs.options import RunOptions
 
-_INSERT = sa.insert(runs)
+_INSERT = Prepared(sa.insert(runs))
 _THIS = runs.c.run_id == sa.bindparam("this")
-_UPDATE = sa.update(runs).where(_THIS)
-_DELETE = sa.delete(runs).where(_THIS)
+_UPDATE = Prepared(sa.update(runs).where(_THIS))
+_DELETE = Prepared(sa.delete(runs).where(_THIS))
 _FIELDS = ("assistant_id", "graph_id", "stateless", "survives_rollback")
 _STATE = ("status", "created_at", "updated_at", "attempt", "first_seq", "cancel", "error")
 
@@ -57,8 +58,8 @@ def update(transaction: Transaction, run: Run, **changes: Any) -> None:
     for name, value in changes.items():
         setattr(run, name, value)
     ended = {} if run.is_live else {"due_at": None}
-    transaction.execute(_UPDATE, {"this": run.run_id, **changes, **ended})
+    transaction.run(_UPDATE, {"this": run.run_id, **changes, **ended})
 
 
 def delete(transaction: Transaction, run: Run) -> None:
-    transaction.execute(_DELETE, {"this": run.run_id})
+    transaction.run(_DELETE, {"this": run.run_id})

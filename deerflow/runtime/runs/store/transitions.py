@@ -12,6 +12,7 @@ from deerflow.errors import NotFoundError, ThreadBusyError
 from deerflow.persistence.columns import now
 from deerflow.persistence.events import Event, EventStore
 from deerflow.persistence.journal import insert_rows
+from deerflow.persistence.statements import Prepared
 from deerflow.persistence.tables import runs
 from deerflow.persistence.thread_keys import ThreadKey
 from deerflow.persistence.thread_meta import rows as thread_rows
@@ -32,7 +33,7 @@ STATELESS_GRACE = timedelta(seconds=60)
 _LIVE = sa.select(runs).where(
     runs.c.thread_key == sa.bindparam("thread"), runs.c.due_at.is_not(None)
 )
-_ANY_LIVE = _LIVE.with_only_columns(runs.c.due_at).limit(1)
+_ANY_LIVE = Prepared(_LIVE.with_only_columns(runs.c.attempt).limit(1))
 _NEXT = _LIVE.order_by(runs.c.attempt.desc(), runs.c.due_at, runs.c.id).limit(1)
 
 
@@ -51,9 +52,7 @@ class Transitions:
         self._thread = thread
 
     def has_live_run(self) -> bool:
-        return (
-            self._transaction.execute(_ANY_LIVE, {"thread": self._thread.key}).first() is not None
-        )
+        return bool(self._transaction.fetch(_ANY_LIVE, {"thread": self._thread.key}))
 
     def live_runs(self) -> list[Run]:
         found = self._transaction.execute(_LIVE.order_by(runs.c.id), {"thread": self._thread.key})
