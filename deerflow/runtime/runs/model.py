@@ -84,3 +84,5 @@ class Ending:
     rolled_back: bool = False
     #: Whether the error only refused the input, and so leaves the thread's status alone.
     harmless: bool = False
+    #: When the last attempt began. The store sets it.
+    started_at: datetime | None = None

@@ -115,6 +115,7 @@ class Transitions:
         if ending.rolled_back and run.survives_rollback:
             ending.status = "error"
             ending.error = {"error": "RolledBack", "message": "The run was rolled back"}
+        ending.started_at = run.updated_at if run.attempt else None
         rows.update(transaction, run, status=ending.status, error=ending.error)
         if ending.rolled_back and not run.survives_rollback:
             rows.delete(transaction, run)
