@@ -13,18 +13,19 @@ from app.gateway.run_requests import CreateRun
 from app.gateway.run_streams import closer, run_result, run_stream
 from app.gateway.services import runtime_of
 from deerflow import jsonio
-from deerflow.errors import InvalidInputError, NotFoundError
+from deerflow.errors import InvalidInputError, NotFoundError, ThreadBusyError
 from deerflow.runtime.assembly import Runtime
 from deerflow.runtime.ids import Id
 from deerflow.runtime.runs.following import Follower
 from deerflow.runtime.runs.model import Cancel, CancelAction, Run, RunStatus
 from deerflow.runtime.runs.options import Fields, StreamMode
+from deerflow.runtime.runs.rendering import run_payload
 
 router = make_router("Runs")
 
 LastEventId = Annotated[str | None, Header()]
 Modes = Annotated[list[str] | None, Query()]
-_BY_CLIENT = "Cancelled by a client"
+BY_CLIENT = "Cancelled by a client"
 
 
 class BatchRun(CreateRun):
@@ -80,9 +81,16 @@ async def create_runs(
     """Create runs in the background. If one is not valid, none is made."""
     runtime = runtime_of(request)
     drafts = [await item.draft(request, item.thread_id) for item in body]
+    taken: set[str] = set()
     for draft in drafts:
-        if draft.new_thread is None:
-            await runtime.threads.require(draft.run.thread_id)
+        thread_id = draft.run.thread_id
+        record = await runtime.thread_store.get(thread_id)
+        if record is None and draft.new_thread is None:
+            raise NotFoundError("Thread", thread_id)
+        is_busy = thread_id in taken or (record and record["status"] == "busy")
+        if is_busy and draft.run.options.multitask_strategy == "reject":
+            raise ThreadBusyError(thread_id)
+        taken.add(thread_id)
     for draft in drafts:
         await runtime.launcher.launch(draft)
     return json_response([run_payload(draft.run) for draft in drafts])
@@ -96,7 +104,7 @@ async def cancel_runs(
     live: list[RunStatus] = ["pending", "running"]
     statuses = [status for status in live if body.status in (None, "all", status)]
     threads = [body.thread_id] if body.thread_id else await runs.store.threads_with_runs(statuses)
-    cancel, found = Cancel(action=action, reason=_BY_CLIENT), False
+    cancel, found = Cancel(action=action, reason=BY_CLIENT), False
     for thread_id in threads:
         found |= bool(await runs.cancel(thread_id, cancel, run_ids=body.run_ids, statuses=statuses))
     if body.run_ids and not found:
@@ -142,7 +150,7 @@ async def cancel_run(
     wait: bool = False,
     action: CancelAction = "interrupt",
 ) -> Response:
-    cancel = Cancel(action=action, reason=_BY_CLIENT)
+    cancel = Cancel(action=action, reason=BY_CLIENT)
     if not await runtime_of(request).runs.cancel(thread_id, cancel, run_ids=[run_id], wait=wait):
         raise NotFoundError("Pending or running run", run_id)
     return Response(status_code=204 if wait else 202)
@@ -197,33 +205,6 @@ def listed(field: str, given: list[str] | None, allowed: tuple[str, ...]) -> lis
         if name not in allowed:
             raise InvalidInputError(f"{field}: must be among {', '.join(allowed)}, not {name!r}")
     return names
-
-
-def run_payload(run: Run) -> dict[str, Any]:
-    options = run.options
-    return {
-        "run_id": run.run_id,
-        "thread_id": run.thread_id,
-        "assistant_id": run.assistant_id,
-        "created_at": run.created_at,
-        "updated_at": run.updated_at,
-        "status": run.status,
-        "metadata": options.metadata,
-        "multitask_strategy": options.multitask_strategy,
-        "cancel_reason": run.cancel and run.cancel["reason"],
-        "kwargs": {
-            "input": options.input,
-            "command": options.command and options.command.model_dump(exclude_defaults=True),
-            **run.settings,
-            "stream_mode": options.stream_mode,
-            "interrupt_before": options.interrupt_before,
-            "interrupt_after": options.interrupt_after,
-            "temporary": run.stateless,
-            "subgraphs": options.stream_subgraphs,
-            "resumable": options.stream_resumable,
-            "durability": options.durability,
-        },
-    }
 
 
 async def _create(request: Request, thread_id: str | None, body: CreateRun) -> Response:

@@ -120,8 +120,10 @@ async def get_recent_history(
     thread_id: Id,
     limit: Annotated[int, Query(ge=1, le=MAX_HISTORY)] = 1,
     before: Name | None = None,
+    select: Annotated[Select | None, Query()] = None,
 ) -> Response:
-    body = ReadHistory(limit=limit, before=CheckpointAddress(checkpoint_id=before))
+    behind = CheckpointAddress(checkpoint_id=before)
+    body = ReadHistory(limit=limit, before=behind, select=select or [])
     return await get_history(request, thread_id, body)
 
 

@@ -15,7 +15,7 @@ from app.gateway.fields import MAX_PAGE, Limit, Offset, SortOrder, TtlBody, sele
 from app.gateway.responses import json_response, page_response, read_response
 from app.gateway.routing import make_router
 from deerflow import jsonio
-from deerflow.errors import InvalidInputError, NotFoundError
+from deerflow.errors import InvalidInputError, NotFoundError, ThreadBusyError
 from deerflow.persistence.thread_meta.base import (
     ROOT_KEY,
     NewThread,
@@ -151,9 +151,10 @@ async def count_threads(request: Request, body: CountThreads) -> Response:
 
 @router.post("/prune")
 async def prune_threads(request: Request, body: PruneThreads) -> Response:
+    """Unknown threads, and with `keep_latest` busy ones, are passed over and not counted."""
     service, count = services.thread_service(request), 0
     for thread_id in dict.fromkeys(body.thread_ids):
-        with suppress(NotFoundError):
+        with suppress(NotFoundError, ThreadBusyError):
             await service.require(thread_id)
             await service.prune(thread_id, body.strategy)
             count += 1
