@@ -39,7 +39,7 @@ def loads(data: bytes | str) -> Any:
         try:
             if "surrogate" not in error.msg:
                 raise
-            return _mend(json.loads(data))
+            return orjson.loads(_mend(json.dumps(json.loads(data), ensure_ascii=False)))
         except (ValueError, RecursionError):
             raise InvalidInputError(f"Invalid JSON: {error}") from None
 

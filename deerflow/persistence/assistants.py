@@ -10,7 +10,7 @@ import sqlalchemy as sa
 from deerflow.persistence.columns import now
 from deerflow.persistence.database import Database
 from deerflow.persistence.tables import assistant_versions as versions
-from deerflow.persistence.tables import assistants
+from deerflow.persistence.tables import assistants, crons
 from deerflow.persistence.transaction import Transaction, Upsert
 
 _CREATE = Upsert(assistants, ["assistant_id"])
@@ -111,7 +111,7 @@ class AssistantStore:
 
     async def delete(self, assistant_id: str) -> None:
         def work(transaction: Transaction) -> None:
-            for table in (assistants, versions):
+            for table in (assistants, versions, crons):
                 transaction.execute(sa.delete(table).filter_by(assistant_id=assistant_id))
 
         await self._database.awrite(work)

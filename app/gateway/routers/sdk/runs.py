@@ -1,6 +1,7 @@
 """Runs, on a thread or without one."""
 
-from typing import Annotated, Any, Literal, Self, get_args
+import re
+from typing import Annotated, Literal, Self, get_args
 
 from fastapi import Body, Header, Query, Request, Response
 from langgraph_sdk.schema import RunSelectField
@@ -12,7 +13,6 @@ from app.gateway.routing import make_router
 from app.gateway.run_requests import CreateRun
 from app.gateway.run_streams import closer, run_result, run_stream
 from app.gateway.services import runtime_of
-from deerflow import jsonio
 from deerflow.errors import InvalidInputError, NotFoundError, ThreadBusyError
 from deerflow.runtime.assembly import Runtime
 from deerflow.runtime.ids import Id
@@ -198,9 +198,9 @@ async def join_stateless_run_stream(
 
 def listed(field: str, given: list[str] | None, allowed: tuple[str, ...]) -> list[str]:
     """Read a list from a query, where clients repeat the key, or send JSON or commas."""
-    names: list[Any] = []
+    names: list[str] = []
     for value in given or ():
-        names += jsonio.loads(value) if value.startswith("[") else filter(None, value.split(","))
+        names += re.findall(r'[^\s,"\[\]]+', value)
     for name in names:
         if name not in allowed:
             raise InvalidInputError(f"{field}: must be among {', '.join(allowed)}, not {name!r}")
