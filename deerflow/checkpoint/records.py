@@ -1,5 +1,6 @@
 """A checkpoint and its writes as they are stored: small records of references to values."""
 
+import uuid
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Self, cast
@@ -20,6 +21,9 @@ from deerflow.persistence.values.encoding import Encoder
 from deerflow.persistence.values.nodes import Node, Ref, items_of
 from deerflow.persistence.values.tracking import clone
 from deerflow.persistence.values.workspace import Workspace
+
+#: The task of the writes that a `Command` makes.
+NULL_TASK_ID = str(uuid.UUID(int=0))
 
 
 class Place(NamedTuple):
@@ -151,8 +155,11 @@ class Saved:
         order = sorted(slots, key=lambda slot: writes_sort_key(slots[slot][0], *slot))
         return [slots[slot][1] for slot in order]
 
-    def to_tuple(self, workspace: Workspace) -> CheckpointTuple:
+    def to_tuple(self, workspace: Workspace, *, latest: bool = False) -> CheckpointTuple:
         record, place = self.record, self.record.place
+        # Reading runs reducers: to replay, for a Command's update, and for the latest's writes.
+        if record.deltas or any(latest or b.task_id == NULL_TASK_ID for b in self.batches):
+            workspace.exposed = True
         checkpoint = {
             **clone(record.fields),
             **(build(record.other_fields, workspace.serde) or {}),

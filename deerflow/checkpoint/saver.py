@@ -115,15 +115,14 @@ class SqlSaver(BaseCheckpointSaver[str]):
 
     def get_tuple(self, config: RunnableConfig) -> CheckpointTuple | None:
         place = Place.of(config)
-        saved = self._read(place)
-        return saved.to_tuple(self._workspace_for_load(place)) if saved else None
+        return self._decode(place, self._read(place))
 
     async def aget_tuple(self, config: RunnableConfig) -> CheckpointTuple | None:
         place = Place.of(config)
         at_hand, saved = self._at_hand(place)
         if not at_hand:
             return await self.database.offload(partial(self.get_tuple, config))
-        return saved.to_tuple(self._workspace_for_load(place)) if saved else None
+        return self._decode(place, saved)
 
     async def aget_metadata(self, config: RunnableConfig) -> CheckpointMetadata | None:
         """Return a checkpoint's metadata without reading its values."""
@@ -181,6 +180,10 @@ class SqlSaver(BaseCheckpointSaver[str]):
 
     def _read(self, place: Place) -> Saved | None:
         return self.database.read(lambda t: rows.read(t, self.database.spaces, place))
+
+    def _decode(self, asked: Place, saved: Saved | None) -> CheckpointTuple | None:
+        latest = not asked.checkpoint_id
+        return saved.to_tuple(self._workspace_for_load(asked), latest=latest) if saved else None
 
     def _at_hand(self, place: Place) -> tuple[bool, Saved | None]:
         """Return whether `place` can be read and decoded without keeping the event loop, and it."""

@@ -42,7 +42,7 @@ def interrupts_of(snapshot: StateSnapshot) -> dict[str, Any]:
 
 async def latest_state(reader: CheckpointStateAccessor, thread_id: str) -> StateSnapshot:
     """Settle the latest checkpoint of a held thread, and return its state."""
-    await reader.asettle(thread_id)
+    await reader.reading(thread_id).asettle(thread_id)
     return await reader.aget(thread_config(thread_id))
 
 

@@ -67,7 +67,10 @@ def pairs_of(node: Node) -> list[tuple[Any, Ref]]:
 def _decode_list(workspace: Workspace, node: Node, slot: Hashable) -> list[Any]:
     mirror = workspace.take_mirror(slot)
     refs = mirror.refs if mirror and mirror.node is node else items_of(node)
-    keep = mirror.unchanged(tracking.identical_prefix(refs, mirror.refs)) if mirror else 0
+    keep = 0
+    if mirror is not None:
+        shared = len(refs) if mirror.node is node else tracking.identical_prefix(refs, mirror.refs)
+        keep = workspace.unchanged(mirror, shared)
     if mirror is None or not keep == len(refs) == len(mirror.refs):
         tail = [_decode_item(workspace, ref, remember=False) for ref in refs[keep:]]
         tracked = TrackedList.join(node, mirror, keep, tail)
@@ -104,7 +107,7 @@ def _deserialize(node: Node, serde: SerializerProtocol) -> Any:
         fields = value if isinstance(value, dict) else value.__dict__
         fields["content"] = build(node.parts[3], serde)
     try:
-        node.decoded = serde, tracking.clone(value)
+        node.decoded = serde, tracking.freeze(value)
     except UntrackableError:
         node.decoded = None
     return value

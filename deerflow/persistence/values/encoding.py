@@ -112,7 +112,9 @@ class Encoder:
 
     def _list(self, value: list[Any], name: Hashable, depth: int) -> Node:
         known = self.workspace.list_starting_with(value[0]) if value else None
-        keep = known.unchanged(tracking.identical_prefix(value, known.items)) if known else 0
+        keep = 0
+        if known is not None:
+            keep = self.workspace.unchanged(known, tracking.identical_prefix(value, known.items))
         if known and keep == len(value) == len(known.items):
             return known.node
         added = value[keep:]

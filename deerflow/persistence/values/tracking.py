@@ -21,6 +21,7 @@ from deerflow.persistence.values.nodes import Node, Ref
 _IMMUTABLE = frozenset(
     {str, int, float, bool, bytes, type(None), date, datetime, time, timedelta, Decimal, UUID}
 )
+_EMPTY: dict[type, Any] = {dict: {}, list: []}
 _set = object.__setattr__
 
 
@@ -39,23 +40,40 @@ def _is_plain_model(kind: type) -> bool:
     )
 
 
-def clone(value: Any, *, inner: bool = False) -> Any:
+def clone(value: Any) -> Any:
     """Return a deep copy that shares only what is immutable."""
+    return _copy(value, None, inner=False)
+
+
+def freeze(value: Any) -> Any:
+    """Like `clone`, for a copy that nobody will change.
+
+    Such copies share their empty dicts and lists. Comparing is bound by memory, and most of a
+    message's containers are empty.
+    """
+    return _copy(value, _EMPTY, inner=False)
+
+
+def _copy(value: Any, empty: dict[type, Any] | None, *, inner: bool = True) -> Any:
     kind: type = type(value)
+    if kind is dict:
+        if not value:
+            return empty[dict] if empty else {}
+        return {k: v if type(v) in _IMMUTABLE else _copy(v, empty) for k, v in value.items()}
+    if kind is list:
+        if not value:
+            return empty[list] if empty else []
+        return [v if type(v) in _IMMUTABLE else _copy(v, empty) for v in value]
     if kind in _IMMUTABLE:
         return value
-    if kind is dict:
-        return {k: v if type(v) in _IMMUTABLE else clone(v, inner=True) for k, v in value.items()}
-    if kind is list:
-        return [v if type(v) in _IMMUTABLE else clone(v, inner=True) for v in value]
     if kind is tuple:
-        return tuple(clone(v, inner=True) for v in value)
+        return tuple(_copy(v, empty) for v in value)
     # An inner model is compared by its `__eq__`, and a custom one may overlook a field.
     if not _is_plain_model(kind) or (inner and kind.__eq__ is not BaseModel.__eq__):
         raise UntrackableError
     copy: Any = object.__new__(kind)
-    _set(copy, "__dict__", clone(value.__dict__))
-    _set(copy, "__pydantic_extra__", clone(value.__pydantic_extra__))
+    _set(copy, "__dict__", _copy(value.__dict__, empty))
+    _set(copy, "__pydantic_extra__", _copy(value.__pydantic_extra__, empty))
     _set(copy, "__pydantic_fields_set__", set(value.__pydantic_fields_set__))
     _set(copy, "__pydantic_private__", None)
     return copy
@@ -72,7 +90,7 @@ def view(value: Any) -> Any:
 def shadow_of(value: Any) -> Any:
     """Return something that equals `view(value)` for as long as `value` is left alone."""
     try:
-        return view(clone(value))
+        return view(freeze(value))
     except (UntrackableError, RecursionError):
         return _Unequal()
 

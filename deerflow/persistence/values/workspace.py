@@ -33,6 +33,9 @@ class Workspace:
         self.serde = serde
         self._offered = {} if mirrors is None else mirrors
         self._read_only = read_only
+        #: Whether the graph's code gets the objects. If none does, edits need no looking for:
+        #: what a reader renders comes from the nodes.
+        self.exposed = not read_only
         #: The mirrors that this workspace has made.
         self.mirrors: Mirrors = self._offered if read_only else {}
         self._lists: dict[int, TrackedList] = {}
@@ -44,6 +47,10 @@ class Workspace:
     def is_warm(self) -> bool:
         """Whether a load will find little to decode."""
         return bool(self._offered) or self.space.is_small
+
+    def unchanged(self, known: TrackedList, length: int) -> int:
+        """Return how many of the first `length` items still are what they were."""
+        return known.unchanged(length) if self.exposed else length
 
     def take_mirror(self, slot: Hashable) -> TrackedList | None:
         """Objects that a graph may change are lent once, so that no two loads share them."""
