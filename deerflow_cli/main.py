@@ -35,11 +35,11 @@ def serve(
     checkpoint_mode: options.Mode = None,
     host: Annotated[str | None, typer.Option(help="Default: 127.0.0.1.")] = None,
     port: Annotated[int | None, typer.Option(help="Default: 2024.")] = None,
+    reload: Annotated[
+        bool, typer.Option("--reload", help="Restart when the project's source changes.")
+    ] = False,
 ) -> None:
     """Serve a LangGraph project."""
-    from deerflow_cli.serve import serve_project
-    from deerflow_cli.settings import load_settings
-
     flags = {
         "project": project,
         "database.url": database,
@@ -47,7 +47,20 @@ def serve(
         "server.host": host,
         "server.port": port,
     }
-    serve_project(*load_settings(config, flags))
+    if reload:
+        from deerflow_cli.reload import serve_with_reload
+
+        serve_with_reload(config, flags)
+        return
+
+    from deerflow_cli.listener import bind
+    from deerflow_cli.settings import load_settings
+
+    settings, loaded = load_settings(config, flags)
+    with bind(settings.server) as listener:
+        from deerflow_cli.serve import serve_project  # slow, so mistakes are reported before it
+
+        serve_project(settings, loaded, listener)
 
 
 maintenance.add_commands(cli)

@@ -4,22 +4,30 @@ import asyncio
 import gc
 import os
 import socket
+import threading
 from concurrent.futures import ThreadPoolExecutor
+from typing import Any
 
 import typer
 import uvicorn
+from starlette.applications import Starlette
+from uvicorn.loops.auto import auto_loop_factory
 
 from deerflow import __version__
-from deerflow.config.app_config import AppConfig, ServerConfig
+from deerflow.config.app_config import AppConfig
 from deerflow.config.project import Project
-from deerflow.errors import ConfigError
 from deerflow.runtime.assembly import Runtime, open_runtime
 from deerflow.runtime.graphs.registry import GraphRegistry
+from deerflow_cli.lifespan import Lifespan
+from deerflow_cli.listener import url_of
 from deerflow_cli.logs import configure_logging
+from deerflow_cli.loopback import Loopback
 from deerflow_cli.own_app import own_app_package
 
 with own_app_package():
     from app.gateway.application import attach, create_app
+    from app.gateway.custom_app import load_custom_app
+    from app.gateway.site import create_site
 
 _CLOSE_SECONDS = 3
 
@@ -27,11 +35,13 @@ _CLOSE_SECONDS = 3
 class _Server(uvicorn.Server):
     """Drains the runs before it waits for connections, which are waiting for those runs."""
 
-    def __init__(self, config: uvicorn.Config, runtime: Runtime) -> None:
+    def __init__(self, config: uvicorn.Config, runtime: Runtime, state: dict[str, Any]) -> None:
         super().__init__(config)
-        self._runtime = runtime
+        self._runtime, self._state = runtime, state
+        self._signals: set[int] = set()
 
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
+        self.lifespan.state = self._state
         await super().startup(sockets)
         if self.started and sockets:
             # What the imports made never becomes garbage, so the collector need not look at it.
@@ -46,65 +56,77 @@ class _Server(uvicorn.Server):
         await super().shutdown(sockets)
 
     def handle_exit(self, sig: int, frame: object) -> None:
-        """Stop at the first signal, and at once at the second. Runs resume either way."""
-        if self.should_exit:
+        """Stop at a signal, and at once when it is repeated. Runs resume either way."""
+        if sig in self._signals:
             os._exit(128 + sig)
+        self._signals.add(sig)
         self.should_exit = True
 
 
-def serve_project(config: AppConfig, project: Project) -> None:
+def serve_project(config: AppConfig, project: Project, listener: socket.socket) -> None:
     configure_logging()
-    app = create_app()
+    os.chdir(project.folder)  # a project opens its files by relative paths
+    with asyncio.Runner(loop_factory=auto_loop_factory()) as runner:
+        # Each blocking node takes one of these threads.
+        workers = ThreadPoolExecutor(2 * config.server.max_concurrent_runs, "deerflow-node")
+        runner.get_loop().set_default_executor(workers)
+        loopback = Loopback(runner.get_loop(), project.http.mount_prefix)
+        loopback.offer_to_sdk()
+        # No loop is running yet, so a module may call `asyncio.run` as it is imported.
+        graphs = GraphRegistry.load(project)
+        custom = load_custom_app(project)
+        runner.run(_serve(config, project, graphs, custom, loopback, listener))
+        # A thread cannot be cancelled, and the run of a node that still blocks is handed back.
+        deadline = threading.Timer(_CLOSE_SECONDS, os._exit, [0])
+        deadline.daemon = True
+        deadline.start()
+
+
+async def _serve(
+    config: AppConfig,
+    project: Project,
+    graphs: GraphRegistry,
+    custom: Starlette | None,
+    loopback: Loopback,
+    listener: socket.socket,
+) -> None:
+    api = create_app(project.http)
+    site = create_site(api, custom, project.http, config.server)
     settings = uvicorn.Config(
-        app,
+        site,
+        lifespan="off",
         log_config=None,
         access_log=False,
         server_header=False,
         timeout_keep_alive=75,  # longer than a client's, which then never reuses a closed one
         timeout_graceful_shutdown=_CLOSE_SECONDS,
     )
-    with _bind(config.server) as listener:
-        os.chdir(project.folder)  # a project opens its files by relative paths
-        graphs = GraphRegistry.load(project)
-
-        async def serve() -> None:
-            # Each blocking node takes one of these threads.
-            workers = ThreadPoolExecutor(2 * config.server.max_concurrent_runs, "deerflow-node")
-            asyncio.get_running_loop().set_default_executor(workers)
-            async with open_runtime(config, project, graphs) as runtime:
-                attach(app, runtime)
-                await _Server(settings, runtime).serve([listener])
-
-        with asyncio.Runner(loop_factory=settings.get_loop_factory()) as runner:
-            runner.run(serve())
-
-
-def _bind(server: ServerConfig) -> socket.socket:
-    """Take the port first, so that a clash shows before any run is resumed."""
-    family = socket.AF_INET6 if ":" in server.host else socket.AF_INET
+    lifespan = Lifespan(custom, project)
     try:
-        listener = socket.create_server((server.host, server.port), family=family)
-    except (OSError, TypeError) as error:
-        raise ConfigError(
-            f"Cannot listen on {server.host} port {server.port}: {error}. "
-            "Choose another with --host or --port."
-        ) from None
-    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-    return listener
+        # Resumed runs may need what the lifespan sets up, so it goes first, until it needs us.
+        await lifespan.started(unless=loopback.wanted)
+        async with open_runtime(config, project, graphs) as runtime:
+            attach(api, runtime)
+            loopback.open(site, lifespan.state)
+            await lifespan.started()
+            await _Server(settings, runtime, lifespan.state).serve([listener])
+            await lifespan.end()
+    finally:
+        await lifespan.end()
 
 
 def _announce(runtime: Runtime, listener: socket.socket) -> None:
-    host, port = listener.getsockname()[:2]
-    url = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
-    failed = runtime.graphs.failures
+    http, failed = runtime.project.http, runtime.graphs.failures
+    url = url_of(listener) + http.mount_prefix
     graphs = [
         f"{name} (failed to import)" if name in failed else name for name in runtime.graphs.ids
     ]
-    typer.echo(
-        f"deerflow-threads {__version__}\n"
-        f"  URL       {url}\n"
-        f"  API docs  {url}/docs\n"
-        f"  Graphs    {', '.join(graphs)}\n"
-        f"  Mode      {runtime.threads.mode}\n"
-        f"  Database  {runtime.database.name}"
-    )
+    facts = {
+        "URL": url,
+        "API docs": None if http.disable_meta else f"{url}/docs",
+        "Graphs": ", ".join(graphs),
+        "Mode": runtime.threads.mode,
+        "Database": runtime.database.name,
+    }
+    lines = [f"  {name:<10}{fact}" for name, fact in facts.items() if fact]
+    typer.echo("\n".join([f"deerflow-threads {__version__}", *lines]))

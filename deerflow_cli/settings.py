@@ -6,7 +6,13 @@ from typing import Any
 
 import typer
 
-from deerflow.config.app_config import AppConfig, find_project, load_app_config, set_app_config
+from deerflow.config.app_config import (
+    AppConfig,
+    find_project,
+    load_app_config,
+    set_app_config,
+    unknown_variables,
+)
 from deerflow.config.files import unknown_keys
 from deerflow.config.project import Project, load_project
 
@@ -17,15 +23,24 @@ def warn(message: str) -> None:
     typer.echo(f"warning: {message}", err=True)
 
 
-def load_settings(path: Path | None, flags: Mapping[str, Any]) -> tuple[AppConfig, Project]:
+def config_file(given: Path | None) -> Path | None:
+    return given or (_DEFAULT_CONFIG if _DEFAULT_CONFIG.is_file() else None)
+
+
+def read_settings(path: Path | None, flags: Mapping[str, Any]) -> tuple[AppConfig, Project]:
     """Read the settings and the project, and set the project's environment."""
-    path = path or (_DEFAULT_CONFIG if _DEFAULT_CONFIG.is_file() else None)
+    path = config_file(path)
     project = load_project(find_project(path, flags))
     project.apply_environment()
-    config = load_app_config(path, {**flags, "project": project.file})
+    return load_app_config(path, {**flags, "project": project.file}), project
+
+
+def load_settings(path: Path | None, flags: Mapping[str, Any]) -> tuple[AppConfig, Project]:
+    """Read the settings, make them this process's, and warn of whatever has no effect."""
+    config, project = read_settings(path, flags)
     for problem in unknown_keys(config):
-        warn(f"{path}: {problem}")
-    for problem in project.warnings():
+        warn(f"{config_file(path)}: {problem}")
+    for problem in (*unknown_variables(), *project.warnings()):
         warn(problem)
     set_app_config(config)
     return config, project

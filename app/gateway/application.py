@@ -1,14 +1,16 @@
 """The application: the routers, on a runtime."""
 
 from fastapi import FastAPI, Request, Response
-from fastapi_swagger import patch_fastapi
+from fastapi.routing import iter_route_contexts
+from starlette.types import Receive, Scope, Send
 
-from app.gateway import services
+from app.gateway import api_docs, services
 from app.gateway.responses import json_response
 from app.gateway.routers import conversion, meta, thread_runs, threads
 from app.gateway.routers.sdk import assistants, crons, protocol, runs, state, store, thread_streams
 from app.gateway.routers.sdk import threads as sdk_threads
 from deerflow import __version__
+from deerflow.config.http import HttpConfig
 from deerflow.runtime.assembly import Runtime
 
 # The first match wins, and the busiest routes come first.
@@ -25,24 +27,56 @@ _ROUTERS = (
     thread_runs,
     conversion,
     meta,
+    api_docs,
 )
 
 
-def create_app() -> FastAPI:
+def create_app(http: HttpConfig | None = None) -> FastAPI:
     """Return the application. It serves once `attach` has given it a runtime."""
+    http = http or HttpConfig.model_validate({})
     app = FastAPI(
         title="deerflow-threads",
         version=__version__,
-        docs_url=None,
-        redoc_url=None,
-        swagger_ui_oauth2_redirect_url=None,
+        openapi_url=None,
+        redirect_slashes=False,  # the redirect's URL would lack a proxy's prefix
         exception_handlers={Exception: _unexpected},
     )
-    for module in _ROUTERS:
-        app.include_router(module.router)
-    # Swagger UI comes from the wheel. Its validator badge would call out to the internet.
-    patch_fastapi(app, swagger_ui_parameters={"tryItOutEnabled": True, "validatorUrl": None})
+    app.router.routes += [
+        route
+        for module in _ROUTERS
+        for route in module.router.routes
+        if not any(_is_disabled(each.path or "", http) for each in iter_route_contexts([route]))
+    ]
+
+    async def without_slash(scope: Scope, receive: Receive, send: Send) -> None:
+        path = scope["path"].rstrip("/")
+        if path != scope["path"]:
+            await app.router({**scope, "path": path}, receive, send)
+        else:
+            await app.router.not_found(scope, receive, send)
+
+    app.router.default = without_slash
     return app
+
+
+def _is_disabled(path: str, http: HttpConfig) -> bool:
+    """Go by the path, so that a switch covers both families of routes, and every new route."""
+    match path.removeprefix("/api").split("/")[1:]:
+        case ["ok"]:
+            return False
+        case ["assistants", *_]:
+            return http.disable_assistants
+        case ["store", *_]:
+            return http.disable_store
+        case ["runs", *_] | ["threads", _, "runs", *_]:
+            return http.disable_runs
+        case ["threads", _, "commands"] | ["threads", _, "stream", "events"]:
+            return http.disable_threads or http.disable_runs  # the thread protocol starts runs
+        case ["threads", *_]:
+            return http.disable_threads
+        case ["" | "info" | "metrics" | "docs" | "openapi.json", *_]:
+            return http.disable_meta
+    return False
 
 
 def attach(app: FastAPI, runtime: Runtime) -> None:

@@ -2,6 +2,12 @@
 
 from starlette.requests import HTTPConnection
 
+from app.gateway.services import runtime_of
+
 
 def settings_from_headers(request: HTTPConnection) -> dict[str, str]:
-    return {}
+    rules = runtime_of(request).project.http.configurable_headers
+    if not rules.includes:
+        return {}
+    headers = request.headers
+    return {name: ", ".join(headers.getlist(name)) for name in headers if rules.admits(name)}

@@ -1,12 +1,13 @@
 """The server's settings. Flags beat environment variables, which beat `config.yaml`."""
 
+import difflib
 import os
 import re
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, Literal
 
-from pydantic import BaseModel, Field
+from pydantic import BaseModel, Field, field_validator
 
 from deerflow.config.files import Key, Section, dotted, read_yaml, validate
 from deerflow.errors import ConfigError
@@ -21,6 +22,8 @@ class ServerConfig(Section):
     """The address to listen on."""
     port: int = Field(2024, ge=0, le=65535)
     """The port to listen on. With 0 the system picks a free one."""
+    allowed_hosts: list[str] = []
+    """The domain names under which the server is reached. `*` stands for any characters."""
     max_concurrent_runs: int = Field(128, ge=1)
     """How many runs execute at once. Others wait as `pending`."""
     max_run_attempts: int = Field(5, ge=1)
@@ -37,6 +40,19 @@ class ServerConfig(Section):
     """How often expired events and threads are deleted."""
     max_body_bytes: int = Field(32 * 2**20, ge=1)
     """The largest request body."""
+
+    @field_validator("allowed_hosts", mode="before")
+    @classmethod
+    def _split(cls, names: Any) -> Any:
+        return names.replace(",", " ").split() if isinstance(names, str) else names
+
+    @field_validator("allowed_hosts")
+    @classmethod
+    def _are_names(cls, names: list[str]) -> list[str]:
+        for name in names:
+            if not re.fullmatch(r"[\w*.-]+", name):
+                raise ValueError(f"expected a name such as agents.example.com, not {name!r}")
+        return [name.lower() for name in names]
 
 
 class DeltaConfig(Section):
@@ -81,6 +97,15 @@ def setting_keys(model: type[BaseModel] = AppConfig) -> Iterator[tuple[str, ...]
 def variable_of(key: tuple[str, ...]) -> str:
     """Return the environment variable that sets `key`."""
     return "_".join(["deerflow", *key]).upper()
+
+
+def unknown_variables() -> Iterator[str]:
+    """Describe each variable that looks like a misspelt setting."""
+    known = [variable_of(key) for key in setting_keys()]
+    for name in os.environ:
+        if name.startswith(("DEERFLOW_SERVER_", "DEERFLOW_DATABASE_")) and name not in known:
+            similar = difflib.get_close_matches(name, known, n=1, cutoff=0)
+            yield f"unknown variable {name} is ignored; did you mean {similar[0]}?"
 
 
 def load_app_config(

@@ -2,9 +2,9 @@
 
 import difflib
 import json
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
-from typing import Annotated, Any, TypeVar
+from typing import Annotated, Any, ClassVar, TypeVar
 
 import yaml
 from pydantic import AfterValidator, BaseModel, ConfigDict, ValidationError, model_validator
@@ -30,6 +30,9 @@ class Section(BaseModel):
     """A mapping in a config file. It keeps unknown keys, so that they can be reported."""
 
     model_config = ConfigDict(extra="allow", use_attribute_docstrings=True)
+
+    #: Keys of LangChain's server that have no effect here, each with the reason.
+    unsupported: ClassVar[Mapping[str, str]] = {}
 
     @model_validator(mode="before")
     @classmethod
@@ -79,10 +82,13 @@ def dotted(key: Key) -> str:
     return ".".join(map(str, key))
 
 
-def unknown_keys(section: BaseModel, prefix: str = "") -> Iterator[str]:
+def unknown_keys(section: Section, prefix: str = "") -> Iterator[str]:
     """Describe each key that nothing reads."""
     fields = type(section).model_fields
     for key in section.model_extra or ():
+        if key in section.unsupported:
+            yield f"{prefix}{key} is ignored: {section.unsupported[key]}"
+            continue
         similar = difflib.get_close_matches(key, fields, n=1)
         hint = f"; did you mean {prefix}{similar[0]}?" if similar else ""
         yield f"unknown key {prefix}{key} is ignored{hint}"

@@ -65,7 +65,7 @@ class CorsConfig(Section):
 class HeaderRules(Section):
     """Which request headers a graph gets to see."""
 
-    includes: list[Token] = Field(["x-*"], validation_alias=AliasChoices("includes", "include"))
+    includes: list[Token] = Field([], validation_alias=AliasChoices("includes", "include"))
     excludes: list[Token] = Field([], validation_alias=AliasChoices("excludes", "exclude"))
 
     def admits(self, name: str) -> bool:
@@ -83,6 +83,8 @@ class HeaderRules(Section):
 
 
 class HttpConfig(Section):
+    unsupported = {"logging_headers": "this server logs no request headers"}
+
     app: ImportPath | None = None
     mount_prefix: str = ""
     cors: CorsConfig = Field(default_factory=lambda: CorsConfig.model_validate({}))

@@ -50,6 +50,12 @@ def _entry(value: Any) -> Any:
 
 
 class Project(Section):
+    unsupported = {
+        "priority": "runs start in the order in which they come",
+        "ui": "this server does not bundle UI components",
+        "ui_config": "this server does not bundle UI components",
+    }
+
     #: The path of `langgraph.json`. The paths in it start at its folder.
     file: Path
     graphs: dict[str, Annotated[GraphEntry, BeforeValidator(_entry)]] = Field(min_length=1)
@@ -65,6 +71,17 @@ class Project(Section):
     @property
     def folder(self) -> Path:
         return self.file.parent
+
+    @property
+    def env_file(self) -> Path | None:
+        return self.folder / self.env if isinstance(self.env, str) else None
+
+    def source_folders(self) -> list[Path]:
+        """Return the folders that hold the project's code."""
+        paths = [entry.path for entry in self.graphs.values()] + [self.http.app or ""]
+        files = [self.folder / path.rpartition(":")[0] for path in paths]
+        parents = [file.resolve().parent for file in files if file.is_file()]
+        return list(dict.fromkeys([*self.import_paths(), *parents]))
 
     def import_paths(self) -> list[Path]:
         """Return the folders to import from. A dependency that is no folder is a package's name."""
@@ -92,9 +109,16 @@ class Project(Section):
                     raise ConfigError(f"{self.file}: env: cannot set {name!r}: {error}") from None
 
     def warnings(self) -> Iterator[str]:
-        yield from (f"{self.file}: {problem}" for problem in unknown_keys(self))
-        if isinstance(self.env, str) and not (self.folder / self.env).is_file():
-            yield f"{self.file}: env: {self.env} does not exist, so it sets no variables"
+        return (f"{self.file}: {problem}" for problem in self._problems())
+
+    def _problems(self) -> Iterator[str]:
+        yield from unknown_keys(self)
+        yield from self.http.warnings()
+        if self.env_file and not self.env_file.is_file():
+            yield f"env: {self.env} does not exist, so it sets no variables"
+        for name in self.dependencies:
+            if name.startswith((".", "/")) and not (self.folder / name).exists():
+                yield f"dependencies: {name} does not exist"
 
 
 def load_project(path: Path) -> Project:

@@ -13,7 +13,8 @@ from deerflow.config.project import Project
 
 
 def add_import_paths(project: Project) -> None:
-    sys.path[:0] = [str(path) for path in project.import_paths() if str(path) not in sys.path[:1]]
+    paths = [str(path) for path in project.import_paths()]
+    sys.path[:] = [*paths, *(path for path in sys.path if path not in paths)]
     importlib.invalidate_caches()
 
 
@@ -36,18 +37,22 @@ def _import_file(project: Project, file: Path) -> ModuleType:
 
     Then it runs once, its relative imports work, and checkpoints can find its classes again.
     """
+    if file.is_dir():
+        file /= "__init__.py"
     if not file.is_file():
         raise ImportError(f"{file} does not exist")
     top = file.parent
     while (top / "__init__.py").is_file() and top != top.parent:
         top = top.parent
     roots = [root for root in project.import_paths() if top.is_relative_to(root)]
-    # The outermost root allows the most relative imports, but `src` is never part of a name.
-    roots.sort(key=lambda root: (root.name != "src", len(root.parts)))
-    for root in [*roots, top]:
-        parts = file.with_suffix("").relative_to(root).parts
-        parts = parts[:-1] if parts[-1] == "__init__" else parts
-        if all(part.isidentifier() for part in parts) and _would_import(parts[0], root):
+    # The nearest root that leaves the file a package to import from. `src` is never a package.
+    roots.sort(key=lambda root: (root == file.parent and root.name != "src", -len(root.parts)))
+    module = file.parent if file.stem == "__init__" else file.with_suffix("")
+    names = {root: module.relative_to(root).parts for root in [*roots, top]}
+    # No `import` statement can spell `my-agent.graph`, but relative imports work under that name.
+    for root in sorted(names, key=lambda root: not all(map(str.isidentifier, names[root]))):
+        parts = names[root]
+        if "." not in "".join(parts) and _would_import(parts[0], root):
             if str(root) not in sys.path:
                 sys.path.append(str(root))
             return importlib.import_module(".".join(parts))

@@ -1,0 +1,63 @@
+"""What the server listens with: the API or a project's application, and the layers around it."""
+
+import os
+
+from fastapi import FastAPI
+from starlette.applications import Starlette
+from starlette.responses import RedirectResponse
+from starlette.types import ASGIApp, Receive, Scope, Send
+from starlette.websockets import WebSocketClose
+
+from app.gateway.browsers import BrowserGuard
+from app.gateway.compression import Compression
+from app.gateway.custom_app import cors_of, embed
+from app.gateway.responses import json_response
+from deerflow.config.app_config import ServerConfig
+from deerflow.config.files import validate
+from deerflow.config.http import CorsConfig, HttpConfig
+
+_ORIGINS_VARIABLE = "CORS_ALLOW_ORIGINS"
+
+
+def create_site(
+    api: FastAPI, custom: Starlette | None, http: HttpConfig, server: ServerConfig
+) -> ASGIApp:
+    if custom:
+        embed(api, custom)
+    site: ASGIApp = custom or api
+    if http.mount_prefix:
+        site = _Prefixed(site, http.mount_prefix, api)
+    hosts = [server.host.lower(), *server.allowed_hosts]
+    return BrowserGuard(Compression(site), _cors(http.cors, custom), hosts)
+
+
+def _cors(given: CorsConfig, custom: Starlette | None) -> CorsConfig:
+    """Take the origins from the first place that names any."""
+    if given.names_origins:
+        return given
+    if origins := os.environ.get(_ORIGINS_VARIABLE, "").replace(",", " ").split():
+        settings = given.model_dump() | {"allow_origins": origins}
+        return validate(CorsConfig, settings, lambda _: _ORIGINS_VARIABLE)
+    return (cors_of(custom) if custom else None) or given
+
+
+class _Prefixed:
+    """Serves `app` under `prefix`. Probes find `/ok` at the root too."""
+
+    def __init__(self, app: ASGIApp, prefix: str, api: ASGIApp) -> None:
+        self._app, self._prefix, self._api = app, prefix, api
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        path, prefix = scope["path"], self._prefix
+        app: ASGIApp
+        if path.startswith(f"{prefix}/"):
+            app, scope = self._app, {**scope, "root_path": prefix}
+        elif scope["type"] == "websocket":
+            app = WebSocketClose()
+        elif path == "/ok":
+            app = self._api
+        elif path == prefix:
+            app = RedirectResponse(f"{prefix.rpartition('/')[2]}/")
+        else:
+            app = json_response({"detail": f"Not Found: every route is under {prefix}"}, 404)
+        await app(scope, receive, send)
