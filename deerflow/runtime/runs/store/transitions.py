@@ -119,7 +119,11 @@ class Transitions:
         rows.update(transaction, run, status=ending.status, error=ending.error)
         if ending.rolled_back and not run.survives_rollback:
             rows.delete(transaction, run)
-        outcome = {"status": ending.status} | ({"error": ending.error} if ending.error else {})
+        outcome: dict[str, Any] = {"status": ending.status}
+        if ending.error:
+            outcome["error"] = ending.error
+        if ending.status == "success" and ending.summary and ending.summary.status == "interrupted":
+            outcome["paused"] = True
         self._announce(RUN_ENDED, run, outcome)
         for hook in self._on_end:
             hook(transaction, thread, run, ending)

@@ -1,0 +1,100 @@
+"""Statements that SQLAlchemy has no one form for, or runs too slowly for the hot path."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, cast
+
+import sqlalchemy as sa
+from sqlalchemy.dialects import postgresql, sqlite
+from sqlalchemy.sql.compiler import SQLCompiler
+
+_Converter = Callable[[Any], Any]
+
+
+class Upsert:
+    """An insert that updates the columns `update` of a row that exists, or else leaves it be."""
+
+    def __init__(self, table: sa.Table, key: Sequence[str], update: Sequence[str] = ()) -> None:
+        self.by_dialect: dict[str, sa.Insert] = {}
+        inserts: dict[str, sqlite.Insert | postgresql.Insert] = {
+            "sqlite": sqlite.insert(table),
+            "postgresql": postgresql.insert(table),
+        }
+        for name, insert in inserts.items():
+            changes = {column: insert.excluded[column] for column in update}
+            self.by_dialect[name] = (
+                insert.on_conflict_do_update(index_elements=key, set_=changes)
+                if changes
+                else insert.on_conflict_do_nothing(index_elements=key)
+            ).execution_options(preserve_rowcount=True)
+
+
+@dataclass(frozen=True, slots=True)
+class Plan:
+    """A statement's SQL for one database and one set of parameters, with its type conversions."""
+
+    sql: str
+    constants: dict[str, Any]
+    #: The order of the parameters, for a driver that takes them by position.
+    order: Sequence[str] | None
+    to_driver: list[tuple[str, _Converter]]
+    from_driver: list[tuple[int, _Converter]]
+
+    def bind(self, parameters: Mapping[str, Any]) -> Any:
+        values = {**self.constants, **parameters}
+        for name, convert in self.to_driver:
+            values[name] = convert(values[name])
+        return values if self.order is None else [values[name] for name in self.order]
+
+    def convert(self, rows: list[Any]) -> list[Any]:
+        if not self.from_driver:
+            return rows
+        rows = [list(row) for row in rows]
+        for row in rows:
+            for index, convert in self.from_driver:
+                row[index] = convert(row[index])
+        return rows
+
+
+class Prepared:
+    """A statement that SQLAlchemy compiles once, and that then runs on the driver's own cursor.
+
+    A turn takes some twenty statements, and SQLAlchemy spends ten times as long on each as SQLite.
+    """
+
+    def __init__(self, statement: sa.Select[*tuple[Any, ...]] | sa.UpdateBase | Upsert) -> None:
+        self._statement = statement
+        self._columns = list(statement.selected_columns) if isinstance(statement, sa.Select) else []
+        #: The names of the selected columns.
+        self.names = [str(column.key) for column in self._columns]
+        self._plans: dict[tuple[str, ...], Plan] = {}
+
+    def plan(self, dialect: sa.Dialect, parameters: Mapping[str, Any]) -> Plan:
+        key = (dialect.name, *parameters)
+        if (plan := self._plans.get(key)) is None:
+            plan = self._plans[key] = self._compile(dialect, [*parameters])
+        return plan
+
+    def _compile(self, dialect: sa.Dialect, names: list[str]) -> Plan:
+        statement = self._statement
+        if isinstance(statement, Upsert):
+            statement = statement.by_dialect[dialect.name]
+        if isinstance(statement, sa.Insert):
+            statement = statement.inline()
+        compiled = cast(SQLCompiler, statement.compile(dialect=dialect, column_keys=names))
+        binds = {name: bind for bind, name in compiled.bind_names.items()}
+        return Plan(
+            sql=compiled.string,
+            constants={name: bind.value for name, bind in binds.items() if not bind.required},
+            order=compiled.positiontup if compiled.positional else None,
+            to_driver=[
+                (name, convert)
+                for name, bind in binds.items()
+                if (convert := bind.type.dialect_impl(dialect).bind_processor(dialect))
+            ],
+            from_driver=[
+                (index, convert)
+                for index, column in enumerate(self._columns)
+                if (convert := column.type.dialect_impl(dialect).result_processor(dialect, None))
+            ],
+        )
