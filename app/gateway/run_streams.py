@@ -1,7 +1,16 @@
 """A run's events and result, on the wire."""
 
+import asyncio
 import time
-from collections.abc import AsyncGenerator, AsyncIterator, Callable, Collection, Iterable, Iterator
+from collections.abc import (
+    AsyncGenerator,
+    AsyncIterator,
+    Awaitable,
+    Callable,
+    Collection,
+    Iterable,
+    Iterator,
+)
 from typing import Any
 
 from app.gateway.responses import HEARTBEAT, ResponseAbandonedError, sse_frame
@@ -11,6 +20,7 @@ from deerflow.persistence.events import Event
 from deerflow.runtime.assembly import Runtime
 from deerflow.runtime.checkpoint_state import thread_config
 from deerflow.runtime.events import names
+from deerflow.runtime.events.log import Subscription
 from deerflow.runtime.events.translation import mode_of
 from deerflow.runtime.runs.following import Follower
 from deerflow.runtime.runs.invocation import output_of
@@ -71,10 +81,16 @@ async def with_heartbeats(
         if chunk or time.monotonic() - last >= seconds * 0.75:
             last = time.monotonic()
             yield chunk or beat
+        if len(chunk) > _CHUNK_BYTES:
+            await asyncio.sleep(0)  # a long replay leaves room for other threads' tokens
 
 
 def run_stream(
-    runtime: Runtime, follower: Follower, modes: Collection[str] = (), last: bytes = b""
+    runtime: Runtime,
+    follower: Follower,
+    modes: Collection[str] = (),
+    last: bytes = b"",
+    namespaces: Collection[str] = (),
 ) -> AsyncGenerator[bytes, None]:
     """Return a run's events as SSE. `last` is sent once the run has ended."""
     seconds = runtime.config.server.heartbeat_seconds
@@ -85,12 +101,44 @@ def run_stream(
         if follower.run.error and follower.subscription.is_current:
             yield sse_frame("error", jsonio.dumps(follower.run.error))
         async for batch in follower.batches(seconds / 4):
-            for chunk in joined(frame_of(runtime, event, modes) for event in batch):
+            wanted = (event for event in batch if _is_within(event.name, namespaces))
+            for chunk in joined(frame_of(runtime, event, modes) for event in wanted):
                 yield chunk
         if follower.ended:
             yield last
 
     return with_heartbeats(chunks(), seconds)
+
+
+async def endless_stream(
+    runtime: Runtime,
+    thread_id: str,
+    after: int,
+    frame: Callable[[Event], Awaitable[bytes | None]],
+    first: bytes = b"",
+) -> AsyncGenerator[bytes, None]:
+    """Yield `first`, and the frames of a thread's events from `after` on, until one is None."""
+    seconds = runtime.config.server.heartbeat_seconds
+
+    async def chunks(subscription: Subscription) -> AsyncIterator[bytes]:
+        yield first
+        while (events := await subscription.read(seconds / 4)) is not None:
+            chunk = bytearray()
+            for event in events:
+                if (data := await frame(event)) is None:
+                    yield bytes(chunk)
+                    return
+                chunk += data
+                if len(chunk) > _CHUNK_BYTES:
+                    yield bytes(chunk)
+                    chunk.clear()
+            yield bytes(chunk)
+        raise ResponseAbandonedError  # the SDKs come back only to a stream that broke off
+
+    with runtime.runs.log.subscribe(thread_id) as subscription:
+        subscription.seek(after, await runtime.runs.store.events.last_seq(thread_id))
+        async for chunk in with_heartbeats(chunks(subscription), seconds):
+            yield chunk
 
 
 def run_result(
@@ -123,6 +171,23 @@ def run_result(
         yield jsonio.dumps(failure(error))
 
     return with_heartbeats(chunks(), seconds, b"\n")
+
+
+def _is_within(name: str, namespaces: Collection[str]) -> bool:
+    """Whether an event is at or below one of `namespaces`, and not from a subagent of it.
+
+    A subagent is a subgraph that a tool calls. Its lifecycle shows in every namespace above it.
+    """
+    if not namespaces or not names.is_stream_event(name):
+        return True
+    mode, *path = name.split("|")
+    for prefix in (namespace.split("|") if namespace else [] for namespace in namespaces):
+        if path[: len(prefix)] == prefix:
+            below = path[len(prefix) :]
+            in_subagent = any(part.startswith("tools:") for part in below)
+            if below if mode == "lifecycle" else not in_subagent:
+                return True
+    return False
 
 
 async def _latest_output(runtime: Runtime, run: Run) -> bytes:

@@ -13,7 +13,8 @@ from pydantic import BaseModel
 
 from deerflow.langgraph_private import STRICT_RESUME_KEY
 from deerflow.runtime.channels import Graph
-from deerflow.runtime.events.translation import Outgoing, Translator
+from deerflow.runtime.events.names import Outgoing
+from deerflow.runtime.events.translation import Translator
 from deerflow.runtime.runs.model import Run
 
 
@@ -77,7 +78,7 @@ async def stream_graph(
                 for outgoing in translator.translate(*root, *event["data"]["chunk"]):
                     yield outgoing
             elif TAG_HIDDEN not in event.get("tags", ()):
-                yield "events", event
+                yield translator.callback(event)
 
 
 def output_of(graph: Graph | None, state: StateSnapshot) -> Any:

@@ -1,5 +1,6 @@
 """What a caller may ask of a run."""
 
+import re
 from typing import Annotated, Any, Literal, Self
 
 from langgraph.graph import END
@@ -19,11 +20,13 @@ StreamMode = Literal[
     "debug",
     "events",
     "tools",
+    "lifecycle",
 ]
 Strategy = Literal["reject", "interrupt", "rollback", "enqueue"]
 Durability = Literal["sync", "async", "exit"]
 
 MAX_DELAY_SECONDS = 10 * 365 * 24 * 3600
+_INTERRUPT_ID = re.compile("[0-9a-f]{32}")
 
 
 def as_list(value: Any) -> Any:
@@ -98,6 +101,12 @@ class RunCommand(Fields):
         """Whether this asks to drop the pending steps, which LangGraph would run regardless."""
         return self.goto == [END] and self.resume is None
 
+    @property
+    def answered_ids(self) -> list[str]:
+        """The interrupts that `resume` names, if it is a map from their ids to answers."""
+        is_map = isinstance(self.resume, dict) and all(map(_INTERRUPT_ID.fullmatch, self.resume))
+        return list(self.resume) if is_map else []
+
     def build(self) -> Command[Any]:
         update = self.update
         if isinstance(update, list) and all(isinstance(p, list) and len(p) == 2 for p in update):
@@ -118,6 +127,8 @@ class RunOptions(Fields):
     stream_mode: Annotated[list[StreamMode], BeforeValidator(as_list)] = ["values"]
     stream_subgraphs: bool = False
     stream_resumable: bool = False
+    #: Whether the run feeds every channel of the thread protocol.
+    stream_protocol: bool = False
     durability: Durability = "async"
     strict_resume: bool = False
     multitask_strategy: Strategy = "enqueue"

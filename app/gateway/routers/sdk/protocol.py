@@ -1,5 +1,60 @@
 """The thread protocol: commands, and channels of events."""
 
-from app.gateway.routing import make_router
+from typing import Annotated, Any
 
-router = make_router("Thread protocol")
+from fastapi import Body, Header, Request, Response, WebSocket
+
+from app.gateway.errors import status_of
+from app.gateway.protocol_commands import CommandError, Commands, execute, gate, refusal
+from app.gateway.protocol_socket import ProtocolSocket
+from app.gateway.responses import LiveResponse, json_response, sse_frame
+from app.gateway.routing import make_router
+from app.gateway.run_streams import endless_stream
+from app.gateway.services import runtime_of
+from deerflow.errors import CheckpointModeMismatchError, DeerflowError
+from deerflow.persistence.events import Event
+from deerflow.runtime.events.channels import ChannelReader, Selection
+from deerflow.runtime.ids import Id
+from deerflow.runtime.runs.following import parse_cursor
+
+router = make_router("Thread protocol", "/threads/{thread_id}")
+
+
+@router.post("/commands")
+async def send_command(request: Request, thread_id: Id, body: Annotated[Any, Body()]) -> Response:
+    """Carry out `{id, method, params}`. A refusal is a 200 too, of the type `error`."""
+    try:
+        return json_response(await execute(body, Commands(request, thread_id).handlers))
+    except CommandError as error:
+        return json_response(refusal(body, error))
+    except DeerflowError as error:
+        if isinstance(error, CheckpointModeMismatchError) or status_of(error) >= 500:
+            raise
+        return json_response(refusal(body, error))
+
+
+@router.post("/stream/events")
+async def stream_events(
+    request: Request,
+    thread_id: Id,
+    body: Selection,
+    last_event_id: Annotated[str | None, Header()] = None,
+) -> Response:
+    """Replay the thread's recent events and stay open. The thread need not exist yet."""
+    runtime = runtime_of(request)
+    await gate(request, thread_id)
+    reader = ChannelReader(runtime.runs, thread_id)
+
+    async def frame(event: Event) -> bytes:
+        envelope = await reader.envelope(event, [body])
+        return sse_frame(envelope.method, envelope.json, envelope.seq) if envelope else b""
+
+    newest = await runtime.runs.store.events.last_seq(thread_id)
+    since = parse_cursor(last_event_id, newest) if last_event_id else body.since
+    start = await reader.replay_start(since, newest)
+    return LiveResponse(endless_stream(runtime, thread_id, start, frame))
+
+
+@router.websocket("/stream/events")
+async def open_socket(socket: WebSocket, thread_id: Id) -> None:
+    await ProtocolSocket(socket, thread_id).serve()
