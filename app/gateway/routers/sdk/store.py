@@ -1,5 +1,105 @@
 """The long-term store."""
 
-from app.gateway.routing import make_router
+from typing import Annotated, Any, Literal
 
-router = make_router("Store")
+from fastapi import Request, Response
+from langgraph.store.base import NOT_PROVIDED, BaseStore
+from pydantic import AfterValidator, Field, field_validator
+
+from app.gateway.fields import Offset
+from app.gateway.responses import json_response
+from app.gateway.routing import make_router
+from deerflow.runtime.runs.options import Fields
+
+router = make_router("Store", "/store")
+
+
+def _check_label(label: str) -> str:
+    if not label or "." in label or "\0" in label:
+        raise ValueError("a label must not be empty, or hold a period or NUL")
+    return label
+
+
+def _check_dotted(namespace: str) -> str:
+    return ".".join(map(_check_label, namespace.split(".")))
+
+
+Labels = tuple[Annotated[str, AfterValidator(_check_label)], ...]
+#: Larger than other pages, since clients list a whole namespace with one large limit.
+Limit = Annotated[int, Field(ge=1, le=100_000)]
+
+
+class ItemAddress(Fields):
+    namespace: Labels = Field(min_length=1)
+    key: str
+
+
+class PutItem(ItemAddress):
+    value: dict[str, Any]
+    index: Literal[False] | list[str] | None = None
+    ttl: float | None = Field(None, description="Minutes until the item expires.")
+
+    @field_validator("namespace")
+    @classmethod
+    def _is_not_reserved(cls, namespace: Labels) -> Labels:
+        if namespace[0] == "langgraph":
+            raise ValueError('the first label must not be "langgraph"')
+        return namespace
+
+
+class SearchItems(Fields):
+    namespace_prefix: Labels = ()
+    filter: dict[str, Any] | None = None
+    query: str | None = None
+    limit: Limit = 10
+    offset: Offset = 0
+    refresh_ttl: bool | None = None
+
+
+class ListNamespaces(Fields):
+    prefix: Labels = ()
+    suffix: Labels = ()
+    max_depth: int | None = Field(None, ge=1, lt=2**31)
+    limit: Limit = 100
+    offset: Offset = 0
+
+
+@router.put("/items", status_code=204)
+async def put_item(request: Request, body: PutItem) -> Response:
+    ttl = NOT_PROVIDED if body.ttl is None else body.ttl
+    await _store(request).aput(body.namespace, body.key, body.value, body.index, ttl=ttl)
+    return Response(status_code=204)
+
+
+@router.get("/items")
+async def get_item(
+    request: Request,
+    namespace: Annotated[str, AfterValidator(_check_dotted)],
+    key: str,
+    refresh_ttl: bool | None = None,
+) -> Response:
+    item = await _store(request).aget(tuple(namespace.split(".")), key, refresh_ttl=refresh_ttl)
+    return json_response(item and item.dict())
+
+
+@router.delete("/items", status_code=204)
+async def delete_item(request: Request, body: ItemAddress) -> Response:
+    await _store(request).adelete(body.namespace, body.key)
+    return Response(status_code=204)
+
+
+@router.post("/items/search")
+async def search_items(request: Request, body: SearchItems) -> Response:
+    options = body.model_dump(exclude={"namespace_prefix"})
+    found = await _store(request).asearch(body.namespace_prefix, **options)
+    return json_response({"items": [item.dict() for item in found]})
+
+
+@router.post("/namespaces")
+async def list_namespaces(request: Request, body: ListNamespaces) -> Response:
+    return json_response({"namespaces": await _store(request).alist_namespaces(**dict(body))})
+
+
+def _store(request: Request) -> BaseStore:
+    store: BaseStore = request.app.state.store
+    return store
