@@ -1,8 +1,8 @@
 """The body that asks for a run, on either family of routes."""
 
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
-from pydantic import field_validator
+from pydantic import field_validator, model_validator
 from starlette.requests import HTTPConnection
 
 from app.gateway.header_settings import settings_from_headers
@@ -12,7 +12,6 @@ from deerflow.runtime.runs.launcher import Draft
 from deerflow.runtime.runs.options import CheckpointAddress, RunOptions
 
 _REFUSED = {
-    "webhook": "this server does not call webhooks",
     "feedback_keys": "this server has no LangSmith account with which to make feedback URLs",
     "langsmith_tracer": "tracing is set for the whole server, by LangSmith's own variables",
 }
@@ -35,7 +34,8 @@ class CreateRun(RunOptions):
             raise ValueError(_REFUSED[field.field_name])
         return value
 
-    async def draft(self, request: HTTPConnection, thread_id: str | None) -> Draft:
+    @model_validator(mode="after")
+    def _from_older_fields(self) -> Self:
         if self.checkpoint_id:
             at = self.checkpoint or CheckpointAddress()
             self.checkpoint = at.model_copy(update={"checkpoint_id": self.checkpoint_id})
@@ -43,7 +43,12 @@ class CreateRun(RunOptions):
             self.checkpoint = None
         if self.checkpoint_during is False and "durability" not in self.model_fields_set:
             self.durability = "exit"
-        return await runtime_of(request).launcher.draft(
+        return self
+
+    async def draft(self, request: HTTPConnection, thread_id: str | None) -> Draft:
+        runtime = runtime_of(request)
+        await runtime.webhooks.check(self.webhook)
+        return await runtime.launcher.draft(
             thread_id,
             self.assistant_id,
             self,

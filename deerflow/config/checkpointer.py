@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal, Self
 from langgraph.checkpoint.serde.jsonplus import JsonPlusSerializer
 from pydantic import Field, field_validator, model_validator
 
-from deerflow.config.files import Section
+from deerflow.config.files import ImportPath, Section
 from deerflow.config.store import Minutes
 
 _Allowlist = list[Annotated[list[str], Field(min_length=2)]] | bool
@@ -39,8 +39,8 @@ class SerdeConfig(Section):
 
 
 class CheckpointerConfig(Section):
-    path: str | None = None
-    """`./file.py:name` or `package.module:name` of a saver that replaces the server's."""
+    path: ImportPath | None = None
+    """A saver that replaces the server's."""
     ttl: ThreadTtlConfig = Field(default_factory=lambda: ThreadTtlConfig.model_validate({}))
     serde: SerdeConfig = Field(default_factory=lambda: SerdeConfig.model_validate({}))
 

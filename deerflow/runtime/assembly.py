@@ -1,25 +1,25 @@
 """Putting the runtime together, and taking it apart."""
 
-import asyncio
-from collections.abc import AsyncIterator, Awaitable, Callable
-from contextlib import AsyncExitStack, asynccontextmanager, suppress
+from collections.abc import AsyncIterator
+from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 import structlog
 from langgraph.store.base import BaseStore
-from langgraph.store.memory import InMemoryStore
 
-from deerflow.checkpoint import SqlSaver
 from deerflow.config.app_config import AppConfig
 from deerflow.config.project import Project
-from deerflow.errors import ThreadBusyError, UnavailableError
+from deerflow.errors import DatabaseUnavailableError, ThreadBusyError
 from deerflow.persistence.assistants import AssistantStore
 from deerflow.persistence.database import Database
 from deerflow.persistence.ownership import sole_server
+from deerflow.persistence.thread_meta.base import ThreadRecord, Ttl
 from deerflow.persistence.thread_meta.sql import SqlThreadMetaStore
 from deerflow.runtime.assistants import AssistantService
+from deerflow.runtime.chores import interval, repeating
+from deerflow.runtime.crons.service import CronService
 from deerflow.runtime.events.log import EventLog
 from deerflow.runtime.gate import Saver
 from deerflow.runtime.graphs.factories import GraphCache
@@ -29,12 +29,13 @@ from deerflow.runtime.runs.dispatcher import LocalDispatcher
 from deerflow.runtime.runs.launcher import RunLauncher
 from deerflow.runtime.runs.manager import RunManager
 from deerflow.runtime.runs.store.sql import SqlRunStore
+from deerflow.runtime.savers import open_checkpointer
+from deerflow.runtime.store import open_store
 from deerflow.runtime.summaries import saver_for
 from deerflow.runtime.threads import ThreadService
+from deerflow.runtime.webhooks.service import Webhooks, open_webhooks
 
 logger = structlog.get_logger(__name__)
-
-_EXPIRY_BATCH = 1000
 
 
 @dataclass(slots=True)
@@ -53,6 +54,8 @@ class Runtime:
     runs: RunManager
     launcher: RunLauncher
     dispatcher: LocalDispatcher
+    crons: CronService
+    webhooks: Webhooks
 
     async def drain(self) -> None:
         """Finish or hand back the runs, and then end the streams."""
@@ -60,60 +63,70 @@ class Runtime:
         self.runs.log.close()
 
     async def expire_threads(self) -> None:
-        for due in await self.thread_store.expired(_EXPIRY_BATCH):
-            thread_id, ttl = due["thread_id"], due.get("ttl")
-            with suppress(ThreadBusyError):
-                async with self.runs.hold(thread_id) as hold:
-                    if await self.thread_store.get(thread_id) != due:
-                        continue  # it has been used since
-                    if ttl and ttl["strategy"] == "keep_latest":
-                        await saver_for(self.checkpointer, hold).aprune([thread_id])
-                        await self.thread_store.stop_expiry(thread_id, hold)
-                    else:
-                        await self.threads.erase(hold)
+        for due in await self.thread_store.expired(self.project.checkpointer.ttl.sweep_limit):
+            try:
+                await self._expire(due)
+            except ThreadBusyError:
+                pass
+            except DatabaseUnavailableError:
+                raise
+            except Exception:  # one thread must not keep the others from expiring
+                logger.exception("thread cannot expire", thread_id=due["thread_id"])
+
+    async def _expire(self, due: ThreadRecord) -> None:
+        thread_id, ttl = due["thread_id"], due.get("ttl")
+        async with self.runs.hold(thread_id) as hold:
+            if await self.thread_store.get(thread_id) != due:
+                return  # it has been used since
+            if ttl and ttl["strategy"] == "keep_latest":
+                await saver_for(self.checkpointer, hold).aprune([thread_id])
+                await self.thread_store.stop_expiry(thread_id, hold)
+            else:
+                await self.threads.erase(hold)
 
 
 @asynccontextmanager
 async def open_runtime(
     config: AppConfig, project: Project, graphs: GraphRegistry
 ) -> AsyncIterator[Runtime]:
-    """Open the database, resume the runs that the last server left, and start the sweepers."""
+    """Open the database, resume the runs that the last server left, and start the chores."""
     async with AsyncExitStack() as stack:
-        cache_bytes = config.database.cache_megabytes * 2**20
-        database = stack.enter_context(Database(config.database_url, cache_bytes=cache_bytes))
+        enter, sweep = stack.enter_async_context, config.server.sweep_seconds
+        database = Database(
+            config.database_url,
+            serde=project.checkpointer.build_serde(),
+            cache_bytes=config.database.cache_megabytes * 2**20,
+        )
+        stack.enter_context(database)
         stack.enter_context(sole_server(database))
-        runtime = _assemble(config, project, graphs, database)
+        run_store = SqlRunStore(database)
+        checkpointer = await enter(open_checkpointer(project, database))
+        store = await enter(open_store(project, database, sweep))
+        webhooks = await enter(open_webhooks(project, run_store, sweep))
+        runtime = _assemble(config, project, graphs, run_store, checkpointer, store, webhooks)
         await runtime.assistants.register_graphs()
         await runtime.dispatcher.start()
         stack.push_async_callback(runtime.drain)
-        chores = [
-            runtime.dispatcher.sweep,
-            runtime.runs.store.events.expire,
-            runtime.expire_threads,
-        ]
-        for chore in chores:
-            stack.callback(asyncio.create_task(repeat(chore, config.server.sweep_seconds)).cancel)
+        await enter(runtime.crons.scheduling(sweep))
+        await enter(repeating(runtime.dispatcher.sweep, sweep))
+        await enter(repeating(run_store.events.expire, sweep))
+        expiry = interval(project.checkpointer.ttl.sweep_interval_minutes, sweep)
+        await enter(repeating(runtime.expire_threads, expiry))
         yield runtime
 
 
-async def repeat(chore: Callable[[], Awaitable[None]], seconds: float) -> None:
-    """Do `chore` again and again. A failure is logged, and ends nothing."""
-    while True:
-        await asyncio.sleep(seconds)
-        try:
-            await chore()
-        except UnavailableError as error:
-            logger.warning("chore has to wait", chore=chore.__qualname__, cause=str(error))
-        except Exception:
-            logger.exception("chore failed", chore=chore.__qualname__)
-
-
 def _assemble(
-    config: AppConfig, project: Project, graphs: GraphRegistry, database: Database
+    config: AppConfig,
+    project: Project,
+    graphs: GraphRegistry,
+    run_store: SqlRunStore,
+    checkpointer: Saver,
+    store: BaseStore,
+    webhooks: Webhooks,
 ) -> Runtime:
     mode = config.database.checkpoint_channel_mode
-    checkpointer, store = SqlSaver(database), InMemoryStore()
-    thread_store, run_store = SqlThreadMetaStore(database), SqlRunStore(database)
+    database = run_store.database
+    thread_store = SqlThreadMetaStore(database)
     assistants = AssistantService(AssistantStore(database), graphs)
     log = EventLog(run_store.events)
     workshop = Workshop(run_store, log, graphs, checkpointer, store, mode, config.server)
@@ -121,6 +134,9 @@ def _assemble(
         run_store, partial(Attempt, workshop), config.server.max_concurrent_runs
     )
     runs = RunManager(run_store, dispatcher, log)
+    ttl = project.checkpointer.ttl
+    default_ttl = Ttl(ttl=ttl.default_ttl, strategy=ttl.strategy) if ttl.default_ttl else None
+    launcher = RunLauncher(runs, assistants, graphs, checkpointer, mode, default_ttl)
 
     async def lookup_assistant(name: str) -> tuple[str, dict[str, Any]]:
         definition = (await assistants.get(name)).definition
@@ -146,6 +162,8 @@ def _assemble(
             lookup_assistant,
         ),
         runs=runs,
-        launcher=RunLauncher(runs, assistants, graphs, checkpointer, mode),
+        launcher=launcher,
         dispatcher=dispatcher,
+        crons=CronService(database, launcher),
+        webhooks=webhooks,
     )

@@ -29,7 +29,7 @@ async def info(request: Request) -> Response:
             "langgraph_py_version": version("langgraph"),
             "flags": {
                 "assistants": True,
-                "crons": False,
+                "crons": True,
                 "langsmith": False,
                 "strict_resume": True,
             },

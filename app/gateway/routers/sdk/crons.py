@@ -1,5 +1,162 @@
 """Runs on a schedule."""
 
+import uuid
+from contextlib import suppress
+from datetime import UTC, datetime
+from typing import Annotated, Any, Literal
+
+from fastapi import Request, Response
+from langgraph_sdk.schema import CronSelectField, CronSortBy
+from pydantic import AfterValidator
+
+from app.gateway.fields import Limit, Offset, SortOrder, selected
+from app.gateway.header_settings import settings_from_headers
+from app.gateway.responses import json_response, page_response
 from app.gateway.routing import make_router
+from app.gateway.run_requests import CreateRun
+from app.gateway.services import runtime_of
+from deerflow.errors import NotFoundError
+from deerflow.persistence.columns import now
+from deerflow.persistence.crons import Cron, CronQuery
+from deerflow.runtime.ids import Id, Name
+from deerflow.runtime.runs.options import Fields, RunOptions
 
 router = make_router("Crons")
+
+
+def _in_utc(moment: datetime) -> datetime:
+    try:
+        return moment.astimezone(UTC) if moment.tzinfo else moment.replace(tzinfo=UTC)
+    except OverflowError:
+        raise ValueError("must be in the years 1 to 9999") from None
+
+
+class Timing(Fields):
+    schedule: Name | None = None
+    timezone: Name | None = None
+    end_time: Annotated[datetime, AfterValidator(_in_utc)] | None = None
+    enabled: bool = True
+    on_run_completed: Literal["delete", "keep"] | None = None
+
+    def timing(self) -> dict[str, Any]:
+        return self.model_dump(include=self.model_fields_set & Timing.model_fields.keys())
+
+
+class CreateCron(CreateRun, Timing):
+    schedule: Name
+
+
+class PatchCron(RunOptions, Timing):
+    """An `end_time` of null clears it."""
+
+
+class CountCrons(Fields):
+    assistant_id: Name | None = None
+    thread_id: Id | None = None
+    enabled: bool | None = None
+    metadata: dict[str, Any] = {}
+
+
+class SearchCrons(CountCrons):
+    limit: Limit = 10
+    offset: Offset = 0
+    sort_by: CronSortBy = "created_at"
+    sort_order: SortOrder = "desc"
+    select: list[CronSelectField] | None = None
+
+
+@router.post("/runs/crons")
+async def create_cron(request: Request, body: CreateCron) -> Response:
+    return await _create(request, None, body)
+
+
+@router.post("/threads/{thread_id}/runs/crons")
+async def create_thread_cron(request: Request, thread_id: Id, body: CreateCron) -> Response:
+    return await _create(request, thread_id, body)
+
+
+@router.post("/runs/crons/search")
+async def search_crons(request: Request, body: SearchCrons) -> Response:
+    query = await _query(request, body)
+    query.sort_by, query.descending = body.sort_by, body.sort_order == "desc"
+    query.limit, query.offset = body.limit, body.offset
+    found, total = await runtime_of(request).crons.store.search(query)
+    clock = {"now": now()} if "now" in (body.select or ()) else {}
+    page = [selected(_cron(cron) | clock, body.select) for cron in found]
+    return page_response(page, body.offset, more=total > body.offset + body.limit, total=total)
+
+
+@router.post("/runs/crons/count")
+async def count_crons(request: Request, body: CountCrons) -> Response:
+    _, total = await runtime_of(request).crons.store.search(await _query(request, body))
+    return json_response(total)
+
+
+@router.get("/runs/crons/{cron_id}")
+async def get_cron(request: Request, cron_id: Id) -> Response:
+    return json_response(_cron(await runtime_of(request).crons.store.get(cron_id)))
+
+
+@router.patch("/runs/crons/{cron_id}")
+async def patch_cron(request: Request, cron_id: Id, body: PatchCron) -> Response:
+    runtime = runtime_of(request)
+    await runtime.webhooks.check(body.webhook)
+    changes = body.timing()
+    if "end_time" in await request.json():
+        changes["end_time"] = body.end_time
+    return json_response(_cron(await runtime.crons.update(cron_id, changes, _options(body))))
+
+
+@router.delete("/runs/crons/{cron_id}", status_code=204)
+async def delete_cron(request: Request, cron_id: Id) -> Response:
+    await runtime_of(request).crons.store.delete(cron_id)
+    return Response(status_code=204)
+
+
+async def _create(request: Request, thread_id: str | None, body: CreateCron) -> Response:
+    runtime = runtime_of(request)
+    await runtime.webhooks.check(body.webhook)
+    if thread_id is None and body.on_completion == "keep":
+        body.on_run_completed = body.on_run_completed or "keep"
+    cron = Cron(
+        str(uuid.uuid4()),
+        body.assistant_id,
+        thread_id,
+        options=_options(body),
+        from_headers=dict(settings_from_headers(request)),
+        **body.timing(),
+    )
+    cron = await runtime.crons.create(cron, create_thread=body.if_not_exists == "create")
+    return json_response(_cron(cron))
+
+
+async def _query(request: Request, body: CountCrons) -> CronQuery:
+    assistant_id = body.assistant_id
+    if assistant_id:
+        with suppress(NotFoundError):
+            assistant_id = (await runtime_of(request).assistants.get(assistant_id)).assistant_id
+    return CronQuery(assistant_id, body.thread_id, body.enabled, body.metadata)
+
+
+def _options(body: RunOptions) -> dict[str, Any]:
+    given = body.model_dump(include=set(RunOptions.model_fields), exclude_unset=True)
+    return given | ({"config": body.config.plain()} if "config" in given else {})
+
+
+def _cron(cron: Cron) -> dict[str, Any]:
+    return {
+        "cron_id": cron.cron_id,
+        "assistant_id": cron.assistant_id,
+        "thread_id": cron.thread_id,
+        "user_id": None,
+        "schedule": cron.schedule,
+        "timezone": cron.timezone,
+        "end_time": cron.end_time,
+        "enabled": cron.enabled,
+        "on_run_completed": cron.on_run_completed,
+        "next_run_date": cron.next_run_date,
+        "payload": {"assistant_id": cron.assistant_id, "schedule": cron.schedule, **cron.options},
+        "metadata": cron.metadata,
+        "created_at": cron.created_at,
+        "updated_at": cron.updated_at,
+    }

@@ -1,0 +1,64 @@
+"""Webhooks that have yet to be delivered."""
+
+from dataclasses import dataclass
+from datetime import datetime, timedelta
+
+import sqlalchemy as sa
+
+from deerflow.persistence.columns import now
+from deerflow.persistence.database import Database
+from deerflow.persistence.tables import deliveries
+from deerflow.persistence.transaction import Transaction
+
+_c = deliveries.c
+
+
+@dataclass(slots=True)
+class Delivery:
+    id: int
+    #: How many have been begun, this one included.
+    attempts: int
+    run_id: str
+    url: str
+    payload: bytes
+
+
+def add_delivery(transaction: Transaction, run_id: str, url: str, payload: bytes) -> None:
+    row = {"due_at": now(), "attempts": 0, "run_id": run_id, "url": url, "payload": payload}
+    transaction.execute(sa.insert(deliveries), row)
+
+
+class DeliveryStore:
+    def __init__(self, database: Database) -> None:
+        self._database = database
+
+    async def next_due(self) -> datetime | None:
+        query = sa.select(_c.due_at).order_by(_c.due_at).limit(1)
+        return await self._database.aread(lambda transaction: transaction.execute(query).scalar())
+
+    async def claim(self, limit: int, seconds: float) -> list[Delivery]:
+        """Take deliveries that are due. Should their taker die, they are due again in `seconds`."""
+
+        def work(transaction: Transaction) -> list[Delivery]:
+            due = sa.select(_c.id).where(_c.due_at <= now()).order_by(_c.due_at).limit(limit)
+            ids = transaction.execute(due.with_for_update(skip_locked=True)).scalars().all()
+            taken = (
+                sa.update(deliveries)
+                .where(_c.id.in_(ids))
+                .values(attempts=_c.attempts + 1, due_at=now() + timedelta(seconds=seconds))
+                .returning(_c.id, _c.attempts, _c.run_id, _c.url, _c.payload)
+            )
+            return [Delivery(*row) for row in transaction.execute(taken)]
+
+        return await self._database.awrite(work)
+
+    async def settle(self, delivery: Delivery, *, retry_in: float | None) -> None:
+        """Make a delivery due again in `retry_in` seconds, or else forget it."""
+        this = sa.and_(
+            _c.id == delivery.id, _c.run_id == delivery.run_id, _c.attempts == delivery.attempts
+        )
+        statement: sa.Executable = sa.delete(deliveries).where(this)
+        if retry_in is not None:
+            due_at = now() + timedelta(seconds=retry_in)
+            statement = sa.update(deliveries).where(this).values(due_at=due_at)
+        await self._database.awrite(lambda transaction: transaction.execute(statement))
