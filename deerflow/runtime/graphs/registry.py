@@ -35,10 +35,15 @@ class GraphRegistry:
         factories, failures = {}, {}
         for graph_id, entry in project.graphs.items():
             try:
-                factories[graph_id] = as_factory(import_object(project, entry.path))
+                exported = import_object(project, entry.path)
+                factories[graph_id] = as_factory(exported)
             except (Exception, SystemExit) as error:
                 logger.exception("graph failed to import", graph_id=graph_id, path=entry.path)
                 failures[graph_id] = describe(error)
+                continue
+            for part in ("checkpointer", "store"):
+                if getattr(exported, part, None) not in (None, True, False):
+                    logger.warning(f"the server's {part} replaces the graph's", graph_id=graph_id)
         return cls(factories, failures, {k: v.description for k, v in project.graphs.items()})
 
     @property

@@ -1,0 +1,5 @@
+from forms import answering
+
+from .words import WORD
+
+graph = answering(WORD)

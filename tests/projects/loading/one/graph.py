@@ -1,0 +1,3 @@
+from forms import answering
+
+graph = answering("one")

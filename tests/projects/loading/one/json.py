@@ -1,0 +1,3 @@
+from forms import answering
+
+graph = answering("named_like_a_library")

@@ -1,0 +1,1 @@
+from kit.graph import graph as graph

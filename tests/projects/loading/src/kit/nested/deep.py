@@ -1,0 +1,5 @@
+from forms import answering
+
+from ..counter import IMPORTS
+
+graph = answering(lambda: IMPORTS)
