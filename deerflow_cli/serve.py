@@ -17,12 +17,13 @@ from deerflow import __version__
 from deerflow.config.app_config import AppConfig
 from deerflow.config.project import Project
 from deerflow.runtime.assembly import Runtime, open_runtime
+from deerflow.runtime.graphs.importing import add_import_paths
 from deerflow.runtime.graphs.registry import GraphRegistry
 from deerflow_cli.lifespan import Lifespan
 from deerflow_cli.listener import url_of
 from deerflow_cli.logs import configure_logging
 from deerflow_cli.loopback import Loopback
-from deerflow_cli.own_app import own_app_package
+from deerflow_cli.own_app import own_app_package, prefer_projects_app
 
 with own_app_package():
     from app.gateway.application import attach, create_app
@@ -47,6 +48,8 @@ class _Server(uvicorn.Server):
             # What the imports made never becomes garbage, so the collector need not look at it.
             gc.collect()
             gc.freeze()
+            # Long threads keep many objects alive, and a turn leaves few cycles.
+            gc.set_threshold(20_000, 20, 20)
             _announce(self._runtime, sockets[0])
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
@@ -66,6 +69,8 @@ class _Server(uvicorn.Server):
 def serve_project(config: AppConfig, project: Project, listener: socket.socket) -> None:
     configure_logging()
     os.chdir(project.folder)  # a project opens its files by relative paths
+    add_import_paths(project)
+    prefer_projects_app()
     with asyncio.Runner(loop_factory=auto_loop_factory()) as runner:
         # Each blocking node takes one of these threads.
         workers = ThreadPoolExecutor(2 * config.server.max_concurrent_runs, "deerflow-node")
@@ -98,6 +103,7 @@ async def _serve(
         log_config=None,
         access_log=False,
         server_header=False,
+        proxy_headers=custom is not None,  # only a project's routes ask for the client's address
         timeout_keep_alive=75,  # longer than a client's, which then never reuses a closed one
         timeout_graceful_shutdown=_CLOSE_SECONDS,
     )

@@ -193,7 +193,7 @@ def history(server):
 
 
 def raw(server, path, headers, body=None):
-    with server.http.stream("POST", path, json=body or {}, headers=headers) as response:
+    with server.http.stream("POST", path, json=body or {"limit": 10}, headers=headers) as response:
         return response.headers, b"".join(response.iter_raw())
 
 
@@ -218,7 +218,7 @@ def test_nothing_is_compressed_where_it_does_not_pay_or_is_not_wanted(server, hi
         (history, {"Accept-Encoding": "gzip"}, None),
         (history, {"Accept-Encoding": "identity", **PROXIED}, None),
         (history, {"Accept-Encoding": "gzip;q=0.0", **PROXIED}, None),
-        ("/threads/count", {"Accept-Encoding": "gzip", **PROXIED}, None),
+        ("/threads/count", {"Accept-Encoding": "gzip", **PROXIED}, {"status": "idle"}),
         ("/runs/stream", {"Accept-Encoding": "gzip", **PROXIED}, large_run),
     ]:
         assert "content-encoding" not in raw(server, path, headers, body)[0]
