@@ -31,7 +31,8 @@ def workspace_for(saver: Saver, hold: Journal) -> Workspace:
 
 
 def status_of(snapshot: StateSnapshot) -> ThreadStatus:
-    if any(task.error for task in snapshot.tasks):
+    # LangGraph stores a task's error as its `repr`, and a cancellation as an error.
+    if any(t.error and not str(t.error).startswith("CancelledError(") for t in snapshot.tasks):
         return "error"
     return "interrupted" if snapshot.next or snapshot.interrupts else "idle"
 

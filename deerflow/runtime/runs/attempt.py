@@ -23,15 +23,19 @@ from deerflow.runtime.events.translation import Translator
 from deerflow.runtime.gate import Saver, read_metadata
 from deerflow.runtime.graphs.factories import build_graph
 from deerflow.runtime.graphs.registry import GraphRegistry
+from deerflow.runtime.runs.breakpoints import is_at_breakpoint
 from deerflow.runtime.runs.invocation import output_of, run_config, stream_graph
 from deerflow.runtime.runs.manager import until_stored
-from deerflow.runtime.runs.model import Cancel, Ending, Run, error_of
+from deerflow.runtime.runs.model import Cancel, Ending, LateRollbackError, Run, error_of
 from deerflow.runtime.runs.recorder import Recorder
 from deerflow.runtime.runs.store.sql import SqlRunStore
 from deerflow.runtime.runs.usage import usage_of
 from deerflow.runtime.summaries import latest_state, saver_for, summarize, workspace_for
 
 logger = structlog.get_logger(__name__)
+
+#: How long a cancelled graph may take to stop before its thread is freed regardless.
+_STOP_SECONDS = 4
 
 
 class TooManyAttemptsError(DeerflowError):
@@ -75,12 +79,14 @@ class Attempt:
         self._state: StateSnapshot | None = None
         self._cancel = run.cancel
         self._stopping = run.cancel is not None
+        self._over = asyncio.Event()
         self._task: asyncio.Task[BaseException | None] | None = None
 
     def stop(self, cancel: Cancel | None) -> None:
         self._cancel = cancel or self._cancel
         if self._task and not self._stopping:
             self._task.cancel()
+            asyncio.get_running_loop().call_later(_STOP_SECONDS, self._over.set)
         self._stopping = True
 
     async def execute(self) -> bool:
@@ -90,26 +96,37 @@ class Attempt:
         if ending.status != "pending":
             await self._conclude(ending)
         self._recorder.close()
-        for name, payload in self._translator.finish(ending, self._state):
-            await self._recorder.record_last(name, payload)
         try:
-            return await until_stored(lambda: self._shop.runs.end(run, ending, self._journal))
+            for name, payload in self._translator.finish(ending, self._state):
+                await self._recorder.record_last(name, payload)
+            return await self._end(ending)
         except HoldLostError:
             logger.warning("run has lost its thread, so its ending is dropped")
             return False
         except Exception as error:  # something queued cannot be stored, and must not keep the hold
             logger.exception("run's last writes were refused")
             self._journal.discard()
-            failed = Ending("error", error_of(error))
-            return await until_stored(lambda: self._shop.runs.end(run, failed, self._journal))
+            return await self._end(Ending("error", error_of(error)))
+
+    async def _end(self, ending: Ending) -> bool:
+        try:
+            return await until_stored(lambda: self._shop.runs.end(self._run, ending, self._journal))
+        except LateRollbackError:
+            undone = Ending("interrupted", rolled_back=True)
+            await self._conclude(undone)
+            return await self._end(undone)
 
     async def _drive(self) -> Ending:
         """Run the graph in a task of its own, which is all that `stop` cancels."""
         failure: BaseException | None = asyncio.CancelledError()
         if not self._stopping:
-            self._task = asyncio.create_task(self._guarded())
-            await asyncio.wait([self._task])
-            failure = failure if self._task.cancelled() else self._task.result()
+            task = self._task = asyncio.create_task(self._guarded())
+            task.add_done_callback(lambda _: self._over.set())
+            await self._over.wait()
+            if not task.done():
+                logger.warning("a node ignores its cancellation, and can write no more")
+            elif not task.cancelled():
+                failure = task.result()
         if self._cancel and self._cancel["action"] == "rollback":
             return Ending("interrupted", rolled_back=True)
         if failure is None:
@@ -127,7 +144,9 @@ class Attempt:
         try:
             async with AsyncExitStack() as resources:
                 await self._bind(resources)
-                await self._stream(resuming=await self._prepare())
+                resuming = await self._prepare()
+                if not (resuming and await is_at_breakpoint(self._accessor, self._run)):
+                    await self._stream(resuming=resuming)
         except (Exception, SystemExit) as error:  # noqa: BLE001 - it becomes the run's error
             return error
         return None

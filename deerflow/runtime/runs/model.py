@@ -23,6 +23,10 @@ class RunError(TypedDict):
     message: str
 
 
+class LateRollbackError(Exception):
+    """A run was about to end, and had been asked to roll back in the meantime."""
+
+
 def error_of(exception: BaseException) -> RunError:
     return {"error": type(exception).__name__, "message": str(exception)}
 

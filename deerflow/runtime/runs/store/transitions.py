@@ -21,7 +21,7 @@ from deerflow.persistence.transaction import Transaction
 from deerflow.persistence.values.objects import collect_garbage
 from deerflow.persistence.values.space import Record
 from deerflow.runtime.events.names import RUN_ENDED, RUN_STARTED
-from deerflow.runtime.runs.model import Admission, Cancel, Ending, Run
+from deerflow.runtime.runs.model import Admission, Cancel, Ending, LateRollbackError, Run
 from deerflow.runtime.runs.store import rows
 
 #: Called in the transaction that ends a run, to store what must follow from that.
@@ -34,6 +34,7 @@ _LIVE = sa.select(runs).where(
     runs.c.thread_key == sa.bindparam("thread"), runs.c.due_at.is_not(None)
 )
 _ANY_LIVE = Prepared(_LIVE.with_only_columns(runs.c.attempt).limit(1))
+_CANCEL = Prepared(sa.select(runs.c.cancel).where(runs.c.run_id == sa.bindparam("run_id")))
 _NEXT = _LIVE.order_by(runs.c.attempt.desc(), runs.c.due_at, runs.c.id).limit(1)
 
 
@@ -112,6 +113,9 @@ class Transitions:
         if ending.status == "pending":
             rows.update(transaction, run, status="pending")
             return True
+        ((cancel,),) = transaction.fetch(_CANCEL, {"run_id": run.run_id})
+        if cancel and cancel["action"] == "rollback" and not ending.rolled_back:
+            raise LateRollbackError
         if ending.rolled_back and run.survives_rollback:
             ending.status = "error"
             ending.error = {"error": "RolledBack", "message": "The run was rolled back"}

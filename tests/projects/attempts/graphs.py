@@ -1,0 +1,41 @@
+"""Graphs that end their runs in awkward ways."""
+
+import asyncio
+import operator
+import os
+import signal
+from contextlib import asynccontextmanager, suppress
+from pathlib import Path
+from typing import Annotated, TypedDict
+
+from langgraph.graph import START, StateGraph
+
+
+class Log(TypedDict):
+    log: Annotated[list, operator.add]
+
+
+def chain(**nodes):
+    builder = StateGraph(Log).add_sequence(list(nodes.items()))
+    return builder.add_edge(START, next(iter(nodes))).compile()
+
+
+@asynccontextmanager
+async def make_guarded(config):
+    """Kills the server, once, after the graph has stopped and before the run has ended."""
+    yield chain(draft=lambda _: {"log": ["draft"]}, send=lambda _: {"log": ["send"]})
+    marker = config["configurable"].get("crash_marker")
+    if marker and not os.path.exists(marker):  # noqa: ASYNC240
+        Path(marker).touch()  # noqa: ASYNC240
+        os.kill(os.getpid(), signal.SIGKILL)
+
+
+async def sleep(state):
+    while state["log"][-2] == "ignore":
+        with suppress(asyncio.CancelledError):
+            await asyncio.sleep(60)
+    await asyncio.sleep(60 if state["log"][-2] == "obey" else 0)
+    return {"log": ["woke"]}
+
+
+stubborn = chain(begin=lambda _: {"log": ["begin"]}, sleep=sleep)
