@@ -1,0 +1,1 @@
+"""A black-box test of what a server does in crashes, in races and with bad input."""

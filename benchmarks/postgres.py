@@ -1,0 +1,84 @@
+"""A Postgres server for the run: a throwaway cluster, or one that is given."""
+
+import os
+import secrets
+import shutil
+import socket
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+from urllib.parse import urlsplit
+
+import psycopg
+
+from benchmarks.errors import SetupError
+from benchmarks.virtualenvs import run
+
+
+def free_port() -> int:
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        return int(listener.getsockname()[1])
+
+
+@dataclass(frozen=True)
+class Postgres:
+    url: str
+
+    def describe(self) -> str:
+        version, fsync, commit = (
+            self._ask(f"SHOW {name}") for name in ("server_version", "fsync", "synchronous_commit")
+        )
+        return f"Postgres {version.split()[0]} (fsync {fsync}, synchronous_commit {commit})"
+
+    def size(self) -> int:
+        return int(self._ask("SELECT pg_database_size(current_database())"))
+
+    @contextmanager
+    def new_database(self) -> Iterator["Postgres"]:
+        name = f"bench_{secrets.token_hex(6)}"
+        self._ask(f"CREATE DATABASE {name}")
+        try:
+            yield Postgres(urlsplit(self.url)._replace(path=f"/{name}").geturl())
+        finally:
+            self._ask(f"DROP DATABASE {name} WITH (FORCE)")
+
+    def _ask(self, statement: str) -> Any:
+        try:
+            with psycopg.connect(self.url, autocommit=True, connect_timeout=20) as connection:
+                cursor = connection.execute(statement)
+                return cursor.fetchall()[0][0] if cursor.description else None
+        except psycopg.Error as error:
+            raise SetupError(f"Postgres: {error}") from None
+
+
+@contextmanager
+def throwaway_cluster(scratch: Path) -> Iterator[Postgres]:
+    """Run a cluster with the default durability, on loopback."""
+    programs, port, password = _programs(), free_port(), secrets.token_hex(16)
+    user = "nobody" if os.geteuid() == 0 else None  # Postgres refuses to run as root
+    with tempfile.TemporaryDirectory(prefix="bench-postgres-", dir=scratch) as name:
+        folder = Path(name)
+        data, secret = folder / "data", folder / "password"
+        secret.write_text(password)
+        if user:
+            shutil.chown(folder, user)
+            shutil.chown(secret, user)
+        access = ["--username=bench", "--auth=scram-sha-256", f"--pwfile={secret}"]
+        run(programs / "initdb", data, "--encoding=UTF8", "--no-locale", *access, user=user)
+        options = f"-h 127.0.0.1 -p {port} -k '' -c max_connections=300"
+        control: list[str | Path] = [programs / "pg_ctl", "--pgdata", data, "--wait"]
+        run(*control, "--log", folder / "log", "--options", options, "start", user=user)
+        try:
+            yield Postgres(f"postgresql://bench:{password}@127.0.0.1:{port}/postgres")
+        finally:
+            run(*control, "--mode=immediate", "stop", user=user)
+
+
+def _programs() -> Path:
+    packaged = sorted(Path("/usr/lib/postgresql").glob("*/bin/initdb"), reverse=True)
+    if initdb := shutil.which("initdb") or next(iter(packaged), None):
+        return Path(initdb).resolve().parent
+    raise SetupError("Postgres's initdb was not found. Install Postgres, or give --postgres URL.")

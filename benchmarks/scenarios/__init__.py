@@ -1,0 +1,1 @@
+"""What is measured. Each scenario starts servers of its own, and returns its figures."""
