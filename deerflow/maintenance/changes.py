@@ -1,0 +1,104 @@
+"""Changing one thread beside a running server."""
+
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any
+
+import sqlalchemy as sa
+
+from deerflow.errors import NotFoundError, ThreadBusyError
+from deerflow.persistence import tables
+from deerflow.persistence.database import Database
+from deerflow.persistence.thread_keys import ThreadKey, find_thread, lock_thread
+from deerflow.persistence.transaction import Transaction
+
+#: Something that differs whenever a thread's checkpoints do. None for a thread with no data.
+Stamp = tuple[Any, ...] | None
+
+
+@dataclass(slots=True)
+class Outcome:
+    """What a job did to one thread, or in a dry run would have done."""
+
+    changed: bool
+    checkpoints: int = 0
+    bytes_before: int = 0
+    bytes_after: int = 0
+    #: What the user should know, such as why nothing was changed.
+    note: str = ""
+
+
+class _DryRunError(Exception):
+    pass
+
+
+def require_thread(transaction: Transaction, thread_id: str) -> ThreadKey:
+    if thread := find_thread(transaction, thread_id):
+        return thread
+    raise NotFoundError("Thread", thread_id)
+
+
+def require_idle(transaction: Transaction, thread: ThreadKey) -> None:
+    runs = tables.runs.c
+    live = sa.select(runs.id).where(runs.thread_key == thread.key, runs.due_at.is_not(None))
+    if thread.holder or transaction.execute(live.limit(1)).first():
+        raise ThreadBusyError(thread.thread_id)
+
+
+def stamp_of(transaction: Transaction, thread: ThreadKey | None) -> Stamp:
+    """Return the stamp of a thread, which must not be running."""
+    if thread is None:
+        return None
+    require_idle(transaction, thread)
+    counts = [
+        transaction.execute(
+            sa.select(sa.func.count()).where(table.c.thread_key == thread.key)
+        ).scalar()
+        for table in (tables.checkpoints, tables.writes)
+    ]
+    return thread.key, thread.epoch, thread.last_seq, *counts
+
+
+async def commit(
+    database: Database,
+    thread_id: str,
+    stamp: Stamp,
+    change: Callable[[Transaction, ThreadKey], None],
+    *,
+    dry_run: bool,
+) -> None:
+    """Do `change` to the locked thread, unless that has been used since it had `stamp`."""
+
+    def work(transaction: Transaction) -> None:
+        is_new = find_thread(transaction, thread_id) is None
+        thread = lock_thread(transaction, thread_id)
+        current = stamp_of(transaction, thread)
+        if (None if is_new and current and not any(current[2:]) else current) != stamp:
+            raise ThreadBusyError(thread_id)
+        change(transaction, thread)
+        if dry_run:
+            raise _DryRunError
+        transaction.on_commit(lambda: database.spaces.discard(thread_id))
+
+    with suppress(_DryRunError):
+        await database.awrite(work)
+
+
+def stored_bytes(transaction: Transaction, thread: ThreadKey) -> int:
+    """Return the size of a thread's objects and records, without the database's own overhead."""
+    return sum(
+        transaction.execute(
+            sa.select(sa.func.sum(sa.func.length(column))).where(
+                column.table.c.thread_key == thread.key
+            )
+        ).scalar()
+        or 0
+        for column in (tables.objects.c.data, *tables.RECORD_COLUMNS)
+    )
+
+
+def thread_ids(transaction: Transaction) -> list[str]:
+    """Return the id of every thread that has any data, oldest first."""
+    keys = tables.thread_keys.c
+    return list(transaction.execute(sa.select(keys.thread_id).order_by(keys.key)).scalars())

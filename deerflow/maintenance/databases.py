@@ -1,0 +1,111 @@
+"""Looking at a database without changing it, and giving its free space back."""
+
+import os
+import sqlite3
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import sqlalchemy as sa
+
+from deerflow.errors import ConfigError
+from deerflow.persistence import sqlite, tables
+from deerflow.persistence.database import Database, display_url, parse_url
+from deerflow.persistence.migrate import known_revisions, stored_revision
+from deerflow.persistence.transaction import Transaction, driver_errors
+
+_BUSY_SECONDS = 30
+#: How many pages one write gives back, so that a server's writes get their turn.
+_PAGES_AT_ONCE = 2000
+
+
+def connect_read_only(path: Path) -> sqlite3.Connection:
+    # A file in WAL mode needs a second one beside it, unless it is known never to change.
+    frozen = not os.access(path.parent, os.W_OK) and not Path(f"{path}-wal").exists()
+    uri = f"{path.as_uri()}?mode=ro&immutable={int(frozen)}"
+    return sqlite3.connect(
+        uri, _BUSY_SECONDS, isolation_level=None, check_same_thread=False, uri=True
+    )
+
+
+class ReadOnlyDatabase:
+    """Any SQLite or Postgres database, on a connection that refuses to write."""
+
+    def __init__(self, url: str) -> None:
+        self.name = display_url(url)
+        parsed = parse_url(url)
+        self.is_sqlite = parsed.get_backend_name() == "sqlite"
+        if self.is_sqlite:
+            path = sqlite.file_of(parsed)
+            if path is None or not path.is_file():
+                raise ConfigError(f"Database {self.name} does not exist")
+            self._engine = sa.create_engine(
+                "sqlite://", creator=lambda: connect_read_only(path), poolclass=sa.QueuePool
+            )
+            return
+        try:
+            self._engine = sa.create_engine(parsed, hide_parameters=True).execution_options(
+                isolation_level="REPEATABLE READ", postgresql_readonly=True
+            )
+        except ImportError as error:
+            raise ConfigError(
+                f"Postgres needs the `postgres` extra of deerflow-threads ({error})"
+            ) from None
+
+    def close(self) -> None:
+        self._engine.dispose()
+
+    @contextmanager
+    def snapshot(self) -> Iterator[Transaction]:
+        with driver_errors(self.name), self._engine.connect() as connection:
+            if self.is_sqlite:
+                sqlite.driver(connection).execute("BEGIN")
+            yield Transaction(connection)
+
+    def revision(self) -> str | None:
+        """Return the version of our schema, or None if the database has none of our tables."""
+        with self.snapshot() as transaction:
+            return stored_revision(transaction.connection)
+
+    def require_current_schema(self) -> None:
+        stored, known = self.revision(), known_revisions()
+        if stored is None:
+            raise ConfigError(
+                f"Database {self.name} has no tables of deerflow-threads. If it is a stock "
+                "saver's, bring its threads in with `deerflow import --from`."
+            )
+        if stored != known[-1]:
+            remedy = (
+                "Start `deerflow serve` on it once, which migrates it."
+                if stored in known
+                else "Upgrade deerflow-threads."
+            )
+            raise ConfigError(
+                f"Database {self.name} has schema version {stored}, not {known[-1]}. {remedy}"
+            )
+
+
+def disk_bytes(transaction: Transaction, names: Collection[str] = tables.metadata.tables) -> int:
+    """Return the size of a SQLite file, or that of these Postgres tables with their indexes."""
+    if transaction.connection.dialect.name == "sqlite":
+        query = "SELECT page_count * page_size FROM pragma_page_count, pragma_page_size"
+        return int(transaction.execute(sa.text(query)).scalar_one())
+    sizes = [sa.func.pg_total_relation_size(sa.func.to_regclass(name)) for name in names]
+    return sum(size or 0 for size in transaction.execute(sa.select(*sizes)).one())
+
+
+def reclaim_space(database: Database, *, compact: bool = False) -> None:
+    """Give free pages back. `compact` rewrites every table, and keeps writers out meanwhile."""
+    with driver_errors(database.name), database.engine.connect() as connection:
+        if not database.is_sqlite:
+            names = ", ".join(tables.metadata.tables)
+            connection.execution_options(isolation_level="AUTOCOMMIT")
+            connection.exec_driver_sql(f"VACUUM {'FULL' if compact else ''} {names}")
+            return
+        driver = sqlite.driver(connection)
+        if compact:
+            driver.execute("VACUUM")
+        (free,) = driver.execute("PRAGMA freelist_count").fetchone()
+        for _ in range(0, free, _PAGES_AT_ONCE):
+            driver.executescript(f"PRAGMA incremental_vacuum({_PAGES_AT_ONCE})")
+        driver.execute("PRAGMA wal_checkpoint(TRUNCATE)").fetchall()

@@ -1,0 +1,64 @@
+"""Keeping what search shows of a thread true."""
+
+import copy
+
+from langgraph.checkpoint.serde.types import ERROR, TASKS
+
+from deerflow.errors import DeerflowError, GraphUnavailableError, describe
+from deerflow.maintenance.history import History, HistorySaver, is_placeholder
+from deerflow.persistence.thread_keys import ThreadKey
+from deerflow.persistence.thread_meta import rows as thread_rows
+from deerflow.persistence.thread_meta.base import ROOT_KEY, Summary
+from deerflow.persistence.transaction import Transaction
+from deerflow.persistence.values.templates import make_template
+from deerflow.runtime.channels import Graph
+from deerflow.runtime.checkpoint_mode import checkpoint_metadata_uses_delta
+from deerflow.runtime.checkpoint_state import thread_config
+from deerflow.runtime.raw_state import raw_snapshot
+from deerflow.runtime.summaries import interrupts_of, status_of
+
+
+async def describe_latest(history: History, graph: Graph | None) -> Summary:
+    """Without a graph, a state that has unmerged writes is shown with no values at all."""
+    saved = history.latest()
+    if saved is None or is_placeholder(saved.record):
+        return Summary("idle", None, {}, uses_delta=False)
+    record = saved.record
+    if graph is None:
+        stored = saved.to_tuple(history.workspace)
+        state = raw_snapshot(stored._replace(metadata={}), "")
+        status, channels = status_of(state), stored.checkpoint["channel_values"]
+        if any(write.channel == ERROR for write in saved.writes()):
+            status = "error"
+        elif channels.get(TASKS) or any(name.startswith("branch:to:") for name in channels):
+            status = "interrupted"  # a node has been scheduled
+    else:
+        graph = copy.copy(graph)
+        graph.checkpointer = HistorySaver(history)
+        try:
+            state = await graph.aget_state(thread_config(history.thread_id))
+        except DeerflowError:
+            raise
+        except Exception as error:  # from the graph's own reducers, which may raise anything
+            raise GraphUnavailableError(
+                f"The graph cannot read thread {history.thread_id}: {describe(error)}"
+            ) from error
+        status = status_of(state)
+    values = state.values if isinstance(state.values, dict) else {ROOT_KEY: state.values}
+    templates = {key: make_template(history.encoder, value, key) for key, value in values.items()}
+    return Summary(
+        status,
+        {} if graph is None and record.deltas else templates,
+        interrupts_of(state),
+        checkpoint_metadata_uses_delta(record.metadata(history.serde)),
+    )
+
+
+def record_summary(
+    transaction: Transaction, thread: ThreadKey, history: History, summary: Summary
+) -> None:
+    """Change the summary of a state that has stayed the same, and so neither time nor status."""
+    if row := thread_rows.get(transaction, thread.thread_id):
+        changes = thread_rows.summary_changes(transaction, thread, history.space, summary)
+        kept = {name: changes[name] for name in ("summary", "uses_delta")}
+        thread_rows.update(transaction, row, kept, touch=False)

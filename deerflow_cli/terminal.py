@@ -1,0 +1,61 @@
+"""Text for a terminal. Whatever comes from a database is shown, and never obeyed."""
+
+import re
+from collections.abc import Iterable, Iterator, Sequence
+from typing import TypeVar
+
+from rich.console import Console
+from rich.filesize import decimal as size
+from rich.progress import MofNCompleteColumn, Progress
+from rich.table import Table
+from rich.text import Text
+
+__all__ = ["complain", "count", "print_table", "progress", "say", "size"]
+
+T = TypeVar("T")
+
+#: Control characters, and those that reorder or break a line.
+_UNSAFE = re.compile("[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
+_LINES_OF_PROGRESS = 20
+_WIDTH_OF_A_PIPE = 10_000
+
+_out, _err = Console(), Console(stderr=True)
+
+
+def say(line: str = "", style: str = "") -> None:
+    _out.print(_text(line, style), soft_wrap=True)
+
+
+def complain(line: str) -> None:
+    _err.print(_text(line), soft_wrap=True)
+
+
+def count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def print_table(headers: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    """Ids are there to be copied, so no cell is cut or folded."""
+    table = Table(*headers, box=None, pad_edge=False)
+    for row in rows:
+        table.add_row(*(_text("-" if cell is None else str(cell)) for cell in row))
+    Console(width=_WIDTH_OF_A_PIPE).print(table)
+
+
+def progress(items: Sequence[T], label: str) -> Iterator[T]:
+    """Show a bar on a terminal, and in a log a line now and then."""
+    if _err.is_terminal:
+        columns = *Progress.get_default_columns(), MofNCompleteColumn()
+        console = _out if _out.is_terminal else _err
+        with Progress(*columns, console=console, transient=True, redirect_stdout=False) as bar:
+            yield from bar.track(items, description=label)
+        return
+    every = max(_LINES_OF_PROGRESS, len(items) // _LINES_OF_PROGRESS)
+    for done, item in enumerate(items, 1):
+        yield item
+        if done % every == 0:
+            complain(f"{label}: {done:,} of {len(items):,}")
+
+
+def _text(text: str, style: str = "") -> Text:
+    return Text(_UNSAFE.sub(lambda found: ascii(found[0])[1:-1], text), style)

@@ -1,0 +1,104 @@
+"""What a command on a database works with: settings, and a project if there is one."""
+
+import os
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NoReturn, Self
+
+from langgraph.checkpoint.serde.jsonplus import JsonPlusSerializer
+from langgraph.store.memory import InMemoryStore
+
+from deerflow.checkpoint import SqlSaver
+from deerflow.config.app_config import AppConfig, find_project, load_app_config, set_app_config
+from deerflow.config.project import Project
+from deerflow.errors import ConfigError, GraphUnavailableError
+from deerflow.maintenance.databases import ReadOnlyDatabase
+from deerflow.persistence.assistants import AssistantStore
+from deerflow.persistence.database import Database
+from deerflow.persistence.thread_meta.sql import SqlThreadMetaStore
+from deerflow.runtime.assistants import AssistantService
+from deerflow.runtime.graphs.factories import Factory, GraphCache
+from deerflow.runtime.graphs.registry import GraphRegistry
+from deerflow.runtime.threads import ThreadService
+from deerflow_cli.logs import configure_logging
+from deerflow_cli.settings import load_settings
+
+_DEFAULT_CONFIG = Path("config.yaml")
+
+
+@dataclass(slots=True)
+class Workbench:
+    config: AppConfig
+    project: Project | None
+    serde: JsonPlusSerializer
+    graphs: GraphRegistry
+
+    @classmethod
+    def load(cls, path: Path | None, project: Path | None, database: str | None) -> Self:
+        """A project that was not asked for, and is not here, is no error."""
+        flags = {"project": project, "database.url": database}
+        path = path or (_DEFAULT_CONFIG if _DEFAULT_CONFIG.is_file() else None)
+        file = find_project(path, flags)
+        if file.exists() or project or file != AppConfig().project.absolute():
+            config, found = load_settings(path, flags)
+            return cls(config, found, found.checkpointer.build_serde(), GraphRegistry())
+        return cls(load_app_config(path, flags), None, JsonPlusSerializer(), GraphRegistry())
+
+    def import_graphs(self) -> None:
+        """Import the graphs as a server in delta mode would, since that reads every thread."""
+        if self.project:
+            configure_logging()
+            config = self.config.model_copy(deep=True)
+            config.database.checkpoint_channel_mode = "delta"
+            set_app_config(config)
+            os.chdir(self.project.folder)  # a project opens its files by relative paths
+            self.graphs = GraphRegistry.load(self.project)
+
+    @contextmanager
+    def read_only(self) -> Iterator[ReadOnlyDatabase]:
+        self.require_own_checkpointer()
+        with closing(ReadOnlyDatabase(self.config.database_url)) as database:
+            database.require_current_schema()
+            yield database
+
+    def existing_database(self) -> Database:
+        """A mistyped URL must not make a new database, and report that all is well with it."""
+        with self.read_only():
+            return Database(self.config.database_url, serde=self.serde)
+
+    def require_own_checkpointer(self) -> None:
+        if self.project and self.project.checkpointer.path:
+            raise ConfigError(
+                f"{self.project.file}: checkpointer.path: this command works on the server's own "
+                "checkpoints, and the project keeps them elsewhere"
+            )
+
+    def threads(self, database: Database) -> ThreadService:
+        """Return a service that finds each thread's graph, and reads only."""
+        assistants = AssistantService(AssistantStore(database), self.graphs)
+
+        async def lookup_assistant(name: str) -> tuple[str, dict[str, object]]:
+            definition = (await assistants.get(name)).definition
+            return definition.graph_id, {"config": definition.config}
+
+        return ThreadService(
+            threads=SqlThreadMetaStore(database),
+            checkpointer=SqlSaver(database),
+            store=InMemoryStore(),
+            mode="delta",
+            resolve_factory=self._factory,
+            graph_cache=GraphCache(),
+            runs=_no_runs,
+            lookup_assistant=lookup_assistant,
+        )
+
+    def _factory(self, graph_id: str | None) -> Factory:
+        if self.project is None:
+            raise GraphUnavailableError("There is no langgraph.json here: name one with --project.")
+        return self.graphs.factory(graph_id)
+
+
+def _no_runs() -> NoReturn:
+    raise RuntimeError("A command takes no hold on a thread, as it may be killed at any moment")
