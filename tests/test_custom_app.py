@@ -54,7 +54,9 @@ def test_openapi_has_the_routes_of_both(server):
 
     def fields_of(path):
         body = document["paths"][path]["post"]["requestBody"]["content"]["application/json"]
-        return document["components"]["schemas"][body["schema"]["$ref"].split("/")[-1]]["properties"]
+        return document["components"]["schemas"][body["schema"]["$ref"].split("/")[-1]][
+            "properties"
+        ]
 
     assert list(fields_of("/jog")) == ["distance"]
     assert "assistant_id" in fields_of("/runs/wait")

@@ -79,7 +79,7 @@ class Found:
 
     @property
     def is_in_memory(self) -> bool:
-        return all(node.whole or node.inline for node in self.nodes)
+        return all(node.is_in_memory for node in self.nodes)
 
     def load(self) -> Saved:
         transaction, thread, place = self.transaction, self.thread, self.record.place

@@ -45,14 +45,13 @@ class Encoder:
         self._space = workspace.space
         self._serde = workspace.serde
         self._deadline = deadline
+        #: Another serializer may encrypt, or keep what splitting would lose. It gets whole values.
+        self.splits = isinstance(self._serde, JsonPlusSerializer)
 
     def encode(self, value: Any, name: str) -> Ref:
         """Return the reference of `value`, which belongs to the channel or key `name`."""
         try:
-            if not isinstance(self._serde, JsonPlusSerializer):
-                # It may encrypt, or keep what splitting would lose, so it gets the whole value.
-                return self._leaf(value, None)
-            return self._ref(value, name, 0)
+            return self._ref(value, name, 0) if self.splits else self._leaf(value, None)
         except (TypeError, ValueError, RecursionError) as error:
             path, culprit = self._locate(value, name, 0)
             raise UnserializableError(
@@ -153,16 +152,17 @@ def sequence(
 ) -> Node:
     """Return the LIST or DICT of `refs`, whose first `shared` items are those of `earlier`."""
     width = 2 if kind is Kind.DICT else 1
+    if not prefix_length(len(refs) // width):
+        return space.make([kind, len(refs) // width, None, refs], name and (name, 0))
     ready = {s.parts[1]: s for s in segments(earlier) if s.parts[1] <= shared} if shared else {}
     ends = [len(refs) // width]
     while ends[-1] and ends[-1] not in ready:
         ends.append(prefix_length(ends[-1]))
     start = ends.pop()
-    node = ready.get(start)
     for end in reversed(ends):
-        parts = [kind, end, node, refs[start * width : end * width]]
-        node, start = space.make(parts, name and (name, start)), end
-    return node or space.make([kind, 0, None, []])
+        parts = [kind, end, ready.get(start), refs[start * width : end * width]]
+        ready[end], start = space.make(parts, name and (name, start)), end
+    return ready[start]
 
 
 async def encode_soon(workspace: Workspace, work: Callable[[Encoder], T]) -> T:

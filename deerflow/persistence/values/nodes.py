@@ -11,6 +11,7 @@ import ormsgpack
 INLINE_BYTES = 64
 DIGEST_BYTES = 16
 BY_DIGEST, IN_PLACE = 1, 2  # msgpack extension types
+_OPTIONS = ormsgpack.OPT_NON_STR_KEYS | ormsgpack.OPT_REPLACE_SURROGATES
 
 
 class Kind(IntEnum):
@@ -46,6 +47,11 @@ class Node:
         self.decoded: tuple[object, Any] | None = None
         self.json: bytes | None = None
 
+    @property
+    def is_in_memory(self) -> bool:
+        """Whether loading this node takes no query."""
+        return self.whole or (self.inline and all(child.is_in_memory for child in self.children))
+
 
 #: A node, or a scalar small enough to stand for itself.
 Ref = Node | str | int | float | bool | None
@@ -65,8 +71,7 @@ def pack(structure: Any) -> tuple[bytes, list[Node]]:
         found.append(node)
         return ormsgpack.Ext(IN_PLACE if node.inline else BY_DIGEST, node.address)
 
-    options = ormsgpack.OPT_NON_STR_KEYS | ormsgpack.OPT_REPLACE_SURROGATES
-    return ormsgpack.packb(structure, default=refer, option=options), found
+    return ormsgpack.packb(structure, default=refer, option=_OPTIONS), found
 
 
 def unpack(body: bytes, resolve: Callable[[int, bytes], Any]) -> Any:

@@ -8,7 +8,6 @@ from typing import Any
 
 from langchain_core.messages import BaseMessage
 from langgraph.checkpoint.serde.base import SerializerProtocol
-from langgraph.checkpoint.serde.jsonplus import JsonPlusSerializer
 
 from deerflow import jsonio
 from deerflow.errors import UnserializableError
@@ -43,7 +42,7 @@ def make_template(encoder: Encoder, value: Any, name: str = "") -> Template:
                 return jsonio.Rendered(_HOLE)
         return part
 
-    if not isinstance(encoder.workspace.serde, JsonPlusSerializer):
+    if not encoder.splits:
         return [jsonio.dumps(value)]
     first, *pieces = jsonio.dumps(cut(value, name, 0)).split(_HOLE)
     template: Template = [first]

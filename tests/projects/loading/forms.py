@@ -35,8 +35,10 @@ builder = answering("builder")
 own_saver = answering("own_saver").compile(checkpointer=InMemorySaver())
 made_with_asyncio_run = answering(asyncio.run(asyncio.sleep(0, "made_with_asyncio_run")))
 surroundings = answering(
-    lambda: {"note": Path("note.txt").read_text().strip()}
-    | {name: os.environ.get(name) for name in ("IN_FILE", "IN_BOTH")}
+    lambda: (
+        {"note": Path("note.txt").read_text().strip()}
+        | {name: os.environ.get(name) for name in ("IN_FILE", "IN_BOTH")}
+    )
 )
 
 

@@ -6,6 +6,7 @@ from typing import Any
 
 import sqlalchemy as sa
 
+from deerflow import jsonio
 from deerflow.persistence.columns import now
 from deerflow.persistence.database import Database
 from deerflow.persistence.journal import Row
@@ -33,7 +34,11 @@ def encode(encoder: Encoder, run: Run) -> Record:
     options = run.options.model_dump(exclude_defaults=True, exclude={"input"})
     command = options.pop("command", None)
     usual = {name: getattr(run, name) for name in _FIELDS} | {"options": options}
-    parts = {"options": usual, "input": run.options.input, "command": command}
+    parts = {
+        "options": jsonio.dumps(usual).decode(),
+        "input": run.options.input,
+        "command": command,
+    }
     return Record([encoder.encode(value, name) for name, value in parts.items()])
 
 
@@ -49,6 +54,7 @@ def decode(
     space = database.spaces[thread.thread_id]
     refs = open_record(transaction, thread, space, row["record"])
     usual, run_input, command = (build(ref, database.serde) for ref in refs)
+    usual = jsonio.loads(usual)
     usual["options"] = RunOptions(**usual["options"], input=run_input, command=command)
     return Run(row["run_id"], thread.thread_id, **usual, **{name: row[name] for name in _STATE})
 
