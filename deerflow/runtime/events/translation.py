@@ -169,17 +169,18 @@ class Translator:
             yield event_name("messages", namespace), pair
         if "messages" not in self._modes:
             return
+        # Clients expect the names of these three without a namespace, from subgraphs too.
         if message.id not in self._announced:
             self._announced.add(message.id)
             announcement = jsonio.dumps({message.id: {"metadata": self._public(metadata)}})
-            yield event_name("messages/metadata", namespace), announcement
+            yield "messages/metadata", announcement
         if isinstance(message, BaseMessageChunk):
             earlier = self._partial.get(message.id)
             so_far = self._partial[message.id] = earlier + message if earlier else message
             partial = jsonio.dumps([message_chunk_to_message(so_far)])
-            yield event_name("messages/partial", namespace), partial
+            yield "messages/partial", partial
         else:
-            yield event_name("messages/complete", namespace), jsonio.dumps([message])
+            yield "messages/complete", jsonio.dumps([message])
 
     def _tool(self, data: Mapping[str, Any]) -> dict[str, Any]:
         call_id = data["tool_call_id"]
