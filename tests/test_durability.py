@@ -1,0 +1,63 @@
+"""What a server has acknowledged outlives the server."""
+
+import signal
+
+import pytest
+import talking
+from talking import new_thread, texts, transcript, user
+
+latch = talking.latch
+
+
+@pytest.mark.parametrize(
+    ("mode", "how"),
+    [("full", signal.SIGKILL), ("delta", signal.SIGKILL), ("delta", signal.SIGTERM)],
+)
+def test_runs_go_on_after_a_stop_with_their_input_applied_once(
+    serve, database_url, latch, mode, how
+):
+    server = serve("core", mode=mode, database=database_url)
+    sdk, expected, runs = server.sdk, {}, []
+    for durability in ("sync", "async", "exit"):
+        thread = new_thread(sdk, "one")
+        runs.append((thread, latch.hold(sdk, thread, durability=durability)))
+        runs.append((thread, sdk.runs.create(thread, "chat", input=user("next"))["run_id"]))
+        expected[thread] = ["one", "echo one", "held", "before", "after", "next", "echo next"]
+
+        for graph in ("approval", "nested"):
+            thread, visits = new_thread(sdk, "hi", graph=graph), latch.visits
+            options = {"context": latch.context, "durability": durability}
+            run = sdk.runs.create(thread, graph, command={"resume": "yes"}, **options)
+            latch.reached(visits + 1)
+            runs.append((thread, run["run_id"]))
+            expected[thread] = ["hi", "answer yes", "done"]
+
+        thread = new_thread(sdk, "one")
+        fork = sdk.threads.get_state(thread)["checkpoint"]
+        sdk.runs.wait(thread, "chat", input=user("abandoned"))
+        runs.append((thread, latch.hold(sdk, thread, checkpoint=fork, durability=durability)))
+        expected[thread] = ["one", "echo one", "held", "before", "after"]
+    asking = new_thread(sdk, "hi", graph="approval")
+    edited = new_thread(sdk, "one")
+    sdk.threads.update_state(edited, {"title": "acknowledged"})
+
+    server.stop(how)
+    latch.open()
+    sdk = server.start().sdk
+    for thread, run in runs:
+        sdk.runs.join(thread, run)
+        assert sdk.runs.get(thread, run)["status"] == "success"
+    assert {thread: transcript(sdk, thread) for thread in expected} == expected
+    assert sdk.threads.count(status="busy") == 0
+    assert sdk.threads.get(edited)["values"]["title"] == "acknowledged"
+    assert texts(sdk.runs.wait(asking, "approval", command={"resume": 1}))[-1] == "done"
+
+
+def test_a_run_that_the_server_keeps_dying_under_fails_and_frees_its_thread(serve, latch):
+    server = serve("core", env={"DEERFLOW_SERVER_MAX_RUN_ATTEMPTS": "1"})
+    thread = new_thread(server.sdk)
+    run = latch.hold(server.sdk, thread, durability="sync")
+    sdk = server.restart(signal.SIGKILL).sdk
+    assert sdk.runs.join(thread, run)["__error__"]["error"] == "TooManyAttemptsError"
+    assert texts(sdk.runs.wait(thread, "chat", input=user("hi")))[-2:] == ["hi", "echo hi"]
+    assert latch.visits == 1
