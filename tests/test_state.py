@@ -20,6 +20,13 @@ def test_a_new_thread_has_an_empty_state(server):
     assert (status, "no graph yet" in detail) == (400, True)
 
 
+@pytest.mark.parametrize("name", ["nope", "a\0b", 5])
+def test_a_thread_that_names_no_graph_of_ours_is_read_but_not_updated(server, name):
+    sdk, thread = server.sdk, new_thread(server.sdk, metadata={"graph_id": name})
+    assert sdk.threads.get_state(thread)["values"] == {}
+    assert refusal(sdk.threads.update_state, thread, {"title": "x"})[0] == 400
+
+
 def test_every_checkpoint_reads_as_history_shows_it(server):
     sdk, thread = server.sdk, new_thread(server.sdk, "a", "b", "c")
     history = sdk.threads.get_history(thread, limit=99)

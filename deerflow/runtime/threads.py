@@ -22,8 +22,9 @@ from deerflow.errors import (
 from deerflow.langgraph_private import server_runtime
 from deerflow.persistence.events import Event
 from deerflow.persistence.journal import Journal
-from deerflow.persistence.thread_meta.base import NewThread, ThreadMetaStore, ThreadRecord
+from deerflow.persistence.thread_meta.base import NewThread, ThreadMetaStore, ThreadRecord, Ttl
 from deerflow.persistence.thread_meta.sql import SqlThreadMetaStore
+from deerflow.runtime import savers
 from deerflow.runtime.checkpoint_state import CheckpointStateAccessor, thread_config
 from deerflow.runtime.events.names import STATE_UPDATED
 from deerflow.runtime.gate import Saver, read_metadata
@@ -61,7 +62,7 @@ class Thread:
             record["assistant_id"],
             metadata.get("assistant_id"),
         )
-        return next((name for name in names if name and isinstance(name, str)), None)
+        return next((n for n in names if n and isinstance(n, str) and "\0" not in n), None)
 
 
 @dataclass(frozen=True, slots=True)
@@ -128,11 +129,11 @@ class ThreadService:
         try:
             factory, config = await self._recipe(thread)
         except GraphUnavailableError:
-            if thread.graph_name:
+            if await self._has_graph(thread):
                 raise
             raise ImpossibleRequestError(
                 f"Thread {thread.thread_id} has no graph yet. Run one on it, or set `graph_id` in "
-                "its metadata."
+                "its metadata to one of the project's graphs."
             ) from None
         runtime = server_runtime("threads.update", self.store)
         async with build_graph(factory, config, self.mode, runtime) as graph:
@@ -158,6 +159,8 @@ class ThreadService:
         first_checkpoint: bool = False,
     ) -> Thread:
         """Make a thread. `supersteps` seed its state; `first_checkpoint` gives it an empty one."""
+        if new.ttl:
+            savers.require(self.checkpointer, new.ttl["strategy"])
         record, is_new = await self.threads.create(new)
         thread, config = Thread(record), thread_config(new.thread_id)
         if not is_new:
@@ -182,11 +185,15 @@ class ThreadService:
                         await self._without_graph(saver, "").astart(new.thread_id, new.metadata)
         return thread
 
-    async def update(self, thread_id: str, metadata: Mapping[str, Any], **more: Any) -> Thread:
+    async def update(
+        self, thread_id: str, metadata: Mapping[str, Any], ttl: Ttl | None = None
+    ) -> Thread:
+        if ttl:
+            savers.require(self.checkpointer, ttl["strategy"])
         thread = await self.get(thread_id)
         if not thread.has_row:
             await self.threads.create(NewThread(thread_id, thread.record["metadata"]))
-        if record := await self.threads.update(thread_id, metadata, **more):
+        if record := await self.threads.update(thread_id, metadata, ttl=ttl):
             return Thread(record)
         raise NotFoundError("Thread", thread_id)
 
@@ -215,6 +222,7 @@ class ThreadService:
 
     async def copy(self, source: Thread) -> Thread:
         """Copy a thread with its whole history."""
+        savers.require(self.checkpointer, "copy")
         await self._without_graph(self.checkpointer, "").agate(thread_config(source.thread_id))
         thread_id, record = str(uuid.uuid4()), source.record
         await self.checkpointer.acopy_thread(source.thread_id, thread_id)
@@ -224,6 +232,7 @@ class ThreadService:
         return await self.get(thread_id)
 
     async def prune(self, thread_id: str, strategy: Literal["delete", "keep_latest"]) -> None:
+        savers.require(self.checkpointer, strategy)
         if strategy == "delete":
             return await self.delete(thread_id, cancel_runs=True)
         async with self.runs().hold(thread_id) as hold:
@@ -247,6 +256,16 @@ class ThreadService:
         await self.threads.summarize(hold.thread_id, await summarize(reader, state, hold), hold)
         checkpoint_id: str | None = state.config["configurable"].get("checkpoint_id")
         return checkpoint_id
+
+    async def _has_graph(self, thread: Thread) -> bool:
+        """Whether the thread has run a graph, or names one that the project has."""
+        name = thread.graph_name
+        if name and self.lookup_assistant and not thread.record.get("graph_id"):
+            try:
+                await self.lookup_assistant(name)
+            except NotFoundError:
+                return False
+        return name is not None
 
     async def _recipe(self, thread: Thread) -> tuple[Factory, dict[str, Any]]:
         """Return the thread's factory, and the config of its last run."""

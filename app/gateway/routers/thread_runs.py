@@ -7,7 +7,7 @@ from pydantic import BeforeValidator, ConfigDict, field_validator
 
 from app.gateway.fields import thread_path
 from app.gateway.responses import LiveResponse, json_response, sse_frame
-from app.gateway.routers.sdk.runs import BY_CLIENT
+from app.gateway.routers.sdk.runs import by_client
 from app.gateway.routing import make_router
 from app.gateway.run_requests import CreateRun
 from app.gateway.run_streams import closer, run_result, run_stream
@@ -19,7 +19,7 @@ from deerflow.runtime.ids import Id, Name
 from deerflow.runtime.runs import usage
 from deerflow.runtime.runs.following import Follower
 from deerflow.runtime.runs.launcher import Draft
-from deerflow.runtime.runs.model import Cancel, CancelAction, Run
+from deerflow.runtime.runs.model import CancelAction, Run
 from deerflow.runtime.runs.options import as_list
 from deerflow.runtime.runs.rendering import run_payload
 
@@ -107,7 +107,7 @@ async def cancel_run(
     action: CancelAction = "interrupt",
     wait: bool = False,
 ) -> Response:
-    runs, cancel = runtime_of(request).runs, Cancel(action=action, reason=BY_CLIENT)
+    runs, cancel = runtime_of(request).runs, by_client(request, action)
     if not await runs.cancel(thread_id, cancel, run_ids=[run_id], wait=wait):
         run, _ = await runs.store.get(thread_id, run_id)
         raise ConflictError(f"Run {run_id} cannot be cancelled: it has ended as {run.status}")
@@ -136,7 +136,7 @@ async def cancel_and_join_run(
 ) -> Response:
     """Like `join`. With `action` the run is cancelled first, and with `wait` that is all."""
     if action:
-        cancel = Cancel(action=action, reason=BY_CLIENT)
+        cancel = by_client(request, action)
         runs = runtime_of(request).runs
         if await runs.cancel(thread_id, cancel, run_ids=[run_id], wait=wait) and wait:
             return Response(status_code=204)

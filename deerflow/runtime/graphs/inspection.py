@@ -2,11 +2,11 @@
 
 import warnings
 from collections.abc import Callable
-from typing import Any
+from typing import Any, get_type_hints
 
 import structlog
 from langgraph.pregel import Pregel
-from pydantic import TypeAdapter
+from pydantic import TypeAdapter, create_model
 
 from deerflow.errors import describe
 from deerflow.runtime.channels import Graph
@@ -17,29 +17,40 @@ logger = structlog.get_logger(__name__)
 def schemas_of(graph: Graph, graph_id: str) -> dict[str, Any]:
     """Return the graph's JSON schemas, with None for any that its types do not allow."""
 
-    def state() -> dict[str, Any]:
-        builder = getattr(graph, "builder", None)
-        if builder is None:
-            return graph.get_output_jsonschema()
-        return TypeAdapter(builder.state_schema).json_schema()
+    builder: Any = getattr(graph, "builder", None)
 
-    def attempt(name: str, make: Callable[[], Any]) -> Any:
-        try:
-            with warnings.catch_warnings(action="ignore"):
-                return make()
-        except Exception as error:  # noqa: BLE001 - a user's types may raise anything
-            logger.info("no JSON schema", graph_id=graph_id, schema=name, cause=describe(error))
-            return None
+    def schema(name: str, make: Callable[[], Any]) -> Any:
+        causes = []
+        for way in (make, lambda: _by_fields(getattr(builder, f"{name}_schema"))):
+            try:
+                with warnings.catch_warnings(action="ignore"):
+                    return way()
+            except Exception as error:  # noqa: BLE001 - a user's types may raise anything
+                causes.append(describe(error))
+        logger.info("no JSON schema", graph_id=graph_id, schema=name, cause=causes[0])
+        return None
 
-    context = attempt("context", graph.get_context_jsonschema)
+    output = schema("output", graph.get_output_jsonschema)
+    state = builder and schema("state", lambda: TypeAdapter(builder.state_schema).json_schema())
+    context = schema("context", graph.get_context_jsonschema)
     return {
         "graph_id": graph_id,
-        "input_schema": attempt("input", graph.get_input_jsonschema),
-        "output_schema": attempt("output", graph.get_output_jsonschema),
-        "state_schema": attempt("state", state) or attempt("state", graph.get_output_jsonschema),
+        "input_schema": schema("input", graph.get_input_jsonschema),
+        "output_schema": output,
+        "state_schema": state or output,
         "config_schema": context,
         "context_schema": context,
     }
+
+
+def _by_fields(typed_dict: Any) -> dict[str, Any]:
+    """Before Python 3.12 pydantic refuses `typing.TypedDict`, which most graphs use."""
+    fields: dict[str, Any] = {
+        name: (hint, ... if name in typed_dict.__required_keys__ else None)
+        for name, hint in get_type_hints(typed_dict).items()
+    }
+    schema: dict[str, Any] = create_model(typed_dict.__name__, **fields).model_json_schema()
+    return schema
 
 
 def subgraphs_of(graph: Graph, *, recurse: bool) -> dict[str, Any]:

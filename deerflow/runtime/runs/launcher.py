@@ -9,6 +9,7 @@ from deerflow.config.app_config import CheckpointMode
 from deerflow.errors import InvalidInputError
 from deerflow.persistence.assistants import Assistant
 from deerflow.persistence.thread_meta.base import NewThread, Ttl
+from deerflow.runtime import savers
 from deerflow.runtime.assistants import AssistantService, mirrored
 from deerflow.runtime.checkpoint_mode import without_marker
 from deerflow.runtime.checkpoint_state import CheckpointStateAccessor
@@ -66,6 +67,8 @@ class RunLauncher:
 
         `from_headers` is added to the run's `configurable`.
         """
+        if options.multitask_strategy == "rollback":
+            savers.require(self.checkpointer, "rollback")
         assistant = await self.assistants.for_run(assistant_id)
         options = _layered(assistant, options, dict(from_headers or {}))
         stateless = thread_id is None and not keep_thread

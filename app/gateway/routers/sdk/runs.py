@@ -2,6 +2,7 @@
 
 import re
 from typing import Annotated, Literal, Self, get_args
+from urllib.parse import urlencode
 
 from fastapi import Body, Header, Query, Request, Response
 from langgraph_sdk.schema import RunSelectField
@@ -14,6 +15,7 @@ from app.gateway.run_requests import CreateRun
 from app.gateway.run_streams import closer, run_result, run_stream
 from app.gateway.services import runtime_of
 from deerflow.errors import InvalidInputError, NotFoundError, ThreadBusyError
+from deerflow.runtime import savers
 from deerflow.runtime.assembly import Runtime
 from deerflow.runtime.ids import Id
 from deerflow.runtime.runs.following import Follower
@@ -25,7 +27,6 @@ router = make_router("Runs")
 
 LastEventId = Annotated[str | None, Header()]
 Modes = Annotated[list[str] | None, Query()]
-BY_CLIENT = "Cancelled by a client"
 
 
 class BatchRun(CreateRun):
@@ -104,7 +105,7 @@ async def cancel_runs(
     live: list[RunStatus] = ["pending", "running"]
     statuses = [status for status in live if body.status in (None, "all", status)]
     threads = [body.thread_id] if body.thread_id else await runs.store.threads_with_runs(statuses)
-    cancel, found = Cancel(action=action, reason=BY_CLIENT), False
+    cancel, found = by_client(request, action), False
     for thread_id in threads:
         found |= bool(await runs.cancel(thread_id, cancel, run_ids=body.run_ids, statuses=statuses))
     if body.run_ids and not found:
@@ -150,7 +151,7 @@ async def cancel_run(
     wait: bool = False,
     action: CancelAction = "interrupt",
 ) -> Response:
-    cancel = Cancel(action=action, reason=BY_CLIENT)
+    cancel = by_client(request, action)
     if not await runtime_of(request).runs.cancel(thread_id, cancel, run_ids=[run_id], wait=wait):
         raise NotFoundError("Pending or running run", run_id)
     return Response(status_code=204 if wait else 202)
@@ -179,7 +180,7 @@ async def join_run_stream(
     runtime = runtime_of(request)
     modes = listed("stream_mode", stream_mode, get_args(StreamMode))
     follower = await Follower.join(runtime.runs, thread_id, run_id, last_event_id)
-    return _stream_response(runtime, follower, modes, cancels=cancel_on_disconnect)
+    return _stream_response(request, follower, modes, cancels=cancel_on_disconnect)
 
 
 @router.get("/runs/{run_id}/stream")
@@ -194,6 +195,12 @@ async def join_stateless_run_stream(
     return await join_run_stream(
         request, run.thread_id, run_id, last_event_id, stream_mode, cancel_on_disconnect
     )
+
+
+def by_client(request: Request, action: CancelAction) -> Cancel:
+    if action == "rollback":
+        savers.require(runtime_of(request).checkpointer, action)
+    return Cancel(action=action, reason="Cancelled by a client")
 
 
 def listed(field: str, given: list[str] | None, allowed: tuple[str, ...]) -> list[str]:
@@ -222,7 +229,7 @@ async def _wait(request: Request, thread_id: str | None, body: CreateRun) -> Res
 async def _stream(request: Request, thread_id: str | None, body: CreateRun) -> Response:
     runtime, draft = runtime_of(request), await body.draft(request, thread_id)
     follower = await Follower.launch(runtime.launcher, draft, eager=True)
-    return _stream_response(runtime, follower, [], cancels=body.on_disconnect == "cancel")
+    return _stream_response(request, follower, [], cancels=body.on_disconnect == "cancel")
 
 
 def _result_response(runtime: Runtime, follower: Follower, *, cancels: bool) -> Response:
@@ -236,12 +243,14 @@ def _result_response(runtime: Runtime, follower: Follower, *, cancels: bool) -> 
 
 
 def _stream_response(
-    runtime: Runtime, follower: Follower, modes: list[str], *, cancels: bool
+    request: Request, follower: Follower, modes: list[str], *, cancels: bool
 ) -> Response:
-    path = _path(follower.run)
-    query = "?stream_mode=" + ",".join(modes) if modes else ""
+    runtime, path = runtime_of(request), _path(follower.run)
+    namespaces = request.query_params.getlist("namespace")
+    filters = urlencode({"stream_mode": modes, "namespace": namespaces}, doseq=True)
+    query = f"?{filters}" if filters else ""
     return LiveResponse(
-        run_stream(runtime, follower, modes),
+        run_stream(runtime, follower, modes, namespaces=namespaces),
         closer(runtime, follower, cancels=cancels),
         headers={"Content-Location": path, "Location": f"{path}/stream{query}"},
     )

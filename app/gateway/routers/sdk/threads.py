@@ -136,9 +136,9 @@ async def search_threads(request: Request, body: SearchThreads) -> Response:
     page = await services.thread_service(request).threads.search(query)
     found = []
     for record in page.threads:
-        thread: dict[str, Any] = {"context": {}, **_thread(record)}
+        thread = _thread(record)
         if body.select:
-            thread |= record.get("settings", {})
+            thread |= {"context": {}, **record.get("settings", {})}
         extracted = {alias: _extract(record, path) for alias, path in paths.items()}
         found.append(selected(thread, body.select) | ({"extracted": extracted} if paths else {}))
     return page_response(found, body.offset, more=page.has_more, total=page.total)
