@@ -32,6 +32,7 @@ async def info(request: Request) -> Response:
                 "crons": True,
                 "langsmith": False,
                 "strict_resume": True,
+                "stream_lifecycle": True,
             },
             "host": {"kind": "self-hosted"},
             "server": {"name": "deerflow-threads", "version": __version__},
