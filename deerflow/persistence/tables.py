@@ -229,7 +229,7 @@ deliveries = Table(
     _required("due_at", Instant),
     _required("attempts", Integer),
     _required("run_id", Name),
-    _required("url", Text),
+    _required("url", Document),
     _required("payload", LargeBinary),
     Index("df_deliveries_by_time", "due_at"),
 )
