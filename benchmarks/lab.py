@@ -31,6 +31,8 @@ class Lab(ExitStack):
         self.postgres = Postgres(postgres_url) if postgres_url else None
         self.postgres_description = ""
         self.started = time.monotonic()
+        #: A job that keeps a core busy holds one of these.
+        self.cores = asyncio.Semaphore(os.cpu_count() or 1)
         self._scratch = scratch
         self._servers: set[Server] = set()
         self._door = asyncio.Lock()
@@ -104,6 +106,11 @@ class Lab(ExitStack):
                 gc.enable()
                 for server in others:
                     server.send(signal.SIGCONT)
+
+    async def make_way(self) -> None:
+        """Give the caller's core to the jobs that wait for one, and go on after them."""
+        self.cores.release()
+        await self.cores.acquire()
 
     async def elsewhere(self, call: Callable[[], T]) -> T:
         """Run `call` in another process."""

@@ -1,7 +1,6 @@
 """Which scenario runs on which server, and in what order."""
 
 import asyncio
-import os
 import sys
 import time
 from collections.abc import Awaitable, Callable, Iterator
@@ -17,7 +16,7 @@ from benchmarks.timing import Figures, Target
 
 SCENARIOS = ("short", "long", "size", "cold", "gaps", "search", "growth")
 _LONG_GRAPHS = ("coder", "chat", "chat_delta")
-_GROWTH_GRAPHS = ("subgraph", "agent", "chat", "chat_delta")
+_GROWTH_GRAPHS = ("chat", "chat_delta", "subgraph", "agent")
 
 
 @dataclass(frozen=True)
@@ -61,17 +60,17 @@ def all_jobs(lab: Lab) -> Iterator[Job]:
     for graph in _GROWTH_GRAPHS:
         workload = partial(growth.on_floor, settings, graph)
         yield Job("growth", FLOOR, graph, partial(on_floor, workload))
-        for name in MODES:
-            yield Job("growth", name, graph, partial(growth.on_server, lab, name, graph))
+    # The mode changes nothing for plain channels, so those repeats are the first to be cut short.
+    pairs = [(name, graph) for name in MODES for graph in _GROWTH_GRAPHS]
+    for name, graph in sorted(pairs, key=lambda pair: pair[1] != MODES[pair[0]][1]):
+        yield Job("growth", name, graph, partial(growth.on_server, lab, name, graph))
 
 
 async def run_jobs(lab: Lab, jobs: list[Job], results: Results, save: Callable[[], None]) -> None:
-    cores = asyncio.Semaphore((os.cpu_count() or 1) + 1)
-
     async def run(job: Job) -> None:
         # `langgraph dev` idles for most of each turn, so its jobs need no core of their own.
         slot: AbstractAsyncContextManager[None]
-        slot = nullcontext() if job.server == "langgraph-dev" else cores
+        slot = nullcontext() if job.server == "langgraph-dev" else lab.cores
         async with slot:
             try:
                 results.figures[job.key] = await job.measure()

@@ -1,6 +1,6 @@
 """The figures as Markdown tables, each row with its ratio, its target and its verdict."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 from benchmarks.results import FLOOR, MODES, OURS, OURS_DELTA, OURS_POSTGRES, PEERS, Results
@@ -100,7 +100,7 @@ def render(results: Results) -> str:
     if results.errors:
         failures = (f"- `{key}`: {' '.join(text.split())}" for key, text in results.errors.items())
         sections.append("### Failures\n\n" + "\n".join(failures))
-    return "\n\n".join(sections) + "\n"
+    return "\n\n".join(filter(None, sections)) + "\n"
 
 
 def _short_rows(results: Results) -> Iterator[Row]:
@@ -259,6 +259,10 @@ def _show(value: Figure, figure: str = "ms") -> str:
             return f"{value:,.0f}"
 
 
-def _table(title: str, note: str, header: Row, rows: Iterable[Sequence[str]]) -> str:
+def _table(title: str, note: str, header: Row, rows: Iterable[Row]) -> str:
+    """Return nothing for a table of which no row was measured."""
+    rows = list(rows)
+    if not any(cell.endswith((" ms", " MB")) for row in rows for cell in row):
+        return ""
     lines = (f"| {' | '.join(row)} |" for row in [header, ["---"] * len(header), *rows])
     return f"### {title}\n\n{note}\n\n" + "\n".join(lines)

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 @dataclass(frozen=True)
 class Settings:
     #: A timed loop ends at its count, or after this long if it has three samples.
-    seconds: float = 8
+    seconds: float = 6
     samples: int = 200
     tokens: int = 5000
     token_runs: int = 5
@@ -23,7 +23,7 @@ class Settings:
     growth_pairs: int = 40
     growth_size_turns: int = 3000
     #: This long into the run, a thread that is still being filled for its size stops short.
-    deadline_seconds: float = 780
+    deadline_seconds: float = 800
     copies: int = 200
     restarts: int = 3
     few_threads: int = 1000

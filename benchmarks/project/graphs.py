@@ -16,7 +16,7 @@ Update = dict[str, Any]
 
 
 def single_node(state: type, node: Any) -> Any:
-    builder = StateGraph(state).add_node("agent", node, input_schema=state)
+    builder: Any = StateGraph(state).add_node("agent", node, input_schema=state)
     return builder.add_edge(START, "agent").compile()
 
 
@@ -108,7 +108,7 @@ class WordModel(BaseChatModel):
         self, messages: list[BaseMessage], *_: Any, **__: Any
     ) -> AsyncIterator[ChatGenerationChunk]:
         for text in corpus.token_texts(messages[-1].text, self.count):
-            yield ChatGenerationChunk(message=AIMessageChunk(text))
+            yield ChatGenerationChunk(message=AIMessageChunk(content=text))
             await asyncio.sleep(self.pause)  # even at 0, as a real model yields to the loop
 
 

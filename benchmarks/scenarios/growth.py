@@ -17,6 +17,7 @@ async def on_server(lab: Lab, name: str, graph: str) -> Figures:
         await lab.fill(http, talk, settings.growth_turns - settings.growth_pairs // 2)
         async with lab.alone(http):
             figures = await _against_new(settings, http, talk)
+        await lab.make_way()  # the rest is what can be cut short, so it comes last
         deadline = lab.started + settings.deadline_seconds
         while talk.turns < settings.growth_size_turns and time.monotonic() < deadline:
             await lab.fill(http, talk, talk.turns + 1)
