@@ -16,6 +16,7 @@ from deerflow.runtime.runs.model import Ending, Run
 SHARED_MODES = frozenset({"values", "updates", "custom", "tasks"})
 PROTOCOL_MODES = SHARED_MODES | {"messages", "tools", "checkpoints"}
 INPUT_ANSWERED = protocol_name("input.answered")
+_VALUES = protocol_name("values")
 
 
 class ProtocolWriter:
@@ -55,7 +56,9 @@ class ProtocolWriter:
             data["error"] = change.error["message"]
         yield protocol_name("lifecycle", change.namespace), jsonio.dumps(data)
 
-    def finish(self, ending: Ending, tool_calls: Mapping[str, Namespace]) -> Iterator[Outgoing]:
+    def finish(
+        self, ending: Ending, state: StateSnapshot | None, tool_calls: Mapping[str, Namespace]
+    ) -> Iterator[Outgoing]:
         """Close whatever the attempt has left open."""
         for namespace in list(self._held):
             yield from self._release(namespace)
@@ -68,19 +71,32 @@ class ProtocolWriter:
                 message = error or "The run was stopped"
                 data = {"event": "tool-error", "tool_call_id": call_id, "message": message}
                 yield protocol_name("tools", namespace), data
-        if self._latest_values is not None:
-            yield protocol_name("values"), self._latest_values
+        if ending.status != "pending":
+            yield from self._closing_values(state if ending.rolled_back else None)
 
     def _release(self, namespace: Namespace) -> Iterator[Outgoing]:
         if (values := self._held.pop(namespace, None)) is None:
             return
         yield values
-        if self._forks and not namespace:
-            # The React hook only adds messages from a step below the highest that it has seen.
-            # Values that come without a checkpoint make it drop those of the abandoned branch.
-            if self._latest_values is None:
-                yield protocol_name("values"), values[1]
+        if not namespace:
+            if self._forks and self._latest_values is None:
+                yield _VALUES, values[1]  # takes the abandoned branch off the page at once
             self._latest_values = values[1]
+
+    def _closing_values(self, restored: StateSnapshot | None) -> Iterator[Outgoing]:
+        """Repeat the last values without a checkpoint, so that a page ends up showing just them.
+
+        The React hook drops a message only if it was in the last such values and is not in the
+        next: values paired with a step below the highest that it has seen can only add.
+        """
+        values = self._latest_values
+        if not (isinstance(values, dict) and isinstance(values.get("messages"), list)):
+            return
+        if cut_off := self._replies.cut_off:
+            yield _VALUES, values | {"messages": [*values["messages"], *cut_off]}
+        if restored:
+            values = {key: restored.values[key] for key in values if key in restored.values}
+        yield _VALUES, values
 
     def _task_ended(self, namespace: Namespace, result: Mapping[str, Any]) -> Iterator[Outgoing]:
         for interrupt in result["interrupts"]:

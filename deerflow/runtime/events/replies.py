@@ -85,6 +85,9 @@ class Reply:
         fields = {"usage": self._usage, "finish_reason": reason, "metadata": about or None}
         yield self._event("message-finish", **_without_none(fields))
 
+    def so_far(self) -> AIMessage:
+        return AIMessage([block.finished() for block in self._blocks.values()], id=self.id)
+
     def fail(self, message: str) -> Outgoing:
         return self._event("error", message=message)
 
@@ -124,6 +127,8 @@ class Replies:
     def __init__(self) -> None:
         self._open: dict[str | None, Reply] = {}
         self._finished: set[str | None] = set()
+        #: What was streamed of the replies that a stop or an error has ended.
+        self.cut_off: list[AIMessage] = []
 
     def add(
         self, namespace: Namespace, message: BaseMessage, metadata: Mapping[str, Any]
@@ -158,6 +163,8 @@ class Replies:
         for reply in list(self._open.values()):
             if task_id in reply.metadata.get("langgraph_checkpoint_ns", ""):
                 del self._open[reply.id]
+                if stopped or error is not None:
+                    self.cut_off.append(reply.so_far())
                 if error is None:
                     yield from reply.finish("cancelled" if stopped else None)
                 else:

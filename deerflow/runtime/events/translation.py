@@ -93,7 +93,7 @@ class Translator:
         """Yield the events that close the attempt. They are stored together with its ending."""
         if self._tracker:
             if self._protocol:
-                yield from self._protocol.finish(ending, self._tracker.tool_calls)
+                yield from self._protocol.finish(ending, state, self._tracker.tool_calls)
             for change in self._tracker.finish(ending):
                 yield from self._lifecycle(change)
         if state and self._tells_of_input:
