@@ -115,7 +115,8 @@ threads = Table(
     _required("listed", Boolean),
     Index("df_threads_by_id", "thread_id", unique=True),
     Index("df_threads_by_creation", "created_at"),
-    Index("df_threads_by_update", "pinned", "updated_at"),
+    Index("df_threads_by_update", "updated_at"),
+    Index("df_threads_by_pin", "pinned", "updated_at"),
     Index("df_threads_by_status", "status", "created_at"),
     _by_expiry("df_threads"),
 )

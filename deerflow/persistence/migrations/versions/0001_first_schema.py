@@ -185,8 +185,9 @@ def upgrade() -> None:
         postgresql_where=sa.text("expires_at IS NOT NULL"),
     )
     op.create_index("df_threads_by_id", "df_threads", ["thread_id"], unique=True)
+    op.create_index("df_threads_by_pin", "df_threads", ["pinned", "updated_at"])
     op.create_index("df_threads_by_status", "df_threads", ["status", "created_at"])
-    op.create_index("df_threads_by_update", "df_threads", ["pinned", "updated_at"])
+    op.create_index("df_threads_by_update", "df_threads", ["updated_at"])
     op.create_table(
         "df_writes",
         sa.Column("id", SERIAL, nullable=False),
