@@ -1,5 +1,6 @@
 """Runs on the SDK's routes."""
 
+import re
 import uuid
 from concurrent.futures import ThreadPoolExecutor
 
@@ -274,6 +275,17 @@ def test_a_strict_resume_of_another_interrupt_changes_nothing(server):
     assert sdk.threads.get(thread)["status"] == "interrupted"
     right = {"resume": {before["interrupts"][0]["id"]: "yes"}}
     assert texts(sdk.runs.wait(thread, "approval", command=right, strict_resume=True))[-1] == "done"
+
+
+def test_a_stream_keeps_to_its_namespace_when_it_is_joined_again(server):
+    body = {"assistant_id": "nested", "input": user("hi"), "stream_subgraphs": True}
+    path = f"/threads/{new_thread(server.sdk)}/runs/stream"
+    everything = server.http.post(path, json=body)
+    inner = re.search(r"event: values\|(\S+)", everything.text)[1]
+    where = {"params": {"namespace": inner}, "headers": {"Last-Event-ID": "-1"}}
+    part = server.http.get(everything.headers["location"], **where)
+    assert set(re.findall(r"event: (\S+)", part.text)) == {"metadata", f"values|{inner}"}
+    assert server.http.get(part.headers["location"], headers=where["headers"]).text == part.text
 
 
 def test_a_breakpoint_stops_a_run_until_the_next(server):
