@@ -3,13 +3,16 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 
-.PHONY: run test lint format constraints
+.PHONY: run test bench lint format constraints
 
 run: .venv/run-installed ## Serve the example project. Add flags with ARGS="--port 8000".
 	$(BIN)/deerflow serve $(ARGS)
 
 test: .venv/dev-installed ## Run the tests. With POSTGRES_URL set, also those on Postgres.
 	$(BIN)/python -m pytest --numprocesses 2 --dist loadfile $(ARGS)
+
+bench: .venv/dev-installed ## Measure this server and its peers. See benchmarks/README.md.
+	$(BIN)/python -m benchmarks $(ARGS)
 
 lint: .venv/dev-installed
 	$(BIN)/ruff check

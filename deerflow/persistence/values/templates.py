@@ -32,6 +32,8 @@ def make_template(encoder: Encoder, value: Any, name: str = "") -> Template:
         kind = type(part)
         if kind is dict and depth < _MAX_DEPTH:
             return {key: cut(item, str(key), depth + 1) for key, item in part.items()}
+        if kind is list and len(part) == 1 and type(part[0]) is list and depth < _MAX_DEPTH:
+            return [cut(part[0], name, depth + 1)]  # a model's input is a batch of one prompt
         if (kind is str and len(part) >= _SHARED_TEXT) or (kind is list and _is_state(part)):
             try:
                 ref = encoder.encode(part, name)
