@@ -26,7 +26,7 @@ _THIS = runs.c.run_id == sa.bindparam("this")
 _UPDATE = Prepared(sa.update(runs).where(_THIS))
 _DELETE = Prepared(sa.delete(runs).where(_THIS))
 _FIELDS = ("assistant_id", "graph_id", "stateless", "survives_rollback")
-_STATE = ("status", "created_at", "updated_at", "attempt", "first_seq", "cancel", "error")
+_STATE = ("status", "created_at", "updated_at", "attempt", "first_seq", "cancel", "error", "usage")
 
 
 def encode(encoder: Encoder, run: Run) -> Record:

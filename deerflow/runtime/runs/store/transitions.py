@@ -120,7 +120,7 @@ class Transitions:
             ending.status = "error"
             ending.error = {"error": "RolledBack", "message": "The run was rolled back"}
         ending.started_at = run.updated_at if run.attempt else None
-        rows.update(transaction, run, status=ending.status, error=ending.error)
+        rows.update(transaction, run, status=ending.status, error=ending.error, usage=run.usage)
         if ending.rolled_back and not run.survives_rollback:
             rows.delete(transaction, run)
         outcome: dict[str, Any] = {"status": ending.status}
