@@ -1,5 +1,6 @@
 """One format for the log: ours, the libraries' and the graphs'."""
 
+import io
 import logging
 import sys
 
@@ -7,6 +8,8 @@ import structlog
 
 
 def configure_logging() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):  # so that what a node prints shows in a pipe too
+        sys.stdout.reconfigure(line_buffering=True, errors="backslashreplace")
     shared: list[structlog.typing.Processor] = [
         structlog.contextvars.merge_contextvars,
         structlog.stdlib.add_log_level,

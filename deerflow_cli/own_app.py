@@ -9,8 +9,6 @@ from pathlib import Path
 
 import deerflow
 
-_OURS = Path(deerflow.__file__).resolve().parent.parent / "app"
-
 
 @contextmanager
 def own_app_package() -> Iterator[None]:
@@ -19,7 +17,7 @@ def own_app_package() -> Iterator[None]:
     What was imported goes on working, since `app.gateway` imports nothing lazily. Our `app` has
     no `__init__.py`, so that installing it overwrites nobody's, and a project's own comes first.
     """
-    _define_app([str(_OURS)])
+    _define_app([str(Path(deerflow.__file__).parent.parent / "app")])
     try:
         yield
     finally:
@@ -32,7 +30,9 @@ def prefer_projects_app() -> None:
     spec = find_spec("app")
     if spec and spec.origin is None:
         folders = spec.submodule_search_locations or ()
-        if theirs := [folder for folder in folders if Path(folder).resolve() != _OURS]:
+        if theirs := [
+            path for path in folders if not Path(path).with_name("deerflow_cli").is_dir()
+        ]:
             _define_app(theirs)
 
 

@@ -31,6 +31,8 @@ with own_app_package():
     from app.gateway.site import create_site
 
 _CLOSE_SECONDS = 3
+#: How long exit handlers, such as a tracer's last upload, may take.
+_EXIT_SECONDS = 5
 
 
 class _Server(uvicorn.Server):
@@ -82,7 +84,7 @@ def serve_project(config: AppConfig, project: Project, listener: socket.socket) 
         custom = load_custom_app(project)
         runner.run(_serve(config, project, graphs, custom, loopback, listener))
         # A thread cannot be cancelled, and the run of a node that still blocks is handed back.
-        deadline = threading.Timer(_CLOSE_SECONDS, os._exit, [0])
+        deadline = threading.Timer(_EXIT_SECONDS, os._exit, [0])
         deadline.daemon = True
         deadline.start()
 
@@ -113,6 +115,7 @@ async def _serve(
         await lifespan.started(unless=loopback.wanted)
         async with open_runtime(config, project, graphs) as runtime:
             attach(api, runtime)
+            runtime.webhooks.own_app = loopback
             loopback.open(site, lifespan.state)
             await lifespan.started()
             await _Server(settings, runtime, lifespan.state).serve([listener])

@@ -90,6 +90,11 @@ def test_a_node_can_call_its_own_server_without_passing_on_its_config(server):
     assert answer["thread_id"] != thread_id
 
 
+def test_a_relative_webhook_reaches_a_custom_route(server):
+    run = server.sdk.runs.create(None, "settings", input={}, webhook="/hook")
+    eventually(lambda: server.http.get("/hook").json() == run["run_id"])
+
+
 def test_named_origins_replace_the_default_ones(server):
     for origin, status in [
         ("https://shop.example", 200),
@@ -164,6 +169,8 @@ def paths(**switches):
         ("assistants", ["/assistants", "/assistants/search"], ["/threads", "/runs"]),
         ("threads", ["/threads", "/threads/{thread_id}/state", "/api/threads"], ["/runs/wait"]),
         ("runs", ["/runs/wait", "/threads/{thread_id}/runs/stream"], ["/threads", "/api/threads"]),
+        ("runs", ["/runs/crons", "/threads/{thread_id}/runs/crons"], ["/store/items"]),
+        ("store", ["/store/items", "/store/namespaces"], ["/threads"]),
         ("meta", ["/info", "/docs", "/openapi.json"], ["/ok", "/threads"]),
     ],
 )

@@ -132,6 +132,12 @@ def manifest(**keys):
         ("config.yaml", "server:\n  port: many", "server.port: Input should be a valid integer"),
         ("config.yaml", "server: 8000", "server: Input should be a mapping"),
         ("config.yaml", "server:\n\tport: 1", "line 2: not valid YAML"),
+        ("config.yaml", "server: {}\nserver: {}", "not valid YAML: the key server is given twice"),
+        (
+            "langgraph.json",
+            '{"http": {}, "http": {}}',
+            "not valid JSON: the key http is given twice",
+        ),
         ("config.yaml", "database:\n  url: $NOT_SET", "database.url: the variable NOT_SET is not"),
         ("langgraph.json", '{"graphs": {},}', "not valid JSON"),
         ("langgraph.json", manifest(graphs={"a": "a.py"}), "graphs.a.path: expected ./file.py:"),
@@ -155,8 +161,7 @@ def test_a_missing_file_or_a_bad_variable_is_named(tmp_path):
 @pytest.mark.parametrize(
     ("url", "message"),
     [
-        ("threads.db", "must look like sqlite:///threads.db"),
-        ("mysql://me:hunter2@localhost/db", "must be sqlite or postgresql"),
+        ("me:hunter2@localhost/db", "must look like sqlite:///threads.db"),
         ("sqlite:///agent.py", "not a database"),
         ("sqlite:///agent.py/threads.db", "agent.py"),
         ("postgresql://me:hunter2@127.0.0.1:{port}/db", "postgresql://me:***@127.0.0.1"),

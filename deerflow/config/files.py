@@ -2,7 +2,8 @@
 
 import difflib
 import json
-from collections.abc import Callable, Iterator, Mapping
+from collections import Counter
+from collections.abc import Callable, Hashable, Iterator, Mapping
 from pathlib import Path
 from typing import Annotated, Any, ClassVar, TypeVar
 
@@ -13,6 +14,9 @@ from deerflow.errors import ConfigError
 
 M = TypeVar("M", bound=BaseModel)
 Key = tuple[int | str, ...]
+
+#: JSON has no comments, so people write them under keys that start like this.
+_COMMENT_KEYS = ("//", "#", "_comment", "$comment")
 
 
 def _names_a_variable(path: str) -> str:
@@ -29,7 +33,7 @@ ImportPath = Annotated[str, AfterValidator(_names_a_variable)]
 class Section(BaseModel):
     """A mapping in a config file. It keeps unknown keys, so that they can be reported."""
 
-    model_config = ConfigDict(extra="allow", use_attribute_docstrings=True)
+    model_config = ConfigDict(extra="allow", allow_inf_nan=False, use_attribute_docstrings=True)
 
     #: Keys of LangChain's server that have no effect here, each with the reason.
     unsupported: ClassVar[Mapping[str, str]] = {}
@@ -42,9 +46,24 @@ class Section(BaseModel):
         return data
 
 
+class _Loader(yaml.SafeLoader):
+    """Refuses a repeated key, which would silently replace the whole section before it."""
+
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Hashable, Any]:
+        _without_repeats([(str(key.value), None) for key, _ in node.value])
+        return super().construct_mapping(node, deep)
+
+
+def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    for key, count in Counter(key for key, _ in pairs).items():
+        if count > 1 and not key.startswith(_COMMENT_KEYS):
+            raise ValueError(f"the key {key} is given twice")
+    return dict(pairs)
+
+
 def read_yaml(path: Path) -> dict[str, Any]:
     try:
-        return _mapping(path, yaml.safe_load(_read(path)) or {})
+        return _mapping(path, yaml.load(_read(path), _Loader) or {})
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
         raise ConfigError(f"{path}{line}: not valid YAML: {error.problem}") from None
@@ -54,7 +73,7 @@ def read_yaml(path: Path) -> dict[str, Any]:
 
 def read_json(path: Path) -> dict[str, Any]:
     try:
-        return _mapping(path, json.loads(_read(path)))
+        return _mapping(path, json.loads(_read(path), object_pairs_hook=_without_repeats))
     except (ValueError, RecursionError) as error:
         raise ConfigError(f"{path}: not valid JSON: {error}") from None
 
@@ -86,6 +105,8 @@ def unknown_keys(section: Section, prefix: str = "") -> Iterator[str]:
     """Describe each key that nothing reads."""
     fields = type(section).model_fields
     for key in section.model_extra or ():
+        if key.startswith(_COMMENT_KEYS):
+            continue
         if key in section.unsupported:
             yield f"{prefix}{key} is ignored: {section.unsupported[key]}"
             continue

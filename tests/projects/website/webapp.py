@@ -51,6 +51,16 @@ async def info():
     return {"owner": "the project"}
 
 
+@router.post("/hook")
+async def hook(request: Request):
+    app.state.hooked = (await request.json())["run_id"]
+
+
+@router.get("/hook")
+async def hooked():
+    return getattr(app.state, "hooked", None)
+
+
 @router.websocket("/echo")
 async def echo(socket: WebSocket):
     await socket.accept()
