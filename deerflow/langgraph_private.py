@@ -8,27 +8,33 @@ from typing import Any
 
 from langchain_core.runnables import RunnableConfig
 from langgraph._internal._constants import CONFIG_KEY_STRICT_RESUME as STRICT_RESUME_KEY
+from langgraph._internal._typing import MISSING
 from langgraph.channels import BaseChannel, BinaryOperatorAggregate, DeltaChannel
+from langgraph.channels.binop import _get_overwrite
+from langgraph.channels.transcript import TranscriptChannel
 from langgraph.checkpoint.base import BaseCheckpointSaver, CheckpointTuple
 from langgraph.checkpoint.serde.types import _DeltaSnapshot as DeltaSnapshot
 from langgraph.checkpoint.serde.types import _TranscriptWrite as TranscriptWrite
 from langgraph.pregel._checkpoint import achannels_from_checkpoint, empty_checkpoint
-from langgraph.pregel._messages import _is_add_messages
+from langgraph.pregel._messages import _is_add_messages, ensure_message_ids
 from langgraph.pregel._messages import _messages_delta_reducer as messages_delta_reducer
 from langgraph.store.base import BaseStore
 from langgraph_sdk.runtime import AccessContext, _ExecutionRuntime, _ReadRuntime
 
 __all__ = [
     "COUNTERS_KEY",
+    "MISSING",
     "PLACEHOLDER_STEP",
     "STRICT_RESUME_KEY",
     "DeltaSnapshot",
     "TranscriptWrite",
     "empty_checkpoint",
     "holds_messages",
+    "is_overwrite",
     "messages_delta_reducer",
     "replay_channels",
     "server_runtime",
+    "with_message_ids",
 ]
 
 #: In checkpoint metadata: the `DeltaChannel`s that took no snapshot at this checkpoint.
@@ -42,7 +48,21 @@ def holds_messages(channel: object) -> bool:
     """Whether `channel` merges with one of LangGraph's own message reducers."""
     if isinstance(channel, DeltaChannel):
         return channel.reducer is messages_delta_reducer
-    return isinstance(channel, BinaryOperatorAggregate) and _is_add_messages(channel.operator)
+    if isinstance(channel, BinaryOperatorAggregate):
+        return _is_add_messages(channel.operator)
+    return isinstance(channel, TranscriptChannel)
+
+
+def is_overwrite(write: object) -> bool:
+    """Whether `write` is an `Overwrite`, or one of the forms that it takes in JSON."""
+    return _get_overwrite(write)[0]
+
+
+def with_message_ids(channel: DeltaChannel[Any], values: Sequence[Any]) -> list[Any]:
+    """Return writes as LangGraph would pass them to `channel`: messages are objects with ids."""
+    writes: list[tuple[str, object]] = [("", value) for value in values]
+    ensure_message_ids({"": channel}, writes)
+    return [value for _, value in writes]
 
 
 async def replay_channels(

@@ -1,8 +1,9 @@
 """A state schema for agent threads, in a form for each checkpoint mode."""
 
+import copy
 from collections.abc import Mapping, Sequence
 from functools import cache
-from typing import Annotated, Any, NotRequired, Required, cast
+from typing import Annotated, Any, NotRequired, Required, Self, cast
 
 from langchain.agents import AgentState
 from langchain_core.messages import AnyMessage
@@ -55,21 +56,35 @@ class _MessagesChannel(DeltaChannel[Any]):
     before the write is stored, without which every replay would draw new ones.
     """
 
-    __slots__ = ()
+    __slots__ = ("_plain",)
+
+    def __init__(self, *arguments: Any, **options: Any) -> None:
+        super().__init__(*arguments, **options)
+        self._plain: BinaryOperatorAggregate[Any] = BinaryOperatorAggregate(list, add_messages)
+
+    def copy(self) -> Self:
+        return self._around(self._plain.copy())
+
+    def from_checkpoint(self, checkpoint: Any) -> Self:
+        return self._around(self._plain.from_checkpoint(checkpoint))
 
     def update(self, values: Sequence[Any]) -> bool:
-        return self._merge([values])
+        return self._plain.update(values)
 
     def replay_writes(self, writes: Sequence[tuple[str, str, Any]]) -> None:
-        self._merge([[value] for _, _, value in writes])
+        for _, _, value in writes:
+            self._plain.update([value])
 
-    def _merge(self, steps: Sequence[Sequence[Any]]) -> bool:
-        plain: BinaryOperatorAggregate[Any] = BinaryOperatorAggregate(list, add_messages)
-        if self.is_available():
-            plain = plain.from_checkpoint(self.value)
-        changed = [plain.update(values) for values in steps]
-        self.value = plain.get()
-        return any(changed)
+    def get(self) -> Any:
+        return self._plain.get()
+
+    def is_available(self) -> bool:
+        return True
+
+    def _around(self, plain: BinaryOperatorAggregate[Any]) -> Self:
+        channel = copy.copy(self)
+        channel._plain = plain
+        return channel
 
 
 @cache

@@ -1,6 +1,6 @@
 """From what LangGraph hands to `put`, to the record that is stored."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -17,10 +17,21 @@ from deerflow.errors import DamagedDataError
 from deerflow.langgraph_private import COUNTERS_KEY, PLACEHOLDER_STEP, TranscriptWrite
 from deerflow.persistence.values.decoding import build
 from deerflow.persistence.values.encoding import Encoder, sequence
-from deerflow.persistence.values.nodes import Kind, Ref, items_of
+from deerflow.persistence.values.nodes import Kind, Node, Ref, items_of
 
 _FIELDS = ("v", "ts", "channel_versions", "versions_seen", "updated_channels")
 _STEP_METADATA = ("source", "step", "parents", COUNTERS_KEY)
+
+
+@dataclass(frozen=True, slots=True)
+class Merged:
+    """What a channel may hand over in place of its value: the writes that it has merged."""
+
+    #: Stored only if the parent has nothing for the writes to build on.
+    value: Any
+    writes: tuple[Any, ...]
+    #: Whether `writes` follow the parent's. If not, they begin at the last whole value.
+    continues: bool
 
 
 @dataclass(slots=True)
@@ -35,6 +46,7 @@ class Draft:
     metadata: dict[str, Any]
     new_versions: ChannelVersions
     encoded: dict[str, Ref]
+    encoded_writes: dict[str, list[Ref]]
 
     @classmethod
     def encode(
@@ -45,13 +57,16 @@ class Draft:
         metadata: CheckpointMetadata,
         new_versions: ChannelVersions,
     ) -> Self:
-        encoded = {
-            channel: encoder.encode(value, channel)
-            for channel, value in checkpoint["channel_values"].items()
-            if channel in new_versions and not isinstance(value, TranscriptWrite)
-        }
+        encoded, writes = {}, {}
+        for channel, value in checkpoint["channel_values"].items():
+            if channel not in new_versions or isinstance(value, TranscriptWrite):
+                continue
+            if isinstance(value, Merged):
+                writes[channel] = [encoder.encode(write, channel) for write in value.writes]
+            else:
+                encoded[channel] = encoder.encode(value, channel)
         merged = dict(get_checkpoint_metadata(config, metadata))
-        return cls(Place.of(config), checkpoint, merged, new_versions, encoded)
+        return cls(Place.of(config), checkpoint, merged, new_versions, encoded, writes)
 
     @property
     def is_copy(self) -> bool:
@@ -76,13 +91,17 @@ class Draft:
                 record.values[channel] = self.encoded[channel]
             elif source and channel in source.values:
                 record.values[channel] = source.values[channel]
+            elif channel in self.encoded_writes and self._can_build_on(parent, channel):
+                record.deltas[channel] = self._handed_delta(encoder, channel, parent)
+            elif source and channel in source.deltas and not _is_value(handed, channel):
+                record.deltas[channel] = source.deltas[channel]
             elif channel in handed:
                 value = _whole(encoder, handed[channel], channel, parent)
                 record.values[channel] = encoder.encode(value, channel)
-            elif source and channel in source.deltas:
-                record.deltas[channel] = source.deltas[channel]
             elif source is None and channel in (self.metadata.get(COUNTERS_KEY) or ()):
-                record.deltas[channel] = self._delta(encoder, channel, parent)
+                record.deltas[channel] = self._pinned_delta(encoder, channel, parent)
+        if record.deltas:
+            _count_writes(record)
         return record
 
     def _outline(self, encoder: Encoder, parent: Saved | None) -> CheckpointRecord:
@@ -106,26 +125,57 @@ class Draft:
             other_fields=encoder.encode(fields, "checkpoint") if fields else None,
         )
 
-    def _delta(self, encoder: Encoder, channel: str, parent: Saved | None) -> Delta:
+    def _can_build_on(self, parent: Saved | None, channel: str) -> bool:
+        if parent is None:
+            return not self.parent.checkpoint_id
+        record = parent.record
+        return (
+            channel in record.values or channel in record.deltas or channel not in record.versions
+        )
+
+    def _handed_delta(self, encoder: Encoder, channel: str, parent: Saved | None) -> Delta:
+        seed, earlier = _base(parent, channel)
+        if not self.checkpoint["channel_values"][channel].continues:
+            earlier = None
+        return _delta(encoder, seed, earlier, [("", ref) for ref in self.encoded_writes[channel]])
+
+    def _pinned_delta(self, encoder: Encoder, channel: str, parent: Saved | None) -> Delta:
         """Tie the parent's writes, as they are now, to the version that has merged them."""
-        seed: list[Ref] = []
-        earlier, items = None, list[Ref]()
         if parent is None and self.parent.checkpoint_id:
             raise DamagedDataError(
                 f"Channel {channel} of thread {self.parent.thread_id} builds on checkpoint "
                 f"{self.parent.checkpoint_id}, which has been deleted"
             )
-        if parent and channel in parent.record.values:
-            seed = [parent.record.values[channel]]
-        elif parent and channel in parent.record.deltas:
-            seed, earlier = parent.record.deltas[channel]
-            items = items_of(earlier)
-        shared = len(items)
-        for write in parent.writes() if parent else ():
-            if write.channel == channel:
-                items += write.task_id, write.ref
-        space = encoder.workspace.space
-        return Delta(seed, sequence(space, Kind.LIST, items, earlier=earlier, shared=shared))
+        writes = parent.writes() if parent else []
+        added = [(write.task_id, write.ref) for write in writes if write.channel == channel]
+        return _delta(encoder, *_base(parent, channel), added)
+
+
+def _base(parent: Saved | None, channel: str) -> tuple[list[Ref], Node | None]:
+    """Return the last whole value of a channel at `parent`, and the writes since."""
+    if parent and channel in parent.record.values:
+        return [parent.record.values[channel]], None
+    return parent.record.deltas.get(channel, ([], None)) if parent else ([], None)
+
+
+def _delta(
+    encoder: Encoder, seed: list[Ref], earlier: Node | None, added: list[tuple[str, Ref]]
+) -> Delta:
+    kept = items_of(earlier) if earlier else []
+    items = [*kept, *(item for write in added for item in write)]
+    space = encoder.workspace.space
+    return Delta(seed, sequence(space, Kind.LIST, items, earlier=earlier, shared=len(kept)))
+
+
+def _count_writes(record: CheckpointRecord) -> None:
+    """Name the channels that need replay in LangGraph's counters, where readers look for them."""
+    counts = {name: delta.writes.parts[1] // 2 for name, delta in record.deltas.items()}
+    counters = {name: [count, count] for name, count in counts.items()}
+    record.step_metadata[COUNTERS_KEY] = counters | (record.step_metadata.get(COUNTERS_KEY) or {})
+
+
+def _is_value(handed: Mapping[str, Any], channel: str) -> bool:
+    return channel in handed and not isinstance(handed[channel], Merged)
 
 
 def _has_version(other: CheckpointRecord | None, record: CheckpointRecord, channel: str) -> bool:
@@ -135,6 +185,8 @@ def _has_version(other: CheckpointRecord | None, record: CheckpointRecord, chann
 
 def _whole(encoder: Encoder, value: Any, channel: str, parent: Saved | None) -> Any:
     """A `TranscriptChannel` hands over its new entries. It is stored, and loads, as a list."""
+    if isinstance(value, Merged):
+        return value.value
     if not isinstance(value, TranscriptWrite):
         return value
     kept = []

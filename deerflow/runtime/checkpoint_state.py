@@ -75,9 +75,12 @@ class CheckpointStateAccessor:
         store: BaseStore | None = None,
     ) -> Self:
         """Bind a copy of `graph` to `checkpointer`, in place of any that it was compiled with."""
-        graph = fit_to_mode(graph, check_mode(mode))
+        is_ours = isinstance(checkpointer, SqlSaver)
+        graph = fit_to_mode(graph, check_mode(mode), takes_writes=is_ours)
         marks = mode == "delta" and has_delta_channel(graph)
-        graph.checkpointer = saver = GatedSaver(checkpointer, mode, marks=marks)
+        graph.checkpointer = saver = GatedSaver(
+            checkpointer, mode, marks=marks, channels=graph.channels
+        )
         if store is not None:
             graph.store = store
         return cls(graph, saver, mode)
@@ -133,7 +136,8 @@ class CheckpointStateAccessor:
         if not _is_latest(config):
             await self.agate(config)
         if self._reads_through_graph(config):
-            snapshot = await self.graph.aget_state(config, subgraphs=subgraphs)
+            async with self._saver.explaining_replay():
+                snapshot = await self.graph.aget_state(config, subgraphs=subgraphs)
         elif saved := await self._saver.aget_tuple(config):
             snapshot = self._raw(saved)
         else:
@@ -165,10 +169,11 @@ class CheckpointStateAccessor:
             "filter": dict(filter) if filter else None,
         }
         if self._reads_through_graph(everything):
-            async for snapshot in self.graph.aget_state_history(everything, **options):
-                if not _is_placeholder(snapshot.metadata):
-                    states.append(await self._clean(snapshot))
-                await asyncio.sleep(0)  # a long history leaves room for other threads' tokens
+            async with self._saver.explaining_replay():
+                async for snapshot in self.graph.aget_state_history(everything, **options):
+                    if not _is_placeholder(snapshot.metadata):
+                        states.append(await self._clean(snapshot))
+                    await asyncio.sleep(0)  # a long history leaves room for others' tokens
         else:
             rows = [saved async for saved in self._saver.alist(everything, **options)]
             for saved in rows:
@@ -277,13 +282,13 @@ async def _update(
 
 
 def _replacement(name: str, channel: object, value: Any) -> Any:
-    if not isinstance(channel, BinaryOperatorAggregate | DeltaChannel):
-        return value
     if holds_messages(channel):
         try:
             value = add_messages([], [] if value is None else value)
         except (ValueError, TypeError, KeyError, NotImplementedError) as error:
             raise InvalidInputError(f"values.{name}: {error}") from None
+    elif not isinstance(channel, BinaryOperatorAggregate | DeltaChannel):
+        return value
     return Overwrite(value)
 
 

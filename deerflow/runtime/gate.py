@@ -1,9 +1,11 @@
 """The gate between the modes. It wraps the checkpointer, so no read or write can go round it."""
 
 from collections.abc import AsyncIterator, Collection, Iterator, Mapping, Sequence
+from contextlib import asynccontextmanager
 from typing import Any, Self, cast
 
 from langchain_core.runnables import RunnableConfig
+from langgraph.channels import BinaryOperatorAggregate, DeltaChannel
 from langgraph.checkpoint.base import (
     BaseCheckpointSaver,
     ChannelVersions,
@@ -15,8 +17,13 @@ from langgraph.checkpoint.base import (
 
 from deerflow.checkpoint import SqlSaver
 from deerflow.config.app_config import CheckpointMode
-from deerflow.errors import CheckpointModeMismatchError
-from deerflow.langgraph_private import COUNTERS_KEY
+from deerflow.errors import (
+    CheckpointModeMismatchError,
+    DeerflowError,
+    GraphUnavailableError,
+    describe,
+)
+from deerflow.langgraph_private import COUNTERS_KEY, DeltaSnapshot, holds_messages, replay_channels
 from deerflow.runtime.checkpoint_mode import (
     MARKER_KEY,
     checkpoint_metadata_uses_delta,
@@ -37,6 +44,16 @@ def unmerged_channels(checkpoint: Checkpoint, metadata: Mapping[str, Any]) -> li
     ]
 
 
+def cannot_rebuild(
+    config: RunnableConfig, channels: Collection[str], cause: str
+) -> GraphUnavailableError:
+    at = config["configurable"]
+    return GraphUnavailableError(
+        f"Checkpoint {at['checkpoint_id']} of thread {at['thread_id']} needs the graph's "
+        f"reducer to rebuild {', '.join(channels)}. {cause}"
+    )
+
+
 async def read_metadata(saver: Saver, config: RunnableConfig) -> CheckpointMetadata | None:
     if isinstance(saver, SqlSaver):
         return await saver.aget_metadata(config)
@@ -47,11 +64,21 @@ async def read_metadata(saver: Saver, config: RunnableConfig) -> CheckpointMetad
 class GatedSaver(BaseCheckpointSaver[Any]):
     """Refuses delta checkpoints in full mode, and decides what metadata a new checkpoint gets."""
 
-    def __init__(self, inner: Saver, mode: CheckpointMode, *, marks: bool = False) -> None:
+    def __init__(
+        self,
+        inner: Saver,
+        mode: CheckpointMode,
+        *,
+        marks: bool = False,
+        channels: Mapping[str, Any] | None = None,
+    ) -> None:
         self.inner = inner
         self.serde = inner.serde
         self._mode = mode
         self._marks = marks
+        #: Those of the root graph.
+        self._channels = channels or {}
+        self._last_replay: tuple[RunnableConfig, Sequence[str]] | None = None
 
     def check(self, config: RunnableConfig, metadata: Mapping[str, Any] | None) -> None:
         if self._mode == "delta" or not checkpoint_metadata_uses_delta(metadata):
@@ -61,8 +88,27 @@ class GatedSaver(BaseCheckpointSaver[Any]):
         if not at.get("checkpoint_ns") or MARKER_KEY in (metadata or {}):
             raise CheckpointModeMismatchError(at["thread_id"])
 
+    @asynccontextmanager
+    async def explaining_replay(self) -> AsyncIterator[None]:
+        """If the block fails because a reducer refuses the stored writes, say so."""
+        try:
+            yield
+        except DeerflowError:
+            raise
+        except Exception:
+            config, names = self._last_replay or (None, ())
+            if config and (saved := await self.inner.aget_tuple(config)):
+                try:
+                    await replay_channels(self._channels, names, saved, self.inner)
+                except Exception as error:  # from the graph's reducer, which may raise anything
+                    raise cannot_rebuild(config, names, f"It raised {describe(error)}") from error
+            raise
+
     def with_allowlist(self, extra_allowlist: Collection[tuple[str, ...]]) -> Self:
-        return type(self)(self.inner.with_allowlist(extra_allowlist), self._mode, marks=self._marks)
+        inner = self.inner.with_allowlist(extra_allowlist)
+        if inner is self.inner:
+            return self
+        return type(self)(inner, self._mode, marks=self._marks, channels=self._channels)
 
     def get_next_version(self, current: Any, channel: None) -> Any:
         return self.inner.get_next_version(current, channel)
@@ -87,8 +133,12 @@ class GatedSaver(BaseCheckpointSaver[Any]):
     def get_delta_channel_history(self, **options: Any) -> Mapping[str, DeltaChannelHistory]:
         return self.inner.get_delta_channel_history(**options)
 
-    async def aget_delta_channel_history(self, **options: Any) -> Mapping[str, DeltaChannelHistory]:
-        return await self.inner.aget_delta_channel_history(**options)
+    async def aget_delta_channel_history(
+        self, *, config: RunnableConfig, channels: Sequence[str]
+    ) -> Mapping[str, DeltaChannelHistory]:
+        if not config["configurable"].get("checkpoint_ns"):
+            self._last_replay = config, channels
+        return await self.inner.aget_delta_channel_history(config=config, channels=channels)
 
     def get_transcript(self, **options: Any) -> Any:
         return self.inner.get_transcript(**options)
@@ -136,7 +186,25 @@ class GatedSaver(BaseCheckpointSaver[Any]):
 
     def _checked(self, saved: CheckpointTuple) -> CheckpointTuple:
         self.check(saved.config, saved.metadata)
+        if self._channels and not saved.config["configurable"].get("checkpoint_ns"):
+            self._fit_lost_reducers(saved)
         return saved
+
+    def _fit_lost_reducers(self, saved: CheckpointTuple) -> None:
+        """Where a key no longer has a reducer, LangGraph would omit it, or show the wrapper."""
+        values = saved.checkpoint["channel_values"]
+        for name, value in values.items():
+            if type(value) is DeltaSnapshot and self._has_no_reducer(name):
+                values[name] = value.value
+        if COUNTERS_KEY in saved.metadata:
+            unmerged = unmerged_channels(saved.checkpoint, saved.metadata)
+            if lost := [name for name in unmerged if self._has_no_reducer(name)]:
+                raise cannot_rebuild(saved.config, lost, "The graph no longer has one for it.")
+
+    def _has_no_reducer(self, name: str) -> bool:
+        channel = self._channels.get(name)
+        merges = isinstance(channel, BinaryOperatorAggregate | DeltaChannel)
+        return channel is not None and not merges and not holds_messages(channel)
 
     def _stamped(self, checkpoint: Checkpoint, metadata: CheckpointMetadata) -> CheckpointMetadata:
         stamped: dict[str, Any] = dict(metadata)

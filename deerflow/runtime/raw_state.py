@@ -6,10 +6,9 @@ from langgraph.checkpoint.base import WRITES_IDX_MAP, CheckpointTuple
 from langgraph.checkpoint.serde.types import INTERRUPT
 from langgraph.types import Interrupt, PregelTask, StateSnapshot
 
-from deerflow.errors import GraphUnavailableError
 from deerflow.langgraph_private import DeltaSnapshot
 from deerflow.persistence.thread_meta.base import ROOT_KEY
-from deerflow.runtime.gate import unmerged_channels
+from deerflow.runtime.gate import cannot_rebuild, unmerged_channels
 
 #: How the channels begin that LangGraph adds to steer a graph.
 _STEERING = ("__", "branch:", "join:", "start:")
@@ -18,11 +17,7 @@ _STEERING = ("__", "branch:", "join:", "start:")
 def raw_snapshot(saved: CheckpointTuple, cause: str) -> StateSnapshot:
     """Return the stored values and pending interrupts. What runs next takes a graph to tell."""
     if unmerged := unmerged_channels(saved.checkpoint, saved.metadata):
-        at = saved.config["configurable"]
-        raise GraphUnavailableError(
-            f"Checkpoint {at['checkpoint_id']} of thread {at['thread_id']} needs the graph's "
-            f"reducer to rebuild {', '.join(unmerged)}. {cause}"
-        )
+        raise cannot_rebuild(saved.config, unmerged, cause)
     stored = {
         channel: value.value if isinstance(value, DeltaSnapshot) else value
         for channel, value in saved.checkpoint["channel_values"].items()
