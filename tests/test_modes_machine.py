@@ -30,18 +30,21 @@ SEQUENCES = int(os.environ.get("MODES_SEQUENCES", "25"))
 SEED = int(os.environ.get("MODES_SEED", "1"))
 
 plans = st.sampled_from([*PLANS, "ask", "fan", "nested"])
+nodes = st.sampled_from([None, "begin", "ask", "reply"])
 durabilities = st.sampled_from(["async", "sync", "exit"])
 #: A checkpoint by its place in the history. None is the latest, and is not named in the request.
 places = st.none() | st.integers(0, 30)
-edits = st.sampled_from(
+additions = st.sampled_from(
     [
         {"log": ["edit"]},
         {"log": [{"role": "user", "content": "a record"}], "files": {"edit": 1}},
-        {"log": {"__overwrite__": ["overwritten"]}},
         {"messages": [{"role": "user", "content": "edit"}]},
         {"messages": [{"role": "user", "content": "again", "id": "fixed"}]},
-        {"messages": {"__overwrite__": []}},
     ]
+)
+#: Not for commands: after two on one checkpoint, LangGraph itself cannot read the history.
+overwrites = st.sampled_from(
+    [{"log": {"__overwrite__": ["overwritten"]}}, {"messages": {"__overwrite__": []}}]
 )
 
 
@@ -242,22 +245,22 @@ class Threads(RuleBasedStateMachine):
         self.run("replay", self.checkpoint(place), durability)
 
     @precondition(lambda self: self.latest["interrupts"])
-    @rule(update=st.none() | edits, durability=durabilities)
+    @rule(update=st.none() | additions, durability=durabilities)
     def resume(self, update, durability):
         self.run("resume", {}, durability, command={"resume": self.word(), "update": update})
 
     @precondition(lambda self: self.latest["id"])
-    @rule(place=st.integers(0, 30), update=st.none() | edits, durability=durabilities)
+    @rule(place=st.integers(0, 30), update=st.none() | additions, durability=durabilities)
     def resume_late(self, place, update, durability):
         at = self.checkpoint(place, lambda state: state["interrupts"])
         self.run("resume", at, durability, command={"resume": self.word(), "update": update})
 
-    @rule(update=edits, place=places, durability=durabilities)
+    @rule(update=additions, place=places, durability=durabilities)
     def jump(self, update, place, durability):
         command = {"update": update, "goto": "note"}
         self.run("jump", self.checkpoint(place), durability, command=command)
 
-    @rule(values=edits, place=places, node=st.sampled_from([None, "begin", "ask", "reply"]))
+    @rule(values=additions | overwrites, place=places, node=nodes)
     def update(self, values, place, node):
         at = self.checkpoint(place)
         self.step("update", lambda thread: thread.update(at.get(thread), values, node))

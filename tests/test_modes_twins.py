@@ -334,7 +334,7 @@ def test_a_graph_may_count_on_langgraph_to_make_its_messages(observe, mode):
     observe(chain(state, shout), mode, play)
 
 
-def conversation(state):
+def conversation(state, overwriting=RECORD):
     def edit(values):
         first, second = values["messages"][:2]
         return {"messages": [RemoveMessage(first.id), HumanMessage("edited", id=second.id)]}
@@ -343,7 +343,7 @@ def conversation(state):
         is_long = len(values["messages"]) > 4
         return {"messages": [RemoveMessage(REMOVE_ALL_MESSAGES), "anew"] if is_long else []}
 
-    raw = calling(lambda values: {"messages": Overwrite([*values["messages"], RECORD])})
+    raw = calling(lambda values: {"messages": Overwrite([*values["messages"], overwriting])})
     nodes = emit(messages=[RECORD, "text"]), calling(edit), raw, emit(messages=("ai", "yo"))
     return chain(state, *nodes, calling(start_over))
 
@@ -363,7 +363,7 @@ def test_langgraphs_message_channels_look_like_add_messages(observe, channel, mo
             messages: Annotated[list, merging]
             log: list
 
-        return conversation(State)
+        return conversation(State, "text" if channel is TranscriptChannel else RECORD)
 
     assert observe(build(channel), mode, converse) == observe(build(add_messages), mode, converse)
 
