@@ -5,6 +5,7 @@ import re
 from contextlib import AsyncExitStack
 
 import httpx
+import structlog
 
 from app.gateway import services
 from app.gateway.application import attach, create_app
@@ -59,6 +60,15 @@ class Gateway:
 
     async def new_thread(self, graph_id):
         return (await self.json("/threads", {"metadata": {"graph_id": graph_id}}))["thread_id"]
+
+
+def without_logs():
+    """Unless it is configured, structlog takes most of a second to draw a traceback."""
+
+    def drop(*_):
+        raise structlog.DropEvent
+
+    return structlog.testing.capture_logs([drop])
 
 
 class Aliases:

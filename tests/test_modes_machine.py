@@ -18,7 +18,7 @@ from hypothesis.stateful import (
     rule,
     run_state_machine_as_test,
 )
-from in_process import Aliases, Gateway
+from in_process import Aliases, Gateway, without_logs
 from langgraph.checkpoint.memory import InMemorySaver
 from langgraph.types import Command
 from twin_graphs import PLANS, delta, hanging, plain, workflow
@@ -29,7 +29,7 @@ from deerflow.runtime.events.payloads import state_payload
 SEQUENCES = int(os.environ.get("MODES_SEQUENCES", "25"))
 SEED = int(os.environ.get("MODES_SEED", "1"))
 
-plans = st.sampled_from([*PLANS, "ask", "fan", "nested"])
+plans = st.sampled_from(["ask", "fan", "nested", "hidden"]) | st.sampled_from([*PLANS])
 nodes = st.sampled_from([None, "begin", "ask", "reply"])
 durabilities = st.sampled_from(["async", "sync", "exit"])
 #: A checkpoint by its place in the history. None is the latest, and is not named in the request.
@@ -230,7 +230,7 @@ class Threads(RuleBasedStateMachine):
         name += " at a named checkpoint" if at else ""
         self.step(name, lambda thread: thread.run(at.get(thread), word, durability, **given))
 
-    @initialize(plan=st.none() | plans, durability=durabilities)
+    @initialize(plan=plans | st.none(), durability=durabilities)
     def first_turn(self, plan, durability):
         if plan:
             self.turn(plan, None, durability)
@@ -333,7 +333,7 @@ def test_every_graph_reads_as_the_plain_graph_does_in_memory(tmp_path):
         for mode in ("full", "delta")
     ]
     graph, played = workflow(plain), Counter()
-    with asyncio.Runner() as runner:
+    with without_logs(), asyncio.Runner() as runner:
         for gateway in gateways:
             runner.run(gateway.__aenter__())
         try:
