@@ -4,7 +4,7 @@
 """
 
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, TypeVar, cast
 
 from langchain_core.runnables import RunnableConfig
 from langgraph._internal._constants import CONFIG_KEY_STRICT_RESUME as STRICT_RESUME_KEY
@@ -15,6 +15,7 @@ from langgraph.channels.transcript import TranscriptChannel
 from langgraph.checkpoint.base import BaseCheckpointSaver, CheckpointTuple
 from langgraph.checkpoint.serde.types import _DeltaSnapshot as DeltaSnapshot
 from langgraph.checkpoint.serde.types import _TranscriptWrite as TranscriptWrite
+from langgraph.pregel import Pregel
 from langgraph.pregel._checkpoint import achannels_from_checkpoint, empty_checkpoint
 from langgraph.pregel._messages import _is_add_messages, ensure_message_ids
 from langgraph.pregel._messages import _messages_delta_reducer as messages_delta_reducer
@@ -34,8 +35,11 @@ __all__ = [
     "messages_delta_reducer",
     "replay_channels",
     "server_runtime",
+    "with_graph_allowlist",
     "with_message_ids",
 ]
+
+SaverT = TypeVar("SaverT", bound=BaseCheckpointSaver[Any])
 
 #: In checkpoint metadata: the `DeltaChannel`s that took no snapshot at this checkpoint.
 COUNTERS_KEY = "counters_since_delta_snapshot"
@@ -78,6 +82,11 @@ async def replay_channels(
         wanted, saved.checkpoint, saver=saver, config=config
     )
     return {name: channel.get() for name, channel in channels.items() if channel.is_available()}
+
+
+def with_graph_allowlist(graph: Pregel[Any, Any, Any, Any], saver: SaverT) -> SaverT:
+    """Return `saver` as a run of `graph` uses it: under strict msgpack, with the graph's types."""
+    return cast(SaverT, graph._apply_checkpointer_allowlist(saver))
 
 
 def server_runtime(access: AccessContext, store: BaseStore, context: Any = None) -> Any:

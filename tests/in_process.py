@@ -19,7 +19,7 @@ _RANDOM_ID = re.compile(r"[0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12}|\b[0-9a-f]
 
 
 class Gateway:
-    """Serves `graphs`, a dict by id. Several may be open, if they take requests in turn."""
+    """Serves `graphs`, a dict by id. Two with other graphs must take requests in turn."""
 
     def __init__(self, file, mode, graphs):
         self.file, self.mode, self.graphs = file, mode, graphs

@@ -1,6 +1,6 @@
 """Random histories over HTTP: each graph in each mode reads as the plain graph does in memory.
 
-MODES_SEQUENCES sets how many sequences are played, and MODES_SEED which.
+MODES_SEQUENCES sets how many sequences are played, MODES_STEPS how long they are, MODES_SEED which.
 """
 
 import asyncio
@@ -26,7 +26,8 @@ from twin_graphs import PLANS, delta, hanging, plain, workflow
 from deerflow import jsonio
 from deerflow.runtime.events.payloads import state_payload
 
-SEQUENCES = int(os.environ.get("MODES_SEQUENCES", "25"))
+SEQUENCES = int(os.environ.get("MODES_SEQUENCES", "15"))
+STEPS = int(os.environ.get("MODES_STEPS", "10"))
 SEED = int(os.environ.get("MODES_SEED", "1"))
 
 plans = st.sampled_from(["ask", "fan", "nested", "hidden"]) | st.sampled_from([*PLANS])
@@ -184,17 +185,17 @@ class Threads(RuleBasedStateMachine):
 
     def agree(self, act):
         """Act on each thread, and return what the reference saw."""
+        expected, *others = self.at_once(act, [self.reference, *self.served])
+        aliased = self.reference.aliases(expected)
+        for thread, seen in zip(self.served, others, strict=True):
+            assert thread.aliases(seen) == aliased, thread.name
+        return expected
 
+    def at_once(self, act, threads=None):
         async def everywhere():
-            expected = self.reference.aliases(seen := await act(self.reference))
-            for thread in self.served:
-                assert thread.aliases(await act(thread)) == expected, thread.name
-            return seen
+            return await asyncio.gather(*map(act, threads or self.served))
 
         return self.wait(everywhere())
-
-    def on_servers(self, act):
-        return [self.wait(act(thread)) for thread in self.served]
 
     def step(self, name, act=None):
         self.played[name] += 1
@@ -230,14 +231,16 @@ class Threads(RuleBasedStateMachine):
         name += " at a named checkpoint" if at else ""
         self.step(name, lambda thread: thread.run(at.get(thread), word, durability, **given))
 
-    @initialize(plan=plans | st.none(), durability=durabilities)
-    def first_turn(self, plan, durability):
+    @initialize(plan=plans | st.none(), durability=durabilities, answers=st.booleans())
+    def first_turn(self, plan, durability, answers):
         if plan:
-            self.turn(plan, None, durability)
+            self.turn(plan, None, durability, answers)
 
-    @rule(plan=plans, place=places, durability=durabilities)
-    def turn(self, plan, place, durability):
+    @rule(plan=plans, place=places, durability=durabilities, answers=st.booleans())
+    def turn(self, plan, place, durability, answers):
         self.run("turn", self.checkpoint(place), durability, input=prompt(plan))
+        if answers and self.latest["interrupts"]:
+            self.resume(None, durability)
 
     @precondition(lambda self: self.latest["id"])
     @rule(place=places, durability=durabilities)
@@ -290,36 +293,35 @@ class Threads(RuleBasedStateMachine):
         at, word = self.checkpoint(place), self.word()
         resumes = self.latest["interrupts"] and not at
         given = {"command": {"resume": word}} if resumes else {"input": prompt(plan)}
-        undone = self.on_servers(lambda t: t.roll_back(at.get(t), word, durability, **given))
+        undone = self.at_once(lambda t: t.roll_back(at.get(t), word, durability, **given))
         assert len(set(undone)) == 1
         if not undone[0]:
             self.wait(self.reference.run(at.get(self.reference), word, durability, **given))
         self.step("rollback" if undone[0] else "turn")
 
     @precondition(lambda self: self.latest["id"])
-    @rule(action=st.sampled_from(["copy", "prune"]))
-    def copy_or_prune(self, action):
-        if action == "copy":
-            self.on_servers(Served.copy)
-        self.step(action, (lambda thread: thread.prune()) if action == "prune" else None)
-
-    @precondition(lambda self: self.latest["id"])
-    @rule(action=st.sampled_from(["restart", "convert", "convert and change mode"]))
+    @rule(action=st.sampled_from(["prune", "change mode", "copy", "convert", "restart"]))
     def maintain(self, action):
         modes = {gateway: gateway.mode for gateway in self.gateways}
-        if action == "convert and change mode":
-            modes = dict(zip(self.gateways, reversed(modes.values()), strict=True))
-            self.on_servers(lambda thread: thread.convert(modes[thread.gateway]))
-        if action == "convert":
-            self.on_servers(lambda thread: thread.convert("full"))
-        else:
-            for gateway, mode in modes.items():
-                self.wait(gateway.restart(mode))
+        match action:
+            case "prune":
+                self.agree(lambda thread: thread.prune())
+            case "copy":
+                self.at_once(Served.copy)
+            case "convert":
+                self.at_once(lambda thread: thread.convert("full"))
+            case "change mode":
+                modes = dict(zip(self.gateways, reversed(modes.values()), strict=True))
+                self.at_once(lambda thread: thread.convert(modes[thread.gateway]))
+        if action in ("restart", "change mode"):
+            self.at_once(lambda gateway: gateway.restart(modes[gateway]), self.gateways)
         self.step(action)
 
     def teardown(self):
         self.look_back()
         self.played["sequences"] += 1
+        if self.played["sequences"] % 100 == 0:
+            print(self.played["sequences"], "sequences", flush=True)
 
 
 def prompt(plan):
@@ -328,10 +330,8 @@ def prompt(plan):
 
 @pytest.mark.timeout(120 + 5 * SEQUENCES)
 def test_every_graph_reads_as_the_plain_graph_does_in_memory(tmp_path):
-    gateways = [
-        Gateway(tmp_path / mode, mode, {"plain": workflow(plain), "delta": workflow(delta)})
-        for mode in ("full", "delta")
-    ]
+    graphs = {"plain": workflow(plain), "delta": workflow(delta)}
+    gateways = [Gateway(tmp_path / mode, mode, graphs) for mode in ("full", "delta")]
     graph, played = workflow(plain), Counter()
     with without_logs(), asyncio.Runner() as runner:
         for gateway in gateways:
@@ -341,7 +341,7 @@ def test_every_graph_reads_as_the_plain_graph_does_in_memory(tmp_path):
                 seed(SEED)(lambda: Threads(runner, gateways, graph, played)),
                 settings=settings(
                     max_examples=SEQUENCES,
-                    stateful_step_count=7,
+                    stateful_step_count=STEPS,
                     deadline=None,
                     database=None,
                     phases=[Phase.generate],

@@ -30,6 +30,7 @@ from deerflow.langgraph_private import (
     empty_checkpoint,
     holds_messages,
     replay_channels,
+    with_graph_allowlist,
 )
 from deerflow.persistence.values.encoding import encode_soon
 from deerflow.persistence.values.templates import make_template, render
@@ -221,11 +222,11 @@ class CheckpointStateAccessor:
         inner, config = self.checkpointer, thread_config(thread_id)
         if self._graph is None or not isinstance(inner, HeldSaver):
             return
-        if (channels := await inner.unmerged_channels(config)) and (
-            saved := await inner.aget_tuple(config)
-        ):
-            values = await replay_channels(self._graph.channels, channels, saved, inner)
-            await inner.keep_values(config, values)
+        if channels := await inner.unmerged_channels(config):
+            inner = with_graph_allowlist(self._graph, inner)
+            if saved := await inner.aget_tuple(config):
+                values = await replay_channels(self._graph.channels, channels, saved, inner)
+                await inner.keep_values(config, values)
 
     async def arender(self, thread_id: str, values: Any) -> Any:
         """Return `values`, which this accessor has read, ready for `jsonio.dumps`."""
