@@ -129,6 +129,21 @@ def test_a_rejoin_has_the_input_before_the_first_token(server, tmp_path):
     (tmp_path / "go").touch()
 
 
+def test_a_join_may_leave_out_subagents(server):
+    thread, modes = new_thread(server), ["updates", "lifecycle"]
+    frames = stream(server, "agent", "delegate hi", modes, thread, stream_subgraphs=True)
+    subagent = "|".join(payloads(frames, "lifecycle")[0]["namespace"])
+
+    def joined(namespace):
+        path = f"/threads/{thread}/runs/{frames[0].data['run_id']}/stream"
+        options = {"headers": {"Last-Event-ID": "-1"}, "params": {"namespace": namespace}}
+        with sse(server, "GET", path, **options) as again:
+            return {frame.event for frame in again}
+
+    assert joined("") == {"metadata", "updates", f"lifecycle|{subagent}"}
+    assert joined(subagent) == {"metadata", f"updates|{subagent}"}
+
+
 def test_a_slow_reader_holds_nothing_up_and_misses_nothing(server):
     thread, count = new_thread(server), 6000  # more than a reader's buffer and its socket's
     body = {"assistant_id": "flood", "input": {"count": count}, "stream_mode": "custom"}
@@ -238,3 +253,9 @@ def test_the_events_of_a_turn_do_not_grow_with_the_thread(server):
         thread.turn("typed", " ".join(str(hash(f"{turn} {n}")) for n in range(200)))
         sizes.append(stored())
     assert sizes[19] - sizes[14] < 1.2 * (sizes[9] - sizes[4])
+
+
+def test_a_run_writes_nothing_for_the_protocol_unless_it_asks(server):
+    frames = stream(server, "agent", "delegate hi", "updates", stream_resumable=True)
+    # Ids number all events of the thread, so a hidden one would leave a hole.
+    assert [int(frame.id) for frame in frames] == list(range(1, len(frames) + 1))

@@ -133,6 +133,13 @@ def test_a_subagent_names_the_call_that_started_it(thread):
     assert started["cause"] == {"type": "toolCall", "tool_call_id": "call_1"}
 
 
+def test_the_tokens_of_a_remote_graph_are_passed_on(thread):
+    events = thread.turn("remote", "far away", context={"url": thread.server.url})
+    assert kinds(events, "lifecycle")[-1] == "completed"
+    texts = [event["params"]["data"]["delta"]["text"] for event in events if is_token(event)]
+    assert texts == ["far ", "away "]
+
+
 def test_filters(thread):
     everything = thread.turn("nested", "hi")
 

@@ -68,11 +68,9 @@ class Commands:
 
     async def start(self, params: Params) -> dict[str, Any]:
         """Start a run. On an interrupted thread too, `input` is new input and never an answer."""
-        defaults = {
-            "multitask_strategy": params.get("multitaskStrategy"),
-            "if_not_exists": "create",
-        }
-        fixed = {"stream_protocol": True, "stream_resumable": True}
+        defaults = {"if_not_exists": "create"}
+        strategy = params.get("multitask_strategy") or params.get("multitaskStrategy")
+        fixed = {"stream_protocol": True, "stream_resumable": True, "multitask_strategy": strategy}
         body = CreateRun.model_validate(defaults | params | fixed)
         draft = await body.draft(self.connection, self.thread_id)
         admission = await runtime_of(self.connection).launcher.launch(draft)

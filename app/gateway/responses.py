@@ -51,7 +51,7 @@ class LiveResponse(Response):
     def __init__(
         self,
         chunks: AsyncGenerator[bytes, None],
-        on_close: Callable[[bool], None] = lambda _: None,
+        on_close: Callable[[bool], None],
         media_type: str = EVENT_STREAM,
         headers: Mapping[str, str] | None = None,
     ) -> None:

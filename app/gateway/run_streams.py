@@ -10,17 +10,18 @@ from collections.abc import (
     Collection,
     Iterable,
     Iterator,
+    Mapping,
 )
+from contextlib import ExitStack
 from typing import Any
 
-from app.gateway.responses import HEARTBEAT, ResponseAbandonedError, sse_frame
+from app.gateway.responses import HEARTBEAT, LiveResponse, ResponseAbandonedError, sse_frame
 from deerflow import jsonio
 from deerflow.errors import DeerflowError
 from deerflow.persistence.events import Event
 from deerflow.runtime.assembly import Runtime
 from deerflow.runtime.checkpoint_state import thread_config
 from deerflow.runtime.events import names
-from deerflow.runtime.events.log import Subscription
 from deerflow.runtime.events.translation import mode_of
 from deerflow.runtime.runs.following import Follower
 from deerflow.runtime.runs.invocation import output_of
@@ -110,18 +111,22 @@ def run_stream(
     return with_heartbeats(chunks(), seconds)
 
 
-async def endless_stream(
+async def endless_response(
     runtime: Runtime,
     thread_id: str,
-    after: int,
+    start: Callable[[int], Awaitable[int | None]],
     frame: Callable[[Event], Awaitable[bytes | None]],
-    first: bytes = b"",
-) -> AsyncGenerator[bytes, None]:
-    """Yield `first`, and the frames of a thread's events from `after` on, until one is None."""
+    headers: Mapping[str, str] | None = None,
+) -> LiveResponse:
+    """Send the frame of each event of a thread, until one is None.
+
+    `start` is told the newest event's number. It returns the cursor, or None if that is unknown.
+    """
     seconds = runtime.config.server.heartbeat_seconds
 
-    async def chunks(subscription: Subscription) -> AsyncIterator[bytes]:
-        yield first
+    async def chunks() -> AsyncIterator[bytes]:
+        if after is None:
+            yield gap_frame("unknown_id")
         while (events := await subscription.read(seconds / 4)) is not None:
             chunk = bytearray()
             for event in events:
@@ -135,10 +140,14 @@ async def endless_stream(
             yield bytes(chunk)
         raise ResponseAbandonedError  # the SDKs come back only to a stream that broke off
 
-    with runtime.runs.log.subscribe(thread_id) as subscription:
-        subscription.seek(after, await runtime.runs.store.events.last_seq(thread_id))
-        async for chunk in with_heartbeats(chunks(subscription), seconds):
-            yield chunk
+    with ExitStack() as stack:
+        subscription = stack.enter_context(runtime.runs.log.subscribe(thread_id))
+        newest = await runtime.runs.store.events.last_seq(thread_id)
+        after = await start(newest)
+        subscription.seek(newest if after is None else after, newest)
+        stack.pop_all()
+    body = with_heartbeats(chunks(), seconds)
+    return LiveResponse(body, lambda _: subscription.close(), headers=headers)
 
 
 def run_result(

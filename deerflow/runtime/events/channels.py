@@ -97,7 +97,8 @@ class ChannelReader:
             data = jsonio.dumps(root_lifecycle(jsonio.loads(data)) | await self._graph(event))
             event_id = f"synth:{event.run_id}:{event.seq}"  # the JS SDK finds the run's id here
         elif channel == "values":
-            data = _without_interrupts(data)
+            if not (data := _without_interrupts(data)):
+                return None
         elif channel not in wanted and _custom_channel(data) not in wanted:
             return None
         params = {"namespace": address.namespace, "timestamp": event.time}
@@ -128,7 +129,8 @@ class ChannelReader:
                 continue
             data, path = jsonio.loads(self._store.events.json(event)), tuple(address.namespace)
             if path not in nodes:
-                parent = next(p for n in reversed(range(len(path))) if (p := nodes.get(path[:n])))
+                above = len(path) - path[-1].isdigit()  # a task's later subgraphs are numbered
+                parent = next(p for n in reversed(range(above)) if (p := nodes.get(path[:n])))
                 nodes[path] = {"namespace": path, "graph_name": data["graph_name"], "children": []}
                 parent["children"].append(nodes[path])
             nodes[path]["status"] = (data if path else root_lifecycle(data))["event"]
@@ -175,8 +177,10 @@ def root_lifecycle(data: dict[str, Any]) -> dict[str, Any]:
 
 
 def _without_interrupts(values: bytes) -> bytes:
+    """Returns nothing for an event that has only interrupts, as from a state that is no dict."""
     if b'"__interrupt__":' in values and isinstance(state := jsonio.loads(values), dict):
-        return jsonio.dumps({key: value for key, value in state.items() if key != "__interrupt__"})
+        state.pop("__interrupt__", None)
+        return jsonio.dumps(state) if state else b""
     return values
 
 

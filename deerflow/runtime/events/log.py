@@ -67,6 +67,8 @@ class Subscription:
         self._newest = 0
         self._buffer: list[Event] = []
         self._deleted = False
+        #: The newest event of a thread that was made again under this id.
+        self._newest_again = 0
         self._arrived = asyncio.Event()
 
     def __enter__(self) -> Self:
@@ -89,7 +91,9 @@ class Subscription:
 
     def receive(self, batch: Sequence[Event] | None) -> None:
         if batch is None:
-            self._deleted = True
+            self._deleted, self._newest_again = True, 0
+        elif batch and self._deleted:
+            self._newest_again = batch[-1].seq
         elif batch:
             self._newest = max(self._newest, batch[-1].seq)
             if len(self._buffer) > _MAX_BUFFERED:
@@ -109,7 +113,8 @@ class Subscription:
         if not (self.is_current or self._deleted):
             return await self._from_table()
         if self._deleted:  # a thread made again under this id starts a new log
-            self.cursor, self._newest, self._buffer, self._deleted = 0, 0, [], False
+            self.cursor, self._newest = 0, self._newest_again
+            self._buffer, self._deleted = [], False
             return [Event(THREAD_DELETED, [b"null"])]
         return None if self._log.closed else []
 

@@ -15,6 +15,7 @@ from langchain_core.tools import tool
 from langgraph.config import get_stream_writer
 from langgraph.graph import START, MessagesState, StateGraph, add_messages
 from langgraph.prebuilt import ToolRuntime
+from langgraph.pregel.remote import RemoteGraph
 from langgraph.types import interrupt
 from pydantic import BaseModel
 
@@ -102,6 +103,17 @@ async def two_replies(state):
 gated = side_by_side(reply=reply)
 pair = side_by_side(reply=two_replies)
 nested = side_by_side(outer=side_by_side(inner=side_by_side(reply=reply)))
+
+
+async def ask_remote(state, config):
+    settings = config["configurable"]
+    far = RemoteGraph("gated", url=settings["url"], api_key=None)
+    # A thread has one run at a time, so the remote run needs a thread of its own.
+    elsewhere = settings | {"thread_id": settings["run_id"]}
+    return await far.ainvoke(state, config | {"configurable": elsewhere})
+
+
+remote = side_by_side(far=ask_remote)
 
 
 @tool

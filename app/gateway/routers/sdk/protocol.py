@@ -7,9 +7,9 @@ from fastapi import Body, Header, Request, Response, WebSocket
 from app.gateway.errors import status_of
 from app.gateway.protocol_commands import CommandError, Commands, execute, gate, refusal
 from app.gateway.protocol_socket import ProtocolSocket
-from app.gateway.responses import LiveResponse, json_response, sse_frame
+from app.gateway.responses import json_response, sse_frame
 from app.gateway.routing import make_router
-from app.gateway.run_streams import endless_stream
+from app.gateway.run_streams import endless_response
 from app.gateway.services import runtime_of
 from deerflow.errors import CheckpointModeMismatchError, DeerflowError
 from deerflow.persistence.events import Event
@@ -49,10 +49,11 @@ async def stream_events(
         envelope = await reader.envelope(event, [body])
         return sse_frame(envelope.method, envelope.json, envelope.seq) if envelope else b""
 
-    newest = await runtime.runs.store.events.last_seq(thread_id)
-    since = parse_cursor(last_event_id, newest) if last_event_id else body.since
-    start = await reader.replay_start(since, newest)
-    return LiveResponse(endless_stream(runtime, thread_id, start, frame))
+    async def start(newest: int) -> int:
+        since = parse_cursor(last_event_id, newest) if last_event_id else body.since
+        return await reader.replay_start(since, newest)
+
+    return await endless_response(runtime, thread_id, start, frame)
 
 
 @router.websocket("/stream/events")

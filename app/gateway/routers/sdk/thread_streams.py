@@ -9,10 +9,10 @@ from langgraph_sdk.schema import ThreadStreamMode
 
 from app.gateway.fields import thread_path
 from app.gateway.protocol_commands import gate
-from app.gateway.responses import LiveResponse, sse_frame
+from app.gateway.responses import sse_frame
 from app.gateway.routers.sdk.runs import LastEventId, Modes, listed
 from app.gateway.routing import make_router
-from app.gateway.run_streams import endless_stream, frame_of, gap_frame
+from app.gateway.run_streams import endless_response, frame_of, gap_frame
 from app.gateway.services import runtime_of
 from deerflow import jsonio
 from deerflow.errors import DeerflowError, NotFoundError
@@ -43,17 +43,13 @@ async def join_thread_stream(
     modes = (modes + listed("stream_modes", stream_modes, allowed)) or ["run_modes"]
     await runtime.threads.require(thread_id)
     await gate(request, thread_id)
-    newest = await runtime.runs.store.events.last_seq(thread_id)
-    cursor = parse_cursor(last_event_id, newest) if last_event_id else newest
-    frames = endless_stream(
-        runtime,
-        thread_id,
-        newest if cursor is None else cursor,
-        partial(_frame, runtime, thread_id, set(modes)),
-        gap_frame("unknown_id") if cursor is None else b"",
-    )
+
+    async def start(newest: int) -> int | None:
+        return parse_cursor(last_event_id, newest) if last_event_id else newest
+
+    frame = partial(_frame, runtime, thread_id, set(modes))
     location = f"{thread_path(thread_id)}/stream?stream_mode={','.join(modes)}"
-    return LiveResponse(frames, headers={"Location": location})
+    return await endless_response(runtime, thread_id, start, frame, {"Location": location})
 
 
 async def _frame(
