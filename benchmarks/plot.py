@@ -11,19 +11,19 @@ from benchmarks.results import FLOOR, OURS, PEERS, Results
 
 Points = dict[float, float]
 
-_NAMES = {**PEERS, OURS: "deerflow-threads", FLOOR: "floor (no server)"}
+_NAMES = {**PEERS, OURS: "deerflow-threads", FLOOR: "floor: no server, the text alone"}
 _COLOURS = dict(zip(_NAMES, ["#d55e00", "#e69f00", "#0072b2", "#777777"], strict=True))
 
 
 def draw(results: Results, path: Path) -> None:
-    figure = Figure(figsize=(9, 3.4), layout="constrained")
+    figure = Figure(figsize=(9, 3.6), layout="constrained")
     cost, size = figure.subplots(1, 2)
     text: Points = {}
     for server, name in _NAMES.items():
         _line(cost, _turn_costs(results, server), name, _COLOURS[server], server == FLOOR)
         _line(size, _megabytes(results, server, "stored_bytes"), name, _COLOURS[server], False)
         text |= _megabytes(results, server, "text_bytes")
-    _line(size, text, "the text itself", _COLOURS[FLOOR], True)
+    _line(size, text, _NAMES[FLOOR], _COLOURS[FLOOR], True)
     for axes, title in [(cost, "A turn, streaming updates (ms)"), (size, "Whole database (MB)")]:
         axes.set(title=title, xlabel="Turns", xscale="log", yscale="log")
         axes.spines[["top", "right"]].set_visible(False)
@@ -31,8 +31,8 @@ def draw(results: Results, path: Path) -> None:
         for axis in (axes.xaxis, axes.yaxis):
             axis.set_major_formatter("{x:,g}")
             axis.set_minor_formatter("")
-        if axes.lines:
-            axes.legend(frameon=False, fontsize="small")
+    if lines := {line.get_label(): line for line in [*cost.lines, *size.lines]}:
+        figure.legend(handles=lines.values(), loc="outside lower center", ncols=4, frameon=False)
     with mpl.rc_context({"svg.fonttype": "none", "svg.hashsalt": "stable"}):
         figure.savefig(path, metadata={"Date": None, "Creator": None})
 
