@@ -25,11 +25,11 @@ def variant(folder, **keys):
 
 @asynccontextmanager
 async def runtime_on(database_url, **keys):
-    """Open the project's runtime in this process."""
+    """Open the project's runtime in this process. Its chores run once, and then only if woken."""
     file = SERVICES / "langgraph.json"
     project = load_project(file)
     project = project.model_validate({"file": file, "graphs": project.graphs} | keys)
-    config = AppConfig(database={"url": database_url})
+    config = AppConfig(database={"url": database_url}, server={"sweep_seconds": 3600})
     async with open_runtime(config, project, GraphRegistry.load(project)) as runtime:
         yield runtime
 

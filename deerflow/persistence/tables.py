@@ -193,10 +193,11 @@ store_items = Table(
     # The time to live, in microseconds.
     Column("lifetime", BigInteger),
     Column("expires_at", Instant),
-    # An embedding of `dims` 32-bit floats and of length 1 for each indexed text, end to end.
+    _required("value", LargeBinary),
+    # An embedding of `dims` 32-bit floats and of length 1 for each indexed text, end to end. They
+    # come last, since SQLite reads through every column before the one that it wants.
     Column("dims", Integer),
     Column("vectors", LargeBinary),
-    _required("value", LargeBinary),
     _by_expiry("df_store_items"),
 )
 

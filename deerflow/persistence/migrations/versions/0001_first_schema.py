@@ -126,9 +126,9 @@ def upgrade() -> None:
         sa.Column("updated_at", sa.BigInteger(), nullable=False),
         sa.Column("lifetime", sa.BigInteger(), nullable=True),
         sa.Column("expires_at", sa.BigInteger(), nullable=True),
+        sa.Column("value", sa.LargeBinary(), nullable=False),
         sa.Column("dims", sa.Integer(), nullable=True),
         sa.Column("vectors", sa.LargeBinary(), nullable=True),
-        sa.Column("value", sa.LargeBinary(), nullable=False),
         sa.PrimaryKeyConstraint("namespace", "key"),
     )
     op.create_index(
