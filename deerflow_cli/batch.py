@@ -41,7 +41,7 @@ class Batch:
                     cause = str(error) if isinstance(error, DeerflowError) else describe(error)
                     complain(f"failed {thread_id}: {cause}")
         say(
-            f"{count(len(self.changed), 'thread')} {self._done}, {self.unchanged:,} unchanged, "
+            f"{count(len(self.changed), 'thread')} {self.done}, {self.unchanged:,} unchanged, "
             f"{self.skipped:,} skipped, {self.failed:,} failed"
         )
         if self.changed:
@@ -58,14 +58,14 @@ class Batch:
             raise typer.Exit(1)
 
     @property
-    def _done(self) -> str:
+    def done(self) -> str:
         return f"would be {self.verb}" if self.dry_run else self.verb
 
     def _report(self, thread_id: str, outcome: Outcome) -> None:
         if outcome.changed:
             self.changed.append(outcome)
             say(
-                f"{self._done} {thread_id}: {count(outcome.checkpoints, 'checkpoint')}, "
+                f"{self.done} {thread_id}: {count(outcome.checkpoints, 'checkpoint')}, "
                 f"{size(outcome.bytes_before)} -> {size(outcome.bytes_after)}"
                 + (f"; {outcome.note}" if outcome.note else "")
             )

@@ -1,5 +1,7 @@
 """The options of the commands that work on a database."""
 
+import re
+from datetime import UTC, datetime, timedelta
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Literal
 
@@ -13,10 +15,25 @@ if TYPE_CHECKING:
 Threads = Annotated[list[str] | None, typer.Argument(metavar="[THREAD]...", show_default=False)]
 Everything = Annotated[bool, typer.Option("--all", help="Every thread.")]
 DryRun = Annotated[bool, typer.Option("--dry-run", help="Check and report, and write nothing.")]
+Thread = Annotated[str, typer.Argument(metavar="THREAD")]
+Json = Annotated[bool, typer.Option("--json", help="Print JSON, with every value in full.")]
+Namespace = Annotated[str, typer.Option("--ns", help="A subgraph's namespace.", show_default=False)]
+Limit = Annotated[int, typer.Option(min=1, max=10**9, help="The most rows to print.")]
+
+_AGE = re.compile(r"(\d{1,5}(?:\.\d+)?)([smhdw])")
+_UNITS = {"s": "seconds", "m": "minutes", "h": "hours", "d": "days", "w": "weeks"}
 
 
 def add_commands(cli: typer.Typer) -> None:
     cli.command()(convert)
+    cli.command("import")(import_)
+    for command in (export, prune, doctor):
+        cli.command()(command)
+    threads = typer.Typer(no_args_is_help=True, help="Inspect threads. No graph is needed.")
+    threads.command("list")(list_)
+    for view in (show, history, diff):
+        threads.command()(view)
+    cli.add_typer(threads, name="threads")
 
 
 def convert(
@@ -33,6 +50,154 @@ def convert(
     from deerflow_cli import jobs
 
     jobs.convert(_bench(config, project, database), named, to, dry_run=dry_run)
+
+
+def import_(
+    source: Annotated[
+        str,
+        typer.Option("--from", metavar="URL", help="A stock saver's database, or one of ours."),
+    ],
+    threads: Threads = None,
+    graph: Annotated[
+        str | None, typer.Option(metavar="ID", help="The graph of a stock saver's threads.")
+    ] = None,
+    dry_run: DryRun = False,
+    config: ConfigFile = None,
+    project: ProjectFile = None,
+    database: DatabaseUrl = None,
+) -> None:
+    """Bring in all threads of another database, or those named. The source is only read."""
+    from deerflow_cli import jobs
+
+    bench = _bench(config, project, database)
+    jobs.import_from(bench, source, threads or [], graph, dry_run=dry_run)
+
+
+def export(
+    to: Annotated[str, typer.Option(metavar="URL", help="A stock saver's database, new or not.")],
+    threads: Threads = None,
+    dry_run: DryRun = False,
+    config: ConfigFile = None,
+    project: ProjectFile = None,
+    database: DatabaseUrl = None,
+) -> None:
+    """Write all threads, or those named, for LangGraph's SqliteSaver or PostgresSaver."""
+    from deerflow_cli import jobs
+
+    jobs.export_to(_bench(config, project, database), to, threads or [], dry_run=dry_run)
+
+
+def prune(
+    threads: Threads = None,
+    everything: Annotated[bool, typer.Option("--all", help="Every thread: the default.")] = False,
+    keep_last: Annotated[
+        int | None, typer.Option(min=1, metavar="N", help="Keep a thread's last N checkpoints.")
+    ] = None,
+    older_than: Annotated[
+        str | None, typer.Option(metavar="AGE", help="Delete only what is older, as in 30d or 12h.")
+    ] = None,
+    compact: Annotated[
+        bool, typer.Option("--compact", help="Then rewrite the tables, which blocks a server.")
+    ] = False,
+    dry_run: DryRun = False,
+    config: ConfigFile = None,
+    project: ProjectFile = None,
+    database: DatabaseUrl = None,
+) -> None:
+    """Delete old checkpoints, and give their space back. A thread's latest always stays."""
+    named = _chosen(threads, everything or not threads)
+    if keep_last is None and older_than is None:
+        raise typer.BadParameter("give --keep-last or --older-than, or both")
+    since = None if older_than is None else datetime.now(UTC) - _age(older_than)
+    from deerflow.maintenance.pruning import Retention
+    from deerflow_cli import jobs
+
+    keep = Retention(keep_last or 1, since)
+    jobs.prune(_bench(config, project, database), named, keep, compact=compact, dry_run=dry_run)
+
+
+def doctor(
+    config: ConfigFile = None,
+    project: ProjectFile = None,
+    database: DatabaseUrl = None,
+) -> None:
+    """Check the settings, the graphs, the schema and every stored reference."""
+    from deerflow_cli.doctor import Doctor
+
+    Doctor(_bench(config, project, database)).examine()
+
+
+def list_(
+    mode: Annotated[Literal["full", "delta"] | None, typer.Option(help="Only these.")] = None,
+    status: Annotated[
+        Literal["idle", "busy", "interrupted", "error"] | None, typer.Option(help="Only these.")
+    ] = None,
+    limit: Limit = 100,
+    as_json: Json = False,
+    config: ConfigFile = None,
+    project: ProjectFile = None,
+    database: DatabaseUrl = None,
+) -> None:
+    """List threads, last changed first."""
+    from deerflow_cli import views
+
+    bench = _bench(config, project, database)
+    views.list_threads(bench, mode=mode, status=status, limit=limit, as_json=as_json)
+
+
+def show(
+    thread: Thread,
+    checkpoint: Annotated[str | None, typer.Argument(help="Default: the latest.")] = None,
+    ns: Namespace = "",
+    as_json: Json = False,
+    config: ConfigFile = None,
+    project: ProjectFile = None,
+    database: DatabaseUrl = None,
+) -> None:
+    """Show a thread and its state."""
+    from deerflow_cli import views
+
+    views.show(_bench(config, project, database), thread, ns, checkpoint, as_json=as_json)
+
+
+def history(
+    thread: Thread,
+    ns: Namespace = "",
+    limit: Limit = 100,
+    as_json: Json = False,
+    config: ConfigFile = None,
+    project: ProjectFile = None,
+    database: DatabaseUrl = None,
+) -> None:
+    """List a thread's checkpoints, newest first."""
+    from deerflow_cli import views
+
+    views.history(_bench(config, project, database), thread, ns, limit, as_json=as_json)
+
+
+def diff(
+    thread: Thread,
+    old: Annotated[str | None, typer.Argument(help="Default: the latest's parent.")] = None,
+    new: Annotated[str | None, typer.Argument(help="Default: the latest.")] = None,
+    ns: Namespace = "",
+    as_json: Json = False,
+    config: ConfigFile = None,
+    project: ProjectFile = None,
+    database: DatabaseUrl = None,
+) -> None:
+    """Show what changed from one checkpoint of a thread to another."""
+    from deerflow_cli import views
+
+    views.diff(_bench(config, project, database), thread, ns, old, new, as_json=as_json)
+
+
+def _age(text: str) -> timedelta:
+    if not (found := _AGE.fullmatch(text)):
+        raise typer.BadParameter(
+            "expected a number below 100000 and one of s, m, h, d or w, as in 30d",
+            param_hint="--older-than",
+        )
+    return timedelta(**{_UNITS[found[2]]: float(found[1])})
 
 
 def _chosen(threads: list[str] | None, everything: bool) -> list[str]:

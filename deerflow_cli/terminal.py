@@ -6,7 +6,7 @@ from typing import TypeVar
 
 from rich.console import Console
 from rich.filesize import decimal as size
-from rich.progress import MofNCompleteColumn, Progress
+from rich.progress import MofNCompleteColumn, Progress, SpinnerColumn
 from rich.table import Table
 from rich.text import Text
 
@@ -45,7 +45,7 @@ def print_table(headers: Sequence[str], rows: Iterable[Sequence[object]]) -> Non
 def progress(items: Sequence[T], label: str) -> Iterator[T]:
     """Show a bar on a terminal, and in a log a line now and then."""
     if _err.is_terminal:
-        columns = *Progress.get_default_columns(), MofNCompleteColumn()
+        columns = SpinnerColumn(), *Progress.get_default_columns(), MofNCompleteColumn()
         console = _out if _out.is_terminal else _err
         with Progress(*columns, console=console, transient=True, redirect_stdout=False) as bar:
             yield from bar.track(items, description=label)

@@ -11,10 +11,16 @@ from langgraph.checkpoint.serde.jsonplus import JsonPlusSerializer
 from langgraph.store.memory import InMemoryStore
 
 from deerflow.checkpoint import SqlSaver
-from deerflow.config.app_config import AppConfig, find_project, load_app_config, set_app_config
+from deerflow.config.app_config import (
+    AppConfig,
+    CheckpointMode,
+    find_project,
+    load_app_config,
+    set_app_config,
+)
 from deerflow.config.project import Project
 from deerflow.errors import ConfigError, GraphUnavailableError
-from deerflow.maintenance.databases import ReadOnlyDatabase
+from deerflow.maintenance.databases import ReadOnlyDatabase, is_absent
 from deerflow.persistence.assistants import AssistantStore
 from deerflow.persistence.database import Database
 from deerflow.persistence.thread_meta.sql import SqlThreadMetaStore
@@ -23,9 +29,7 @@ from deerflow.runtime.graphs.factories import Factory, GraphCache
 from deerflow.runtime.graphs.registry import GraphRegistry
 from deerflow.runtime.threads import ThreadService
 from deerflow_cli.logs import configure_logging
-from deerflow_cli.settings import load_settings
-
-_DEFAULT_CONFIG = Path("config.yaml")
+from deerflow_cli.settings import config_file, load_settings
 
 
 @dataclass(slots=True)
@@ -39,19 +43,19 @@ class Workbench:
     def load(cls, path: Path | None, project: Path | None, database: str | None) -> Self:
         """A project that was not asked for, and is not here, is no error."""
         flags = {"project": project, "database.url": database}
-        path = path or (_DEFAULT_CONFIG if _DEFAULT_CONFIG.is_file() else None)
+        path = config_file(path)
         file = find_project(path, flags)
         if file.exists() or project or file != AppConfig().project.absolute():
             config, found = load_settings(path, flags)
             return cls(config, found, found.checkpointer.build_serde(), GraphRegistry())
         return cls(load_app_config(path, flags), None, JsonPlusSerializer(), GraphRegistry())
 
-    def import_graphs(self) -> None:
-        """Import the graphs as a server in delta mode would, since that reads every thread."""
+    def import_graphs(self, mode: CheckpointMode = "delta") -> None:
+        """Import the graphs, by default as a delta server would, since that reads every thread."""
         if self.project:
             configure_logging()
             config = self.config.model_copy(deep=True)
-            config.database.checkpoint_channel_mode = "delta"
+            config.database.checkpoint_channel_mode = mode
             set_app_config(config)
             os.chdir(self.project.folder)  # a project opens its files by relative paths
             self.graphs = GraphRegistry.load(self.project)
@@ -67,6 +71,18 @@ class Workbench:
         """A mistyped URL must not make a new database, and report that all is well with it."""
         with self.read_only():
             return Database(self.config.database_url, serde=self.serde)
+
+    def target_database(self, *, dry_run: bool) -> Database:
+        """Open, and create or migrate, the database. A dry run does neither."""
+        self.require_own_checkpointer()
+        url = self.config.database_url
+        if not dry_run:
+            return Database(url, serde=self.serde)
+        if not is_absent(url):
+            with closing(ReadOnlyDatabase(url)) as database:
+                if database.revision():
+                    return self.existing_database()
+        return Database("sqlite://", serde=self.serde)
 
     def require_own_checkpointer(self) -> None:
         if self.project and self.project.checkpointer.path:

@@ -28,6 +28,15 @@ def connect_read_only(path: Path) -> sqlite3.Connection:
     )
 
 
+def is_absent(url: str) -> bool:
+    """Whether `url` names a SQLite file that has not been made yet."""
+    parsed = parse_url(url)
+    if parsed.get_backend_name() != "sqlite":
+        return False
+    path = sqlite.file_of(parsed)
+    return path is None or not path.exists()
+
+
 class ReadOnlyDatabase:
     """Any SQLite or Postgres database, on a connection that refuses to write."""
 

@@ -1,0 +1,52 @@
+"""Checking that everything stored can be read."""
+
+from collections.abc import Iterator
+
+import sqlalchemy as sa
+from langgraph.checkpoint.serde.jsonplus import JsonPlusSerializer
+
+from deerflow.checkpoint import rows
+from deerflow.errors import DamagedDataError
+from deerflow.maintenance.history import History, places_of
+from deerflow.maintenance.merging import check_complete
+from deerflow.persistence import tables
+from deerflow.persistence.thread_keys import ThreadKey
+from deerflow.persistence.transaction import Transaction
+from deerflow.persistence.values.objects import open_record
+
+
+def problems_of(transaction: Transaction, thread: ThreadKey) -> Iterator[str]:
+    """Follow every reference of a thread to an object that matches its hash."""
+    history = History(thread.thread_id, JsonPlusSerializer())
+    places = places_of(transaction, thread)
+    for place in places:
+        try:
+            if saved := rows.read(transaction, history.spaces, place):
+                check_complete(saved)
+        except DamagedDataError as error:
+            yield str(error)
+    for column in tables.RECORD_COLUMNS:
+        if column.table in (tables.checkpoints, tables.writes):
+            continue
+        query = sa.select(column).where(
+            column.table.c.thread_key == thread.key, column.is_not(None)
+        )
+        for data in transaction.execute(query).scalars().all():
+            try:
+                open_record(transaction, thread, history.space, data)
+            except DamagedDataError as error:
+                yield f"Thread {thread.thread_id} has a damaged row in {column.table.name}: {error}"
+
+
+def problems_of_database(transaction: Transaction) -> Iterator[str]:
+    """Check the file's pages, and that every row belongs to a thread."""
+    if transaction.connection.dialect.name == "sqlite":
+        for line in transaction.execute(sa.text("PRAGMA integrity_check(10)")).scalars().all():
+            if line != "ok":
+                yield f"SQLite reports: {line}"
+    for table in tables.metadata.sorted_tables:
+        if "thread_key" in table.c:
+            has_thread = sa.exists().where(tables.thread_keys.c.key == table.c.thread_key)
+            query = sa.select(sa.func.count()).select_from(table).where(~has_thread)
+            if orphans := transaction.execute(query).scalar():
+                yield f"{orphans:,} rows of {table.name} belong to no thread"

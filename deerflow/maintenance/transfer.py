@@ -1,0 +1,126 @@
+"""Bringing in everything from another of our own databases, row for row."""
+
+from collections.abc import Iterator, Sequence
+from functools import partial
+from typing import Any
+
+import sqlalchemy as sa
+
+from deerflow.errors import DamagedDataError, ThreadBusyError
+from deerflow.maintenance.changes import Outcome, commit, require_thread, stored_bytes
+from deerflow.maintenance.checking import problems_of
+from deerflow.maintenance.databases import ReadOnlyDatabase
+from deerflow.maintenance.history import History
+from deerflow.maintenance.importing import inventory_of, is_ahead
+from deerflow.persistence import tables
+from deerflow.persistence.database import Database
+from deerflow.persistence.thread_keys import ThreadKey
+from deerflow.persistence.thread_meta import rows as thread_rows
+from deerflow.persistence.thread_meta.terms import reindex
+from deerflow.persistence.transaction import Transaction
+
+Rows = list[dict[str, Any]]
+
+_ROWS_AT_ONCE = 200
+#: The terms are found by content only, so they are made anew from the thread's metadata.
+_OF_A_THREAD = [
+    table
+    for table in tables.metadata.sorted_tables
+    if "thread_key" in table.c and table is not tables.thread_terms
+]
+_SHARED = [
+    table
+    for table in tables.metadata.sorted_tables
+    if "thread_key" not in table.c and table is not tables.thread_keys
+]
+
+
+async def transfer_thread(
+    source: ReadOnlyDatabase, database: Database, thread_id: str, *, dry_run: bool
+) -> Outcome:
+    """Copy a thread with its runs and events. A run that has yet to start comes along."""
+    stamp, present = database.read(lambda t: inventory_of(t, database, thread_id))
+    here = database.read(lambda t: thread_rows.get(t, thread_id))
+    with source.snapshot() as transaction:
+        original = require_thread(transaction, thread_id)
+        if original.holder:
+            raise ThreadBusyError(thread_id)
+        if problem := next(problems_of(transaction, original), None):
+            raise DamagedDataError(problem)
+        history = History(thread_id, database.serde).load(transaction, original)
+        offered, there = history.inventory(), thread_rows.get(transaction, thread_id)
+        is_newer = there and (not here or there["updated_at"] > here["updated_at"])
+        if not (is_ahead(offered, present, thread_id) or (offered == present and is_newer)):
+            return Outcome(False, note="it is here already")
+        contents = _rows_of(transaction, original)
+        size = stored_bytes(transaction, original)
+
+    def write(transaction: Transaction, thread: ThreadKey) -> None:
+        old = thread_rows.get(transaction, thread_id)
+        for table, rows in contents.items():
+            transaction.execute(sa.delete(table).filter_by(thread_key=thread.key))
+            if rows:
+                transaction.execute(
+                    sa.insert(table), [r | {"thread_key": thread.key} for r in rows]
+                )
+        before, after = (row["metadata"] if row else {} for row in (old, there))
+        reindex(transaction, thread.key, before, after)
+        thread.set_last_seq(transaction, max(original.last_seq, thread.last_seq))
+        thread.renew_epoch(transaction)
+        if _rows_of(transaction, thread) != contents:
+            raise DamagedDataError(f"The copy of thread {thread_id} differs from the original")
+
+    await commit(database, thread_id, stamp, write, dry_run=dry_run)
+    return Outcome(True, len(history.saved), size, size)
+
+
+def transfer_shared(
+    source: ReadOnlyDatabase, database: Database, *, dry_run: bool
+) -> Iterator[tuple[str, int]]:
+    """Copy what belongs to no thread. Yields each table's name and its new or newer rows."""
+    run = database.read if dry_run else database.write
+    for table in _SHARED:
+        with source.snapshot() as transaction:
+            query = _select(table).execution_options(yield_per=_ROWS_AT_ONCE)
+            pages = transaction.execute(query).mappings().partitions(_ROWS_AT_ONCE)
+            copied = sum(run(partial(_merge, table, page, dry_run)) for page in pages)
+        yield table.name, copied
+
+
+def _merge(
+    table: sa.Table, page: Sequence[sa.RowMapping], dry_run: bool, transaction: Transaction
+) -> int:
+    copied = 0
+    for row in page:
+        # A serial number means nothing in another database, so such a row is known by the rest.
+        names = row.keys() if table.autoincrement_column is not None else table.primary_key.c.keys()
+        key = {name: row[name] for name in names}
+        here = transaction.execute(_select(table).filter_by(**key)).mappings().first()
+        if here and not ("updated_at" in row and row["updated_at"] > here["updated_at"]):
+            continue
+        if not dry_run:
+            if row.get("thread_id") and not thread_rows.get(transaction, row["thread_id"]):
+                continue  # it comes when its thread does
+            transaction.execute(sa.delete(table).filter_by(**key))
+            transaction.execute(sa.insert(table), dict(row))
+            if transaction.execute(_select(table).filter_by(**key)).mappings().one() != row:
+                raise DamagedDataError(
+                    f"The copy of a row of {table.name} differs from the original"
+                )
+        copied += 1
+    return copied
+
+
+def _rows_of(transaction: Transaction, thread: ThreadKey) -> dict[sa.Table, Rows]:
+    found = {}
+    for table in _OF_A_THREAD:
+        query = _select(table).where(table.c.thread_key == thread.key)
+        found[table] = [dict(row) for row in transaction.execute(query).mappings()]
+    return found
+
+
+def _select(table: sa.Table) -> sa.Select[*tuple[Any, ...]]:
+    """Select in the key's order, and without the numbers that each database gives out itself."""
+    own = table.autoincrement_column, table.c.get("thread_key")
+    columns = [column for column in table.c if not any(column is other for other in own)]
+    return sa.select(*columns).order_by(*table.primary_key)

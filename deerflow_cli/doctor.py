@@ -1,0 +1,127 @@
+"""`deerflow doctor`. It only reads, and goes on after a problem to report them all."""
+
+import asyncio
+from collections import Counter
+from contextlib import closing
+from heapq import nlargest
+
+import typer
+from langgraph.store.memory import InMemoryStore
+
+from deerflow.errors import DeerflowError, NotFoundError
+from deerflow.langgraph_private import server_runtime
+from deerflow.maintenance.changes import require_thread, thread_ids
+from deerflow.maintenance.checking import problems_of, problems_of_database
+from deerflow.maintenance.databases import ReadOnlyDatabase, disk_bytes, is_absent
+from deerflow.maintenance.inspection import Document, Inspector
+from deerflow.runtime.graphs.factories import build_graph
+from deerflow_cli.terminal import count, print_table, progress, say, size
+from deerflow_cli.views import print_threads
+from deerflow_cli.workbench import Workbench
+
+_PROBLEMS_PER_THREAD = 5
+_LARGEST = 5
+
+
+class Doctor:
+    def __init__(self, bench: Workbench) -> None:
+        self._bench = bench
+        self._errors = 0
+
+    def examine(self) -> None:
+        bench = self._bench
+        _ok(f"settings: {bench.config.database.checkpoint_channel_mode} mode")
+        if bench.project:
+            _ok(f"project {bench.project.file}")
+            self._graphs()
+        else:
+            _warn("there is no langgraph.json here, so no graph was checked")
+        try:
+            self._database()
+        except DeerflowError as error:
+            self._error(str(error))
+        say(f"\n{count(self._errors, 'error')}")
+        if self._errors:
+            raise typer.Exit(1)
+
+    def _graphs(self) -> None:
+        bench, mode = self._bench, self._bench.config.database.checkpoint_channel_mode
+        bench.import_graphs(mode)
+
+        async def build(graph_id: str) -> None:
+            runtime = server_runtime("assistants.read", InMemoryStore())
+            config = {"configurable": {"graph_id": graph_id}}
+            async with build_graph(bench.graphs.factory(graph_id), config, mode, runtime):
+                pass
+
+        for graph_id in bench.graphs.ids:
+            try:
+                asyncio.run(build(graph_id))
+            except DeerflowError as error:
+                self._error(f"graph {graph_id}: {error}")
+            else:
+                _ok(f"graph {graph_id}")
+
+    def _database(self) -> None:
+        config = self._bench.config
+        if not config.database.url and self._bench.project and is_absent(config.database_url):
+            return _ok("no database yet: `deerflow serve` makes it")
+        with closing(ReadOnlyDatabase(config.database_url)) as database:
+            database.require_current_schema()
+            with database.snapshot() as transaction:
+                on_disk, ids = disk_bytes(transaction), thread_ids(transaction)
+                _ok(f"database {database.name}: schema {database.revision()}, {size(on_disk)}")
+                for problem in problems_of_database(transaction):
+                    self._error(problem)
+            errors = self._errors
+            found = [self._thread(database, thread_id) for thread_id in progress(ids, "Threads")]
+        threads = [thread for thread in found if thread]
+        if errors == self._errors:
+            _ok(f"every reference of {count(len(threads), 'thread')}")
+        return self._report(threads)
+
+    def _thread(self, database: ReadOnlyDatabase, thread_id: str) -> Document | None:
+        try:
+            with database.snapshot() as transaction:
+                problems = [*problems_of(transaction, require_thread(transaction, thread_id))]
+                overview = Inspector(transaction, thread_id, self._bench.serde).overview()
+        except NotFoundError:
+            return None  # deleted meanwhile
+        for problem in problems[:_PROBLEMS_PER_THREAD]:
+            self._error(problem)
+        if more := problems[_PROBLEMS_PER_THREAD:]:
+            say(f"       and {count(len(more), 'more problem')} in thread {thread_id}")
+        return overview | {"metadata": None}
+
+    def _report(self, threads: list[Document]) -> None:
+        bench, modes = self._bench, Counter(thread["mode"] for thread in threads)
+        if modes["delta"] and bench.config.database.checkpoint_channel_mode == "full":
+            _warn(
+                f"a server in full mode refuses {count(modes['delta'], 'delta thread')}: "
+                "`deerflow convert --to full --all` converts them"
+            )
+        for graph_id, number in Counter(str(t["graph_id"] or "") for t in threads).items():
+            if bench.project and graph_id and graph_id not in bench.graphs:
+                _warn(f"the project lacks graph {graph_id}, of {count(number, 'thread')}")
+        rows = []
+        for mode in dict.fromkeys(["full", "delta", *modes]):
+            own = [thread for thread in threads if thread["mode"] == mode]
+            checkpoints, data = (sum(t[key] for t in own) for key in ("checkpoints", "bytes"))
+            rows.append((mode, len(own), checkpoints, size(data)))
+        say()
+        print_table(["MODE", "THREADS", "CHECKPOINTS", "SIZE"], rows)
+        if threads:
+            say("\nThe largest threads:")
+            print_threads(nlargest(_LARGEST, threads, lambda thread: thread["bytes"]))
+
+    def _error(self, message: str) -> None:
+        self._errors += 1
+        say(f"error  {message}", "red")
+
+
+def _ok(message: str) -> None:
+    say(f"ok     {message}")
+
+
+def _warn(message: str) -> None:
+    say(f"warn   {message}", "yellow")
