@@ -4,7 +4,7 @@ from typing import Any
 
 from langgraph.checkpoint.base import WRITES_IDX_MAP, CheckpointTuple
 from langgraph.checkpoint.serde.types import INTERRUPT
-from langgraph.types import Interrupt, PregelTask, StateSnapshot
+from langgraph.types import PregelTask, StateSnapshot
 
 from deerflow.langgraph_private import DeltaSnapshot
 from deerflow.persistence.thread_meta.base import ROOT_KEY
@@ -23,10 +23,7 @@ def raw_snapshot(saved: CheckpointTuple, cause: str) -> StateSnapshot:
         for channel, value in saved.checkpoint["channel_values"].items()
     }
     values = {name: value for name, value in stored.items() if not name.startswith(_STEERING)}
-    tasks = tuple(
-        PregelTask(task_id, "", (), interrupts=tuple(interrupts))
-        for task_id, interrupts in _pending_interrupts(saved).items()
-    )
+    tasks = _paused_tasks(saved)
     return StateSnapshot(
         values=stored.get(ROOT_KEY, values),
         next=(),
@@ -39,11 +36,24 @@ def raw_snapshot(saved: CheckpointTuple, cause: str) -> StateSnapshot:
     )
 
 
-def _pending_interrupts(saved: CheckpointTuple) -> dict[str, list[Interrupt[Any]]]:
-    writes = saved.pending_writes or []
-    finished = {task_id for task_id, channel, _ in writes if channel not in WRITES_IDX_MAP}
-    return {
-        task_id: list(value) if isinstance(value, list | tuple) else [value]
-        for task_id, channel, value in writes
-        if channel == INTERRUPT and task_id not in finished
-    }
+def _paused_tasks(saved: CheckpointTuple) -> tuple[PregelTask, ...]:
+    """Return the tasks that wait for an answer, and the results of those that ran beside them.
+
+    It would take the reducers to merge those results into the values.
+    """
+    results: dict[str, dict[str, Any]] = {}
+    asked = {}
+    for task_id, channel, value in saved.pending_writes or ():
+        if channel == INTERRUPT:
+            asked[task_id] = tuple(value) if isinstance(value, list | tuple) else (value,)
+        elif channel not in WRITES_IDX_MAP:
+            result = results.setdefault(task_id, {})
+            if not channel.startswith(_STEERING):
+                result[channel] = value
+    waiting = [
+        PregelTask(task_id, "", (), interrupts=interrupts)
+        for task_id, interrupts in asked.items()
+        if task_id not in results
+    ]
+    finished = [PregelTask(task_id, "", (), result=result) for task_id, result in results.items()]
+    return (*waiting, *finished) if waiting else ()
