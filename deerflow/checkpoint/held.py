@@ -101,6 +101,10 @@ class HeldSaver(SqlSaver):
             return self.get_delta_channel_history(config=config, channels=channels)
         return await super().aget_delta_channel_history(config=config, channels=channels)
 
+    async def latest(self) -> Saved | None:
+        """Return the held thread's latest checkpoint as it is stored."""
+        return await self._aread(Place(self._journal.thread_id))
+
     async def unmerged_channels(self, config: RunnableConfig) -> list[str]:
         """Return the channels of a checkpoint that are stored as writes to replay."""
         saved = await self._aread(Place.of(config))

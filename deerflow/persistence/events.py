@@ -44,6 +44,8 @@ class Event:
     #: Milliseconds since 1970.
     time: int = field(default_factory=lambda: time.time_ns() // 1_000_000)
     seq: int = 0
+    #: Whether it says nothing of the state, and so may be stored ahead of earlier checkpoints.
+    is_loose: bool = False
 
 
 #: Told of a thread's events once they are committed; of None, once the thread is deleted.

@@ -69,6 +69,7 @@ class Journal:
         self._queued = _Batch()
         self._closing: list[Step] = []
         self._busy = False
+        self._rows_wanted = False
         self._next: Future[None] | None = None
 
     @property
@@ -80,6 +81,10 @@ class Journal:
     @property
     def has_events(self) -> bool:
         return bool(self._queued.events)
+
+    @property
+    def has_rows(self) -> bool:
+        return bool(self._queued.rows)
 
     def add_row(self, row: Row) -> None:
         with self._lock:
@@ -99,9 +104,10 @@ class Journal:
         with self._lock:
             self._queued, self._closing = _Batch(), []
 
-    def flush(self) -> "Future[None]":
-        """Start storing what is queued. The future is done when that is on disk."""
+    def flush(self, *, rows: bool = True) -> "Future[None]":
+        """Start storing what is queued. Without `rows`, loose events may leave the rows behind."""
         with self._lock:
+            self._rows_wanted |= rows
             if self._next is None:
                 self._next = Future()
             future, start, self._busy = self._next, not self._busy, True
@@ -144,9 +150,12 @@ class Journal:
             # As late as possible, so that the batch has all that was queued until now.
             with self._lock:
                 if not waiting and self._next is not None:
-                    batch.rows, batch.events = self._queued.rows, self._queued.events
+                    queued = self._queued
+                    batch.events, queued.events = queued.events, []
+                    if self._rows_wanted or not all(event.is_loose for event in batch.events):
+                        batch.rows, queued.rows = queued.rows, []
                     waiting.append(self._next)
-                    self._queued, self._next = _Batch(), None
+                    self._next, self._rows_wanted = None, False
 
         def work(transaction: Transaction) -> None:
             take()

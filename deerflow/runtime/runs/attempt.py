@@ -18,19 +18,18 @@ from deerflow.langgraph_private import server_runtime
 from deerflow.persistence.journal import Journal
 from deerflow.runtime.checkpoint_state import CheckpointStateAccessor, thread_config
 from deerflow.runtime.events.log import EventLog
-from deerflow.runtime.events.names import RUN_RESULT
 from deerflow.runtime.events.translation import Translator
 from deerflow.runtime.gate import Saver, read_metadata
 from deerflow.runtime.graphs.factories import build_graph
 from deerflow.runtime.graphs.registry import GraphRegistry
 from deerflow.runtime.runs.breakpoints import is_at_breakpoint
-from deerflow.runtime.runs.invocation import output_of, run_config, stream_graph
+from deerflow.runtime.runs.conclusion import conclude
+from deerflow.runtime.runs.invocation import run_config, stream_graph
 from deerflow.runtime.runs.manager import until_stored
 from deerflow.runtime.runs.model import Cancel, Ending, LateRollbackError, Run, error_of
 from deerflow.runtime.runs.recorder import Recorder
 from deerflow.runtime.runs.store.sql import SqlRunStore
-from deerflow.runtime.runs.usage import usage_of
-from deerflow.runtime.summaries import latest_state, saver_for, summarize, workspace_for
+from deerflow.runtime.summaries import saver_for, workspace_for
 
 logger = structlog.get_logger(__name__)
 
@@ -184,10 +183,12 @@ class Attempt:
         if options.command and options.command.only_ends and not resuming:
             await self._accessor.aupdate(run_config(run), None, as_node=END)
             resuming = not options.command.update
+        unheard = run.awaited and not options.stream_resumable
         events = stream_graph(self._accessor.graph, run, self._translator, resuming=resuming)
         async with aclosing(cast(Any, events)):
             async for name, payload in events:
-                await self._recorder.record(name, payload)
+                if not unheard or self._shop.log.is_watched(run.thread_id):
+                    await self._recorder.record(name, payload)
 
     async def _conclude(self, ending: Ending) -> None:
         """Undo the run if it is rolled back, and read the state that it leaves."""
@@ -200,16 +201,7 @@ class Attempt:
                     return  # the graph could not be built, so the state is as it was
                 async with AsyncExitStack() as resources:
                     await self._bind(resources)
-            reader = self._accessor.reading(run.thread_id)
-            state = self._state = await latest_state(reader, run.thread_id)
-            ending.summary = await summarize(reader, state, self._journal)
-            if run.usage is not None:
-                run.usage = await usage_of(reader, state, run.run_id)
-            if ending.error is None:
-                workspace = workspace_for(reader.checkpointer, self._journal)
-                await self._recorder.record_last(
-                    RUN_RESULT, output_of(reader.graph, state), workspace
-                )
+            self._state = await conclude(run, ending, self._accessor, self._journal, self._recorder)
         except Exception as error:  # noqa: BLE001 - whatever it is, the run has to end
             logger.warning("state after the run is unreadable", cause=describe(error))
             if ending.status == "success":

@@ -37,7 +37,7 @@ class Follower:
     async def launch(cls, launcher: RunLauncher, draft: Draft, *, eager: bool) -> "Follower":
         """Launch a run, and follow it from its first event."""
         subscription = launcher.manager.log.subscribe(draft.run.thread_id)
-        subscription.eager = eager
+        subscription.eager, draft.run.awaited = eager, not eager
         try:
             after = (await launcher.launch(draft)).after_seq
         except BaseException:

@@ -43,6 +43,8 @@ class Run:
     stateless: bool = False
     #: Whether the run stays, as an error, when it is rolled back.
     survives_rollback: bool = False
+    #: Whether its maker only waits for the result. Its stream is then kept only while it is read.
+    awaited: bool = False
     status: RunStatus = "pending"
     created_at: datetime = field(default_factory=now)
     updated_at: datetime = field(default_factory=now)

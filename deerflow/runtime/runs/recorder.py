@@ -59,7 +59,12 @@ class Recorder:
         if not isinstance(payload, bytes):
             workspace = workspace or self._workspace
             data = await encode_soon(workspace, lambda encoder: make_template(encoder, payload))
-        self._journal.add_event(Event(name, data, self._run_id, self._keep))
+        self.add(name, data)
+
+    def add(self, name: str, data: Template) -> None:
+        self._journal.add_event(
+            Event(name, data, self._run_id, self._keep, is_loose=name.startswith("messages"))
+        )
 
     def close(self) -> None:
         """Leave the rest to the transaction that ends the run."""
@@ -81,6 +86,10 @@ class Recorder:
             self._timer.cancel()
         if seconds > 0:
             self._due, self._timer = due, self._loop.call_later(seconds, self._flush)
+        elif self._flushed == -math.inf:  # the first token does not wait for checkpoints
+            self._due, self._flushed = math.inf, time.monotonic()
+            self._journal.flush(rows=False)
+            self._flush_within(_PACE_SECONDS)
         else:
             self._flush()
 
@@ -88,4 +97,5 @@ class Recorder:
         self._due, self._timer = math.inf, None
         if self._journal.has_events:
             self._flushed = time.monotonic()
-        self._journal.flush()
+        if self._journal.has_events or self._journal.has_rows:
+            self._journal.flush()

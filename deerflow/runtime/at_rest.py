@@ -1,0 +1,60 @@
+"""The values of a thread that has nothing left to do, taken straight from its stored record.
+
+That is how most runs end, and it spares them decoding the state only to encode it again.
+"""
+
+from langgraph.channels import (
+    BinaryOperatorAggregate,
+    DeltaChannel,
+    EphemeralValue,
+    LastValue,
+)
+from langgraph.checkpoint.serde.types import TASKS
+
+from deerflow import jsonio
+from deerflow.checkpoint.records import Saved
+from deerflow.persistence.values.nodes import Kind, Node
+from deerflow.persistence.values.templates import Template
+from deerflow.runtime.channels import Graph
+
+#: The channels whose checkpoint is their value. A subclass may differ.
+_PLAIN = (LastValue, EphemeralValue, BinaryOperatorAggregate)
+
+
+def values_at_rest(graph: Graph, saved: Saved) -> dict[str, Template] | None:
+    """Return what `get_state` would, or None if it takes LangGraph to tell."""
+    record, keys = saved.record, graph.stream_channels_asis
+    updated = record.fields.get("updated_channels")
+    if saved.batches or record.deltas or updated is None or isinstance(keys, str):
+        return None
+    if TASKS in updated or any(channel in record.values for channel in graph.trigger_to_nodes):
+        return None
+    values: dict[str, Template] = {}
+    for key in keys:
+        channel = graph.channels[key]
+        if type(channel) not in _PLAIN and not isinstance(channel, DeltaChannel):
+            return None
+        if key in record.values:
+            ref = record.values[key]
+            if isinstance(ref, Node) and ref.parts[0] == Kind.SNAPSHOT:
+                ref = ref.parts[1]
+            values[key] = [ref if isinstance(ref, Node) else jsonio.dumps(ref)]
+        elif isinstance(channel, DeltaChannel | BinaryOperatorAggregate):
+            if key in record.versions:
+                return None
+            empty = channel.from_checkpoint(None) if isinstance(channel, DeltaChannel) else channel
+            if empty.is_available():
+                values[key] = [jsonio.dumps(empty.get())]
+    return values
+
+
+def output_at_rest(graph: Graph, values: dict[str, Template]) -> Template:
+    """Return the JSON of the graph's output channels."""
+    keys = graph.output_channels
+    if isinstance(keys, str):
+        return values.get(keys, [b"null"])
+    parts: Template = []
+    for key in keys:
+        if key in values:
+            parts += [(b"," if parts else b"{") + jsonio.dumps(key) + b":", *values[key]]
+    return [*parts, b"}" if parts else b"{}"]
