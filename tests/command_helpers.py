@@ -5,7 +5,8 @@ import uuid
 from contextlib import contextmanager
 
 import sqlalchemy as sa
-from servers import PROJECTS, deerflow
+from forked import Forked
+from servers import PROJECTS
 
 from deerflow.persistence import tables
 from deerflow.persistence.database import parse_url
@@ -17,10 +18,10 @@ sys.path.append(str(PROJECT))
 def command(folder, database, *arguments, project=PROJECT, fails=False):
     """Run a command that must end as `fails` says, and return all that it printed."""
     where = ["--database", database, *(["--project", project] if project else [])]
-    done = deerflow(*arguments, *where, cwd=folder)
-    assert (done.returncode != 0) == fails, done.stdout + done.stderr
-    assert "Traceback" not in done.stderr or fails, done.stderr
-    return done.stdout + done.stderr
+    with Forked(*arguments, *where, cwd=folder) as started:
+        assert (started.wait() != 0) == fails, started.output
+        assert "Traceback" not in started.output, started.output
+        return started.output
 
 
 def message(text):
