@@ -156,7 +156,7 @@ def test_threads_are_inspected_without_a_graph(shared_server, tmp_path, database
     def view(*arguments, **options):
         return command(tmp_path, server.database, "threads", *arguments, project=None, **options)
 
-    listed = json.loads(view("list", "--json"))[:2]
+    listed = json.loads(view("list", "--json", "--limit", "1000"))[:2]
     assert [(row["thread_id"], row["mode"], row["status"]) for row in listed] == [
         (delta, "delta", "idle"),
         (plain, "full", "interrupted"),

@@ -133,7 +133,8 @@ def _encode(
     place, metadata = Place.of(original.config), dict[str, Any](original.metadata)
     counters = {COUNTERS_KEY: metadata.pop(COUNTERS_KEY)} if COUNTERS_KEY in metadata else {}
     bare = cast(Checkpoint, {**original.checkpoint, "channel_values": {}})
-    outline = Draft(place.at(None), bare, metadata, {}, {}).complete(history.encoder, None, list)
+    draft = Draft(place.at(None), bare, metadata, {}, {}, {})
+    outline = draft.complete(history.encoder, None, list)
     record = replace(
         outline,
         place=place,
