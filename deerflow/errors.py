@@ -19,6 +19,29 @@ class TooLargeError(InvalidInputError):
     """A value given by the caller is past a stated limit of size."""
 
 
+class TooManyError(DeerflowError):
+    """A stated limit is reached for now. The request may succeed once other work has ended."""
+
+
+class QueueFullError(TooManyError):
+    """A thread has as many runs waiting as it may."""
+
+    def __init__(self, thread_id: str, limit: int) -> None:
+        super().__init__(
+            f"At most {limit:,} runs may wait on thread {thread_id} (server.max_queued_runs). "
+            "Wait for some to end, or cancel them."
+        )
+
+
+class RunTimeoutError(DeerflowError):
+    """A run has taken longer than it may."""
+
+    def __init__(self, seconds: float) -> None:
+        super().__init__(
+            f"The run was stopped at the limit of {seconds:g} seconds (server.max_run_seconds)"
+        )
+
+
 class ImpossibleRequestError(DeerflowError):
     """The request is well formed, but cannot be applied to what it names."""
 

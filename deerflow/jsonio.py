@@ -20,7 +20,7 @@ from deerflow.errors import InvalidInputError
 Rendered = orjson.Fragment
 
 _OPTIONS = orjson.OPT_NON_STR_KEYS | orjson.OPT_SERIALIZE_NUMPY | orjson.OPT_PASSTHROUGH_DATACLASS
-_INTEGERS = range(-(2**63), 2**64)
+INTEGERS = range(-(2**63), 2**64)
 
 
 def dumps(value: Any) -> bytes:
@@ -93,7 +93,7 @@ def _mend(value: Any) -> Any:
     match value:
         case str():
             return value.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
-        case int() if not isinstance(value, bool) and int(value) not in _INTEGERS:
+        case int() if not isinstance(value, bool) and int(value) not in INTEGERS:
             return Rendered(str(value))
         case dict():
             return {_mend(str(key)): _mend(item) for key, item in value.items()}

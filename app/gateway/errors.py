@@ -16,8 +16,10 @@ _STATUSES: dict[type[Exception], int] = {
     errors.InvalidInputError: 422,
     errors.UnserializableError: 422,
     RequestValidationError: 422,
+    errors.TooManyError: 429,
     errors.UnavailableError: 503,
 }
+_HEADERS = {429: {"Retry-After": "1"}}
 _MAX_PROBLEMS = 5
 
 
@@ -37,4 +39,5 @@ def detail_of(error: Exception) -> str:
 
 
 def error_response(error: Exception) -> Response:
-    return json_response({"detail": detail_of(error)}, status_of(error))
+    status = status_of(error)
+    return json_response({"detail": detail_of(error)}, status, _HEADERS.get(status))

@@ -10,8 +10,8 @@ from fastapi import WebSocket, WebSocketDisconnect, status
 from pydantic import Field
 from starlette.websockets import WebSocketState
 
+from app.gateway.bodies import parse_json
 from app.gateway.protocol_commands import CommandError, Commands, Params, execute, refusal
-from app.gateway.routing import parse_json
 from app.gateway.services import runtime_of
 from deerflow import jsonio
 from deerflow.errors import DeerflowError, NotFoundError, TooLargeError
@@ -82,10 +82,8 @@ class ProtocolSocket:
                 await self._catch_up()
 
     async def _answer(self, frame: bytes) -> dict[str, Any]:
-        document, limit = None, self._runtime.config.server.max_body_bytes
+        document = None
         try:
-            if len(frame) > limit:
-                raise TooLargeError(f"The command is larger than the limit of {limit:,} bytes")
             document = parse_json(frame)
             return await execute(document, self._handlers)
         except DeerflowError as error:

@@ -9,15 +9,11 @@ from fastapi.exceptions import RequestValidationError
 from fastapi.routing import APIRoute
 from starlette.requests import ClientDisconnect
 
+from app.gateway.bodies import read_json
 from app.gateway.errors import error_response, status_of
-from deerflow import jsonio
-from deerflow.config.app_config import get_app_config
-from deerflow.errors import DeerflowError, InvalidInputError, TooLargeError
+from deerflow.errors import DeerflowError
 
 logger = structlog.get_logger(__name__)
-
-#: The deepest nesting of a body. LangGraph's serializer gives up at about twice this.
-MAX_JSON_DEPTH = 100
 
 
 class _ParsedRequest(Request):
@@ -34,32 +30,6 @@ class _ParsedRequest(Request):
 
     async def json(self) -> Any:
         return self._document
-
-
-async def read_json(request: Request) -> Any:
-    """Read the body within the limits. An empty one is an empty object."""
-    limit = get_app_config().server.max_body_bytes
-    too_large = TooLargeError(f"The body is larger than the limit of {limit:,} bytes")
-    if int(request.headers.get("content-length") or 0) > limit:
-        raise too_large
-    body = bytearray()
-    async for chunk in request.stream():
-        body += chunk
-        if len(body) > limit:
-            raise too_large
-    return parse_json(bytes(body))
-
-
-def parse_json(body: bytes) -> Any:
-    document = jsonio.loads(body.removeprefix(b"\xef\xbb\xbf") or b"{}")
-    if body.count(b"[") + body.count(b"{") > MAX_JSON_DEPTH:
-        level = [document]
-        for _ in range(MAX_JSON_DEPTH + 1):
-            containers = [value for value in level if isinstance(value, dict | list)]
-            level = [v for c in containers for v in (c.values() if isinstance(c, dict) else c)]
-        if containers:
-            raise InvalidInputError(f"The body is nested deeper than {MAX_JSON_DEPTH} levels")
-    return {} if document is None else document
 
 
 class GatewayRoute(APIRoute):

@@ -10,6 +10,7 @@ from typing import Any, Literal
 from pydantic import BaseModel, Field, field_validator
 
 from deerflow.config.files import Key, Section, dotted, read_yaml, validate
+from deerflow.config.operations import LogConfig, TelemetryConfig
 from deerflow.errors import ConfigError
 
 CheckpointMode = Literal["full", "delta"]
@@ -39,7 +40,24 @@ class ServerConfig(Section):
     sweep_seconds: float = Field(10, gt=0)
     """How often expired events and threads are deleted."""
     max_body_bytes: int = Field(32 * 2**20, ge=1)
-    """The largest request body."""
+    """The largest request body, or message on a WebSocket."""
+    # LangGraph's serializer gives up at 255 levels, and a graph wraps its input in a few more.
+    max_json_depth: int = Field(100, ge=1, le=200)
+    """The deepest nesting in a body."""
+    max_json_values: int = Field(500_000, ge=1)
+    """The most values in a body."""
+    max_page_size: int = Field(10_000, ge=1, le=30_000)
+    """The most entries in a page, and in a list of ids or runs in a request."""
+    max_store_page_size: int = Field(100_000, ge=1, lt=2**31)
+    """The same for the store, whose clients list a whole namespace with one large limit."""
+    max_page_bytes: int = Field(256 * 2**20, ge=1)
+    """The most state in a page of history."""
+    max_queued_runs: int = Field(1000, ge=1)
+    """How many runs may wait on one thread."""
+    max_run_seconds: float = Field(86_400, gt=0, le=10**9)
+    """How long after its first start a run is stopped, with the status `timeout`."""
+    max_open_streams: int = Field(10_000, ge=1)
+    """How many streams, waits and WebSockets one process keeps open."""
 
     @field_validator("allowed_hosts", mode="before")
     @classmethod
@@ -75,6 +93,8 @@ class AppConfig(Section):
     """The project's `langgraph.json`, or its folder."""
     server: ServerConfig = Field(default_factory=lambda: ServerConfig.model_validate({}))
     database: DatabaseConfig = Field(default_factory=lambda: DatabaseConfig.model_validate({}))
+    log: LogConfig = Field(default_factory=lambda: LogConfig.model_validate({}))
+    telemetry: TelemetryConfig = Field(default_factory=lambda: TelemetryConfig.model_validate({}))
 
     @property
     def project_file(self) -> Path:
@@ -102,8 +122,9 @@ def variable_of(key: tuple[str, ...]) -> str:
 def unknown_variables() -> Iterator[str]:
     """Describe each variable that looks like a misspelt setting."""
     known = [variable_of(key) for key in setting_keys()]
+    sections = tuple(variable_of((key[0], "")) for key in setting_keys() if key[1:])
     for name in os.environ:
-        if name.startswith(("DEERFLOW_SERVER_", "DEERFLOW_DATABASE_")) and name not in known:
+        if name.startswith(sections) and name not in known:
             similar = difflib.get_close_matches(name, known, n=1, cutoff=0)
             yield f"unknown variable {name} is ignored; did you mean {similar[0]}?"
 
