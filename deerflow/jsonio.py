@@ -3,16 +3,18 @@
 import base64
 import dataclasses
 import json
+import re
 from collections import deque
 from collections.abc import Mapping
-from datetime import timedelta
+from datetime import timedelta, tzinfo
 from decimal import Decimal
+from ipaddress import IPv4Address, IPv4Network, IPv6Address, IPv6Network
 from pathlib import PurePath
 from typing import Any
 
 import orjson
 from langgraph.types import Interrupt, Send
-from pydantic import BaseModel
+from pydantic import AnyUrl, BaseModel
 
 from deerflow.errors import InvalidInputError
 
@@ -81,8 +83,12 @@ def _plain(value: Any) -> Any:
             return base64.b64encode(value).decode()
         case timedelta():
             return value.total_seconds()
-        case Decimal() | PurePath():
+        case Decimal() | PurePath() | tzinfo() | AnyUrl():
             return str(value)
+        case IPv4Address() | IPv6Address() | IPv4Network() | IPv6Network():
+            return str(value)
+        case re.Pattern():
+            return value.pattern
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
         return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
     return None

@@ -123,7 +123,10 @@ def test_a_stock_saver_holds_the_threads(serve, tmp_path, mode):
         ("acopy_thread", lambda: sdk.threads.copy(thread)),
         ("aprune", lambda: sdk.threads.prune([thread], strategy="keep_latest")),
         ("aprune", lambda: sdk.threads.create(ttl={"ttl": 1, "strategy": "keep_latest"})),
-        ("adelete_for_runs", lambda: say(sdk, thread, "c", multitask_strategy="rollback")),
+        (
+            "adelete_for_runs",
+            lambda: sdk.runs.create(thread, "echo", multitask_strategy="rollback"),
+        ),
     ]:
         with pytest.raises(BadRequestError, match=f"{method}`, which AsyncSqliteSaver does not"):
             call()

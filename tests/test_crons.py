@@ -50,7 +50,12 @@ def scheduler_on(database, runtime):
     """A scheduler as another process would have it. The runs that it makes stay pending."""
     manager = RunManager(SqlRunStore(database))
     launcher = RunLauncher(
-        manager, runtime.assistants, runtime.graphs, runtime.checkpointer, "full"
+        manager,
+        runtime.assistants,
+        runtime.thread_store,
+        runtime.graphs,
+        runtime.checkpointer,
+        "full",
     )
     return CronService(database, launcher)
 

@@ -88,6 +88,12 @@ class AssistantStore:
 
         return await self._database.awrite(work)
 
+    async def redefine(self, assistant: Assistant, definition: Definition) -> None:
+        """Replace the assistant's current version, without making a new one."""
+        this = {"assistant_id": assistant.assistant_id, "version": assistant.version}
+        statement = sa.update(versions).filter_by(**this).values(definition=asdict(definition))
+        await self._database.awrite(lambda transaction: transaction.execute(statement))
+
     async def set_latest(self, assistant_id: str, version: int) -> Assistant | None:
         def work(transaction: Transaction) -> Assistant | None:
             wanted = sa.select(versions).filter_by(assistant_id=assistant_id, version=version)

@@ -106,6 +106,8 @@ threads = Table(
     Column("graph_id", Name),
     # The config and context of the last run, with which a factory builds the graph for reads.
     Column("settings", Document),
+    # Why the last run failed, for as long as `rest_status` is `error`.
+    Column("error", Document),
     # The latest values and interrupts, by reference, for search. Null for a thread without any.
     Column("summary", LargeBinary),
     _required("uses_delta", Boolean),

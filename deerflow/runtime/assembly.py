@@ -136,7 +136,7 @@ def _assemble(
     runs = RunManager(run_store, dispatcher, log)
     ttl = project.checkpointer.ttl
     default_ttl = Ttl(ttl=ttl.default_ttl, strategy=ttl.strategy) if ttl.default_ttl else None
-    launcher = RunLauncher(runs, assistants, graphs, checkpointer, mode, default_ttl)
+    launcher = RunLauncher(runs, assistants, thread_store, graphs, checkpointer, mode, default_ttl)
 
     async def lookup_assistant(name: str) -> tuple[str, dict[str, Any]]:
         definition = (await assistants.get(name)).definition

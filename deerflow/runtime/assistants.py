@@ -49,13 +49,15 @@ class AssistantService:
         self._graphs = graphs
 
     async def register_graphs(self) -> None:
-        """Give each graph its assistant."""
+        """Give each graph its assistant. Until that is edited, it follows `langgraph.json`."""
         for graph_id in self._graphs.ids:
             description = self._graphs.descriptions.get(graph_id)
             definition = Definition(
                 graph_id, graph_id, description, {}, {}, {"created_by": "system"}
             )
-            await self._store.create(default_assistant_id(graph_id), definition)
+            assistant, _ = await self._store.create(default_assistant_id(graph_id), definition)
+            if assistant.version == 1 and assistant.definition != definition:
+                await self._store.redefine(assistant, definition)
 
     async def get(self, name: str) -> Assistant:
         """Return an assistant by its id, or a graph's own by the graph's id."""
@@ -136,9 +138,17 @@ class AssistantService:
             return getattr(owner, query.sort_by), assistant.assistant_id
 
         found = [
-            assistant for assistant in await self._store.all() if matches(assistant.definition)
+            assistant
+            for assistant in await self._store.all()
+            if matches(assistant.definition) and not self._is_left_over(assistant)
         ]
         return sorted(found, key=order, reverse=query.descending)
+
+    def _is_left_over(self, assistant: Assistant) -> bool:
+        """Whether this is the own assistant of a graph that the project no longer has."""
+        graph_id = assistant.definition.graph_id
+        is_own = assistant.assistant_id == default_assistant_id(graph_id)
+        return is_own and graph_id not in self._graphs
 
     def _require_graph(self, graph_id: str) -> None:
         if graph_id not in self._graphs:

@@ -19,6 +19,8 @@ class StateEditor:
 
     async def update(self, config: RunnableConfig, values: Any) -> RunnableConfig:
         """Merge `values` through the graph's reducers, and schedule what follows the node."""
+        if graph_id := self.thread.record.get("graph_id"):
+            config = {**config, "metadata": {"graph_id": graph_id}}
         async with self.service.edit(self.thread) as accessor:
             return await accessor.aupdate(config, values, as_node=self.as_node)
 

@@ -36,6 +36,8 @@ class ThreadRecord(TypedDict):
     graph_id: NotRequired[str | None]
     #: The `config` and `context` of the last run.
     settings: NotRequired[dict[str, Any]]
+    #: Why the last run failed, while the status is `error`.
+    error: NotRequired[dict[str, str] | None]
     uses_delta: NotRequired[bool]
     ttl: NotRequired[Ttl | None]
     expires_at: NotRequired[str | None]

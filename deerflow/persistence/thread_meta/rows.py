@@ -46,6 +46,7 @@ def insert(transaction: Transaction, thread: ThreadKey, new: NewThread) -> Threa
         "assistant_id": new.assistant_id,
         "graph_id": new.graph_id,
         "settings": new.settings,
+        "error": None,
         "uses_delta": False,
         "ttl": new.ttl,
         "expires_at": _expiry(new.ttl, at),
@@ -88,6 +89,7 @@ def summary_changes(
         data = record.data()
     return {
         "rest_status": summary.status,
+        "error": None,
         "summary": data,
         "uses_delta": summary.uses_delta,
         "state_updated_at": now(),
@@ -105,6 +107,7 @@ def to_record(row: Mapping[str, Any]) -> ThreadRecord:
         "state_updated_at": row["state_updated_at"].isoformat(),
         "metadata": row["metadata"],
         "settings": row["settings"] or {},
+        "error": row["error"] if row["status"] == "error" else None,
         "uses_delta": row["uses_delta"],
         "ttl": row["ttl"],
         "expires_at": row["expires_at"] and row["expires_at"].isoformat(),

@@ -11,8 +11,9 @@ from contextlib import (
     asynccontextmanager,
     contextmanager,
 )
-from dataclasses import dataclass
-from typing import Any, cast
+from dataclasses import dataclass, replace
+from types import SimpleNamespace
+from typing import Any, cast, get_args, get_type_hints
 
 from langchain_core.runnables import RunnableConfig
 from langgraph.graph import StateGraph
@@ -23,6 +24,7 @@ from deerflow.config.app_config import CheckpointMode
 from deerflow.errors import GraphUnavailableError, describe
 from deerflow.runtime.channels import Graph
 from deerflow.runtime.checkpoint_mode import inject_checkpoint_mode
+from deerflow.runtime.graphs.context import typed_context
 
 #: Returns a graph or a builder: at once, when awaited, or as a context manager of either kind.
 Factory = Callable[[RunnableConfig], Any]
@@ -48,13 +50,17 @@ def as_factory(exported: Any) -> Factory:
     if not callable(exported):
         raise TypeError(f"expected a graph or a function that builds one, not {_kind(exported)}")
     wants = _wanted_arguments(exported)
+    schema = next((_context_type(exported, p) for p, role in wants if role == "runtime"), None)
     if inspect.isasyncgenfunction(exported):
         exported = asynccontextmanager(exported)
     elif inspect.isgeneratorfunction(exported):
         exported = contextmanager(exported)
 
     def factory(config: RunnableConfig) -> Any:
-        given = {"config": config, "runtime": config["configurable"].pop(_RUNTIME_KEY, None)}
+        runtime = config["configurable"].pop(_RUNTIME_KEY, None)
+        if schema and runtime and runtime.execution_runtime:
+            runtime = replace(runtime, context=typed_context(schema, runtime.context or {}))
+        given = {"config": config, "runtime": runtime}
         return exported(
             *(given[role] for p, role in wants if p.kind is not p.KEYWORD_ONLY),
             **{p.name: given[role] for p, role in wants if p.kind is p.KEYWORD_ONLY},
@@ -71,7 +77,7 @@ async def build_graph(
     if isinstance(factory, Prebuilt):
         yield factory.graph
         return
-    prepared = dict(config)
+    prepared: dict[str, Any] = {"tags": [], "callbacks": None, **config}
     inject_checkpoint_mode(prepared, mode)
     prepared["configurable"][_RUNTIME_KEY] = runtime
     async with AsyncExitStack() as stack:
@@ -129,6 +135,16 @@ def _compiled(built: Any) -> Graph:
 
 def _kind(value: object) -> str:
     return "None" if value is None else f"a {type(value).__name__}"
+
+
+def _context_type(function: Callable[..., Any], runtime: inspect.Parameter) -> Any:
+    """Return the `X` of `runtime: ServerRuntime[X]`. Other annotations need not be resolvable."""
+    alone = SimpleNamespace(__annotations__={"runtime": runtime.annotation})
+    try:
+        hints = get_type_hints(alone, getattr(inspect.unwrap(function), "__globals__", {}))
+    except NameError:  # imported only for type checkers
+        return None
+    return next(iter(get_args(hints["runtime"])), None)
 
 
 def _wanted_arguments(function: Callable[..., Any]) -> list[tuple[inspect.Parameter, str]]:

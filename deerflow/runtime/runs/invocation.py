@@ -2,20 +2,22 @@
 
 from collections.abc import AsyncIterator
 from contextlib import aclosing
-from dataclasses import fields, is_dataclass
 from typing import Any, cast
 from uuid import UUID
 
 from langchain_core.runnables import RunnableConfig
 from langgraph.constants import TAG_HIDDEN
 from langgraph.types import StateSnapshot
-from pydantic import BaseModel
 
 from deerflow.langgraph_private import STRICT_RESUME_KEY
 from deerflow.runtime.channels import Graph
 from deerflow.runtime.events.names import Outgoing
 from deerflow.runtime.events.translation import Translator
+from deerflow.runtime.graphs.context import typed_context
 from deerflow.runtime.runs.model import Run
+
+#: What LangGraph calls a graph that was compiled without a name. Traces show its id instead.
+_UNNAMED = "LangGraph"
 
 
 def run_config(run: Run, *, resuming: bool = False) -> RunnableConfig:
@@ -34,30 +36,18 @@ def run_config(run: Run, *, resuming: bool = False) -> RunnableConfig:
     return cast(RunnableConfig, config)
 
 
-def context_for(graph: Graph, context: dict[str, Any]) -> dict[str, Any] | None:
-    """Return the part of `context` that the graph's schema has. It also mirrors `configurable`."""
-    schema: Any = graph.context_schema
-    if is_dataclass(schema):
-        names = {field.name for field in fields(schema) if field.init}
-        return {key: value for key, value in context.items() if key in names} or None
-    if (
-        isinstance(schema, type)
-        and issubclass(schema, BaseModel)
-        and (schema.model_config.get("extra") == "forbid")
-    ):
-        return {key: value for key, value in context.items() if key in schema.model_fields} or None
-    return context or None
-
-
 async def stream_graph(
     graph: Graph, run: Run, translator: Translator, *, resuming: bool
 ) -> AsyncIterator[Outgoing]:
     options = run.options
     given = options.command.build() if options.command else options.input
+    config = run_config(run, resuming=resuming)
+    if graph.name == _UNNAMED and "run_name" not in (graph.config or ()):
+        config.setdefault("run_name", run.graph_id)
     arguments: dict[str, Any] = {
         "input": None if resuming else given,
-        "config": run_config(run, resuming=resuming),
-        "context": context_for(graph, options.context),
+        "config": config,
+        "context": typed_context(graph.context_schema, options.context),
         "stream_mode": translator.graph_modes,
         "subgraphs": translator.subgraphs,
         "output_keys": graph.output_channels,

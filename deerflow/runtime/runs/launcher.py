@@ -8,7 +8,7 @@ from typing import Any
 from deerflow.config.app_config import CheckpointMode
 from deerflow.errors import InvalidInputError
 from deerflow.persistence.assistants import Assistant
-from deerflow.persistence.thread_meta.base import NewThread, Ttl
+from deerflow.persistence.thread_meta.base import NewThread, ThreadMetaStore, Ttl
 from deerflow.runtime import savers
 from deerflow.runtime.assistants import AssistantService, mirrored
 from deerflow.runtime.checkpoint_mode import without_marker
@@ -48,6 +48,7 @@ class Draft:
 class RunLauncher:
     manager: RunManager
     assistants: AssistantService
+    threads: ThreadMetaStore
     graphs: GraphRegistry
     checkpointer: Saver
     mode: CheckpointMode
@@ -70,7 +71,10 @@ class RunLauncher:
         if options.multitask_strategy == "rollback":
             savers.require(self.checkpointer, "rollback")
         assistant = await self.assistants.for_run(assistant_id)
-        options = _layered(assistant, options, dict(from_headers or {}))
+        thread = await self.threads.get(thread_id) if thread_id else None
+        own_metadata = without_marker(options.metadata)
+        inherited = thread["metadata"] if thread else {}
+        options = _layered(assistant, inherited, options, dict(from_headers or {}))
         stateless = thread_id is None and not keep_thread
         run = Run(
             run_id=str(uuid.uuid4()),
@@ -85,7 +89,8 @@ class RunLauncher:
         has_checkpoints = thread_id is not None and await self._gate(run)
         self.graphs.factory(run.graph_id)
         if thread_id is None or create_thread or has_checkpoints:
-            return Draft(run, NewThread(run.thread_id, ttl=self.default_ttl, listed=not stateless))
+            new = NewThread(run.thread_id, own_metadata, ttl=self.default_ttl, listed=not stateless)
+            return Draft(run, new)
         return Draft(run, None)
 
     async def launch(self, draft: Draft) -> Admission:
@@ -98,8 +103,13 @@ class RunLauncher:
         return await gate.agate({"configurable": at | {"thread_id": run.thread_id}}) is not None
 
 
-def _layered(assistant: Assistant, options: RunOptions, extra: dict[str, str]) -> RunOptions:
-    """Lay the run's settings over the assistant's, key by key."""
+def _layered(
+    assistant: Assistant,
+    thread_metadata: dict[str, Any],
+    options: RunOptions,
+    extra: dict[str, str],
+) -> RunOptions:
+    """Lay the run's settings over the assistant's, key by key. The thread's metadata is between."""
     base, given = assistant.definition, options.config.plain()
     configurable = given.get("configurable", {})
     checkpoint = options.checkpoint
@@ -117,5 +127,10 @@ def _layered(assistant: Assistant, options: RunOptions, extra: dict[str, str]) -
     fields = {name: getattr(options, name) for name in RunOptions.model_fields}
     fields["config"], fields["context"] = GraphConfig.model_validate(config), settings
     fields["checkpoint"] = checkpoint
-    fields["metadata"] = without_marker(base.metadata | options.metadata)
+    inherited = {
+        key: value
+        for key, value in callers_settings(thread_metadata).items()
+        if key not in given.get("metadata", ())
+    }
+    fields["metadata"] = without_marker(base.metadata | inherited | options.metadata)
     return RunOptions.model_construct(**fields)

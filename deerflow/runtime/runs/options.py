@@ -141,6 +141,11 @@ class RunOptions(Fields):
     def _empty_is_none(cls, command: RunCommand | None) -> RunCommand | None:
         return None if command is None or command.is_empty else command
 
+    @field_validator("stream_mode")
+    @classmethod
+    def _empty_is_default(cls, modes: list[StreamMode]) -> list[StreamMode]:
+        return modes or ["values"]
+
     @model_validator(mode="after")
     def _one_input(self) -> Self:
         if self.command is not None and self.input:

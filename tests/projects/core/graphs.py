@@ -89,7 +89,7 @@ class Step:
 
 
 def add(state: Count, runtime: Runtime[Step]):
-    return {"total": (runtime.context or Step()).step}
+    return {"total": runtime.context.step}
 
 
 counter = StateGraph(Count, Step).add_node(add).add_edge(START, "add").compile()

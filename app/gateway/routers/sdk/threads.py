@@ -225,6 +225,7 @@ def _thread(record: ThreadRecord) -> dict[str, Any]:
         "state_updated_at": record.get("state_updated_at", record["updated_at"]),
         "metadata": record["metadata"],
         "status": record["status"],
+        "error": record.get("error"),
         "config": {},
         "values": None if stored is None else values.get(ROOT_KEY, values),
         "interrupts": record.get("interrupts") or {},

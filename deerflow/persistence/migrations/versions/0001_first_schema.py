@@ -169,6 +169,7 @@ def upgrade() -> None:
         sa.Column("assistant_id", NAME, nullable=True),
         sa.Column("graph_id", NAME, nullable=True),
         sa.Column("settings", sa.Text(), nullable=True),
+        sa.Column("error", sa.Text(), nullable=True),
         sa.Column("summary", sa.LargeBinary(), nullable=True),
         sa.Column("uses_delta", sa.Boolean(), nullable=False),
         sa.Column("ttl", sa.Text(), nullable=True),

@@ -149,7 +149,7 @@ class Transitions:
                 self._transaction, self._thread, space, ending.summary
             )
         if ending.status in ("error", "timeout") and not (ending.rolled_back or ending.harmless):
-            changes["rest_status"] = "error"
+            changes |= {"rest_status": "error", "error": ending.error}
         changes["status"] = "busy" if busy else changes["rest_status"]
         if run.stateless:
             changes["ttl"] = {"ttl": STATELESS_GRACE / timedelta(minutes=1), "strategy": "delete"}

@@ -1,0 +1,167 @@
+"""What a graph is given for a run, and what a client then finds, as on LangChain's Agent Server."""
+
+import asyncio
+import ipaddress
+import re
+import zoneinfo
+from dataclasses import dataclass
+from typing import Any, TypedDict
+
+import pytest
+from in_process import Gateway, without_logs
+from langgraph.graph import START, StateGraph
+from langgraph_sdk.runtime import ServerRuntime
+from pydantic import BaseModel, ConfigDict
+
+from deerflow import jsonio
+
+
+class State(TypedDict, total=False):
+    seen: Any
+
+
+@dataclass
+class Plain:
+    model: str = "small"
+
+
+class Model(BaseModel):
+    model: str = "small"
+
+
+class Strict(Model):
+    model_config = ConfigDict(extra="forbid")
+
+
+def graph_of(node, context=None, **options):
+    builder = StateGraph(State, context).add_node("node", node).add_edge(START, "node")
+    return builder.compile(**options)
+
+
+def tells_model(state, runtime):
+    return {"seen": runtime.context.model}
+
+
+def tells_metadata(state, config):
+    if state["seen"] == "fail":
+        raise LookupError("no such thing")
+    return {"seen": config["metadata"]}
+
+
+@pytest.fixture
+def within(tmp_path):
+    """Run `scenario(gateway)` against these graphs."""
+
+    def run(scenario, **graphs):
+        async def main():
+            async with Gateway(tmp_path / "threads.db", "full", graphs) as gateway:
+                await scenario(gateway)
+
+        with without_logs():
+            asyncio.run(main())
+
+    return run
+
+
+async def seen(gateway, graph, path="/runs/wait", given=1, **options):
+    body = {"assistant_id": graph, "input": {"seen": given}, **options}
+    result = await gateway.json(path, body)
+    return result.get("seen", result)
+
+
+def test_a_context_class_is_built_with_its_defaults(within):
+    def factory(runtime: ServerRuntime[Plain]):
+        model = (running := runtime.execution_runtime) and running.context.model
+        return graph_of(lambda _: {"seen": model})
+
+    def postponed(server: "ServerRuntime[Model]", config: "NotImported"):  # noqa: F821
+        assert (config["tags"], config["callbacks"]) == ([], None)
+        return factory(server)
+
+    graphs = {kind.__name__: graph_of(tells_model, kind) for kind in (Plain, Model, Strict)}
+    graphs |= {"factory": factory, "postponed": postponed}
+
+    async def scenario(gateway):
+        for name in graphs:
+            assert await seen(gateway, name) == "small"
+            assert await seen(gateway, name, context={"other": 1}) == "small"
+            assert await seen(gateway, name, context={"other": 1, "model": "big"}) == "big"
+
+    within(scenario, **graphs)
+
+
+def test_a_threads_metadata_reaches_its_runs_below_their_own(within):
+    async def scenario(gateway):
+        metadata = {"user": "ada", "topic": "old", "run_id": "x", "checkpoint_ns": "x", "step": 9}
+        await gateway.json("/threads", {"thread_id": "t", "metadata": metadata})
+        given = await seen(gateway, "g", "/threads/t/runs/wait", metadata={"topic": "new"})
+        (run,), state = (
+            await gateway.json("/threads/t/runs"),
+            await gateway.json("/threads/t/state"),
+        )
+        for found in (given, run["metadata"], state["metadata"]):
+            assert (found["user"], found["topic"]) == ("ada", "new")
+        assert (given["run_id"], state["metadata"]["step"]) == (run["run_id"], 1)
+        assert (await gateway.json("/threads/t"))["metadata"]["topic"] == "old"
+
+    within(scenario, g=graph_of(tells_metadata))
+
+
+def test_a_thread_that_a_run_makes_is_found_by_the_runs_metadata(within):
+    async def scenario(gateway):
+        mine = {"metadata": {"user": "ada"}}
+        await seen(gateway, "g", "/threads/t/runs/wait", if_not_exists="create", **mine)
+        await seen(gateway, "g", on_completion="keep", **mine)
+        await seen(gateway, "g", **mine)
+        assert await gateway.json("/threads/count", mine) == 2
+
+    within(scenario, g=graph_of(tells_metadata))
+
+
+def test_a_thread_has_its_last_runs_error_until_it_goes_on(within):
+    async def scenario(gateway):
+        await seen(gateway, "g", "/threads/t/runs/wait", "fail", if_not_exists="create")
+        error = {"error": "LookupError", "message": "no such thing"}
+        assert (await gateway.json("/threads/t"))["error"] == error
+        assert (await gateway.json("/threads/search", {"status": "error"}))[0]["error"] == error
+        await gateway.json("/threads/t/state", {"values": {"seen": 2}, "as_node": "node"})
+        assert (await gateway.json("/threads/t"))["error"] is None
+        assert (await gateway.json("/threads/t/state"))["metadata"]["graph_id"] == "g"
+
+    within(scenario, g=graph_of(tells_metadata))
+
+
+def test_a_stream_has_values_by_default_and_names_an_unnamed_graph_by_its_id(within):
+    async def stream(gateway, graph, modes):
+        body = {"assistant_id": graph, "input": {"seen": 1}, "stream_mode": modes}
+        return (await gateway.send("/runs/stream", body)).text
+
+    async def scenario(gateway):
+        assert "event: values" in await stream(gateway, "g", [])
+        assert '"name":"g"' in await stream(gateway, "g", ["events"])
+        assert '"name":"Own"' in await stream(gateway, "named", ["events"])
+
+    within(scenario, g=graph_of(tells_metadata), named=graph_of(tells_metadata, name="Own"))
+
+
+def test_the_graphs_own_assistants_follow_the_project(within):
+    graph = graph_of(tells_metadata)
+
+    async def names(gateway):
+        return {found["name"] for found in await gateway.json("/assistants/search", {})}
+
+    async def scenario(gateway):
+        await gateway.json("/assistants", {"graph_id": "old", "name": "mine"})
+        await gateway.restart(graphs={"new": graph})
+        assert await names(gateway) == {"new", "mine"}
+        runtime = gateway._app.state.runtime
+        runtime.graphs.descriptions["new"] = "Reads the web"
+        await runtime.assistants.register_graphs()
+        assert (await gateway.json("/assistants/new"))["description"] == "Reads the web"
+
+    within(scenario, old=graph)
+
+
+def test_what_a_checkpoint_can_hold_has_a_json_form():
+    values = [re.compile("a+"), ipaddress.ip_interface("10.0.0.1/8"), zoneinfo.ZoneInfo("UTC")]
+    assert jsonio.loads(jsonio.dumps(values)) == ["a+", "10.0.0.1/8", "UTC"]
