@@ -9,6 +9,7 @@ import sqlalchemy as sa
 
 from deerflow.persistence.columns import now
 from deerflow.persistence.database import Database
+from deerflow.persistence.statements import Prepared
 from deerflow.persistence.tables import assistant_versions as versions
 from deerflow.persistence.tables import assistants, crons
 from deerflow.persistence.transaction import Transaction, Upsert
@@ -21,7 +22,7 @@ _CURRENT = sa.select(assistants, versions.c.definition).join(
         versions.c.version == assistants.c.version,
     ),
 )
-_GET = _CURRENT.where(assistants.c.assistant_id == sa.bindparam("id"))
+_GET = Prepared(_CURRENT.where(assistants.c.assistant_id == sa.bindparam("id")))
 
 
 @dataclass(slots=True)
@@ -50,7 +51,7 @@ class AssistantStore:
         self._database = database
 
     async def get(self, assistant_id: str) -> Assistant | None:
-        return await self._database.aread(lambda transaction: _get(transaction, assistant_id))
+        return await self._database.alookup(lambda transaction: _get(transaction, assistant_id))
 
     async def all(self) -> list[Assistant]:
         rows = await self._database.aread(lambda transaction: transaction.execute(_CURRENT).all())
@@ -129,8 +130,8 @@ def _assistant(row: Sequence[Any]) -> Assistant:
 
 
 def _get(transaction: Transaction, assistant_id: str) -> Assistant | None:
-    row = transaction.execute(_GET, {"id": assistant_id}).first()
-    return _assistant(row) if row else None
+    rows = transaction.fetch(_GET, {"id": assistant_id})
+    return _assistant(rows[0]) if rows else None
 
 
 def _touch(transaction: Transaction, assistant_id: str, **changes: int) -> None:

@@ -3,6 +3,7 @@
 import uuid
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
+from functools import lru_cache
 from typing import Any, Literal
 
 from deerflow import jsonio
@@ -16,6 +17,7 @@ AssistantSortKey = Literal["assistant_id", "graph_id", "name", "created_at", "up
 _NAMESPACE = uuid.UUID("6ba7b821-9dad-11d1-80b4-00c04fd430c8")
 
 
+@lru_cache
 def default_assistant_id(graph_id: str) -> str:
     return str(uuid.uuid5(_NAMESPACE, graph_id))
 
