@@ -7,9 +7,8 @@ sync and async code share one body and the event loop never waits for the disk.
 import asyncio
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import AbstractContextManager
 from pathlib import Path
-from typing import Any, Self, TypeVar
+from typing import TYPE_CHECKING, Any, Self, TypeVar
 
 import sqlalchemy as sa
 from langgraph.checkpoint.serde.base import SerializerProtocol
@@ -21,12 +20,17 @@ from deerflow.persistence.migrate import migrate
 from deerflow.persistence.transaction import Transaction, driver_errors
 from deerflow.persistence.values.space import SpaceCache
 
+if TYPE_CHECKING:
+    from deerflow.persistence.postgres import Connections
+
 T = TypeVar("T")
 Work = Callable[[Transaction], T]
 
 DEFAULT_CACHE_BYTES = 64 * 2**20
 _READERS = 4
 _POSTGRES_WRITERS = 8
+#: Sync callers read on threads of their own.
+_POSTGRES_CONNECTIONS = _READERS + _POSTGRES_WRITERS + 2
 
 
 def parse_url(url: str) -> sa.URL:
@@ -61,7 +65,10 @@ class Database:
         *,
         serde: SerializerProtocol | None = None,
         cache_bytes: int = DEFAULT_CACHE_BYTES,
+        prepared_statements: bool = True,
+        stall_seconds: float | None = None,
     ) -> None:
+        """Postgres ends a write that has waited for this process for `stall_seconds`."""
         self.url = parse_url(url)
         self.serde = serde or JsonPlusSerializer()
         self.name = display_url(url)
@@ -70,6 +77,7 @@ class Database:
         #: The SQLite file. None on Postgres, and for a database in memory.
         self.path: Path | None = None
         self._snapshots: sqlite.Snapshots | None = None
+        self._postgres: Connections | None = None
         self._writer: sqlite.Writer | ThreadPoolExecutor
         with driver_errors(self.name):
             if self.is_sqlite:
@@ -78,7 +86,8 @@ class Database:
                 self._writer = sqlite.Writer(self.engine, self.name)
                 self._snapshots = sqlite.Snapshots(self.engine)
             else:
-                self.engine = _postgres_engine(self.url)
+                self._postgres = _connect_postgres(self.url, prepared_statements, stall_seconds)
+                self.engine = self._postgres.engine
                 self._writer = ThreadPoolExecutor(_POSTGRES_WRITERS, "deerflow-write")
         #: Whether a lookup is best done on the event loop. A reader of a SQLite file waits for no
         #: writer, and takes a tenth of the time that the way to a thread and back does.
@@ -102,13 +111,18 @@ class Database:
         self._writer.shutdown()
         if self._snapshots:
             self._snapshots.close()
+        if self._postgres:
+            self._postgres.close()
         self.engine.dispose()
 
     def read(self, work: Work[T]) -> T:
         """Run `work` on one snapshot of the database."""
-        if self.is_sqlite and self.path is None:
+        if self._postgres:
+            with driver_errors(self.name):
+                return self._postgres.read(work)
+        if self._snapshots is None or self.path is None:
             return self.write(work)  # a database in memory has only the writer's connection
-        with driver_errors(self.name), self._snapshot() as connection:
+        with driver_errors(self.name), self._snapshots.take() as connection:
             transaction = Transaction(connection)
             result = work(transaction)
         transaction.committed()
@@ -138,17 +152,10 @@ class Database:
         """Write and wait. The write goes through even if the caller is cancelled."""
         return await settled(self.submit(work))
 
-    def _snapshot(self) -> AbstractContextManager[sa.Connection]:
-        if self._snapshots:
-            return self._snapshots.take()
-        return self.engine.connect().execution_options(isolation_level="REPEATABLE READ")
-
     def _write_postgres(self, work: Work[T]) -> T:
-        with driver_errors(self.name), self.engine.begin() as connection:
-            transaction = Transaction(connection)
-            result = work(transaction)
-        transaction.committed()
-        return result
+        assert self._postgres
+        with driver_errors(self.name):
+            return self._postgres.write(work)
 
 
 async def settled(future: "Future[T]") -> T:
@@ -170,12 +177,11 @@ async def settled(future: "Future[T]") -> T:
     return future.result()
 
 
-def _postgres_engine(url: sa.URL) -> sa.Engine:
+def _connect_postgres(url: sa.URL, prepare: bool, stall_seconds: float | None) -> "Connections":
     try:
-        return sa.create_engine(
-            url, pool_size=_READERS + _POSTGRES_WRITERS, pool_pre_ping=True, hide_parameters=True
-        )
+        from deerflow.persistence.postgres import Connections
     except ImportError as error:
         raise ConfigError(
             f"Postgres needs the `postgres` extra of deerflow-threads ({error})"
         ) from None
+    return Connections(url, _POSTGRES_CONNECTIONS, prepare=prepare, stall_seconds=stall_seconds)

@@ -26,7 +26,7 @@ def sole_server(database: Database) -> Iterator[None]:
         with driver_errors(database.name):
             connection = database.engine.connect()
         try:
-            connection.exec_driver_sql(f"SET LOCAL lock_timeout = '{_PATIENCE_SECONDS}s'")
+            connection.exec_driver_sql(f"SET lock_timeout = '{_PATIENCE_SECONDS}s'")
             try:
                 connection.execute(sa.select(sa.func.pg_advisory_lock(_POSTGRES_LOCK)))
             except sa.exc.OperationalError:

@@ -70,7 +70,7 @@ class Prepared:
         self._plans: dict[tuple[str, ...], Plan] = {}
 
     def plan(self, dialect: sa.Dialect, parameters: Mapping[str, Any]) -> Plan:
-        key = (dialect.name, *parameters)
+        key = (dialect.paramstyle, *parameters)
         if (plan := self._plans.get(key)) is None:
             plan = self._plans[key] = self._compile(dialect, [*parameters])
         return plan

@@ -13,6 +13,8 @@ __all__ = ["Statement", "Transaction", "Upsert", "driver_errors"]
 
 _OUTAGES = (sa.exc.DBAPIError, sa.exc.TimeoutError, sqlite3.Error, OSError)
 _OUR_FAULTS = (sa.exc.IntegrityError, sa.exc.ProgrammingError, sa.exc.DataError)
+#: Postgres's code for a value that is too large. Trying again would not help.
+_PAST_A_LIMIT = "54000"
 
 Parameters = Mapping[str, Any] | Sequence[Mapping[str, Any]]
 
@@ -24,9 +26,13 @@ class Transaction:
     """One transaction on one connection."""
 
     def __init__(self, connection: sa.Connection) -> None:
-        self.connection = connection
+        self._connection = connection
         self._cursor: Any = None
         self._on_commit: list[Callable[[], object]] = []
+
+    @property
+    def connection(self) -> sa.Connection:
+        return self._connection
 
     def execute(
         self, statement: Statement, parameters: Parameters | None = None
@@ -37,19 +43,22 @@ class Transaction:
 
     def fetch(self, query: Prepared, parameters: Mapping[str, Any]) -> list[Any]:
         """Return the rows of `query`, each a sequence of its columns."""
-        plan = query.plan(self.connection.dialect, parameters)
+        plan = query.plan(self._connection.dialect, parameters)
         return plan.convert(self._on_cursor(plan.sql, [plan.bind(parameters)], fetch=True))
 
     def run(self, statement: Prepared, *rows: Mapping[str, Any]) -> None:
-        """Execute `statement` for each of `rows`, which all have the same keys."""
+        """Execute `statement` for each of `rows`, which all have the same keys.
+
+        On Postgres it is sent with whatever comes next, and so may fail only then.
+        """
         if rows:
-            plan = statement.plan(self.connection.dialect, rows[0])
+            plan = statement.plan(self._connection.dialect, rows[0])
             self._on_cursor(plan.sql, [plan.bind(row) for row in rows], fetch=False)
 
     def _on_cursor(self, sql: str, rows: list[Any], *, fetch: bool) -> list[Any]:
-        failure = self.connection.dialect.loaded_dbapi.Error
+        failure = self._connection.dialect.loaded_dbapi.Error
         try:
-            cursor = self._cursor = self._cursor or self.connection.connection.cursor()
+            cursor = self._cursor = self._cursor or self._connection.connection.cursor()
             if len(rows) == 1:
                 cursor.execute(sql, rows[0])
             else:
@@ -78,6 +87,8 @@ class driver_errors:
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         if isinstance(error, _OUTAGES) and not isinstance(error, _OUR_FAULTS):
+            if getattr(getattr(error, "orig", None), "sqlstate", None) == _PAST_A_LIMIT:
+                return
             cause = str(getattr(error, "orig", error)).strip().partition("\n")[0]
             message = f"Database {self._database} is unavailable: {cause}"
             raise DatabaseUnavailableError(message) from error

@@ -1,0 +1,189 @@
+"""Postgres's connections, and transactions that take few round trips."""
+
+import threading
+from collections import deque
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from typing import Any, TypeVar, cast
+
+import psycopg
+import sqlalchemy as sa
+from psycopg.conninfo import make_conninfo
+from psycopg.pq import ConnStatus, TransactionStatus
+from sqlalchemy.dialects.postgresql.psycopg import PGDialect_psycopg
+
+from deerflow.persistence.pipeline import Call, Pipeline
+from deerflow.persistence.statements import Prepared
+from deerflow.persistence.transaction import Transaction
+
+T = TypeVar("T")
+
+_DIALECT = PGDialect_psycopg(paramstyle="numeric_dollar", dbapi=psycopg)  # type: ignore[no-untyped-call]
+#: A host that has vanished is given up on within half a minute. The URL may say otherwise.
+_DEFAULTS = {
+    "application_name": "deerflow",
+    "connect_timeout": "5",
+    "keepalives_idle": "10",
+    "keepalives_interval": "5",
+    "keepalives_count": "3",
+    "tcp_user_timeout": "25000",
+}
+_PATIENCE_SECONDS = 30
+_READ: list[Call] = [("BEGIN ISOLATION LEVEL REPEATABLE READ", ())]
+_WRITE: list[Call] = [("BEGIN ISOLATION LEVEL READ COMMITTED", ())]
+_COMMIT: Call = ("COMMIT", ())
+
+
+def conninfo(url: sa.URL) -> str:
+    """Return `url` as libpq takes it."""
+    _, given = _DIALECT.create_connect_args(url)  # type: ignore[no-untyped-call]
+    given.pop("context", None)
+    return make_conninfo(**_DEFAULTS | given | {"client_encoding": "utf8"})
+
+
+def _create_engine(url: sa.URL) -> sa.Engine:
+    # `Connections` is the pool, begins each transaction, and prepares what is worth preparing.
+    return sa.create_engine(
+        "postgresql+psycopg://",
+        creator=lambda: psycopg.connect(conninfo(url), prepare_threshold=None),
+        poolclass=sa.NullPool,
+        isolation_level="AUTOCOMMIT",
+        use_native_hstore=False,
+        hide_parameters=True,
+    )
+
+
+class _Link:
+    """One connection, as SQLAlchemy, psycopg and the pipeline each see it."""
+
+    def __init__(self, engine: sa.Engine, *, prepare: bool) -> None:
+        self.connection = engine.connect()
+        self.driver = cast(psycopg.Connection[Any], self.connection.connection.driver_connection)
+        self.pipeline = Pipeline(self.driver, prepare=prepare)
+
+    def close(self) -> None:
+        self.pipeline.close()
+        self.connection.invalidate()
+        self.connection.close()
+
+
+class PipelinedTransaction(Transaction):
+    """Holds back BEGIN and each statement without a result, until an answer is needed."""
+
+    def __init__(self, connections: "Connections", begin: Sequence[Call]) -> None:
+        self._connections = connections
+        self._link: _Link | None = None
+        self._queued = list(begin)
+        self._on_commit = []
+
+    @property
+    def connection(self) -> sa.Connection:
+        if self._queued:
+            self._exchange()
+        assert self._link
+        self._link.pipeline.leave()
+        return self._link.connection
+
+    def fetch(self, query: Prepared, parameters: Mapping[str, Any]) -> list[Any]:
+        plan = query.plan(_DIALECT, parameters)
+        self._queued.append((plan.sql, plan.bind(parameters)))
+        return plan.convert(self._exchange())
+
+    def run(self, statement: Prepared, *rows: Mapping[str, Any]) -> None:
+        if rows:
+            plan = statement.plan(_DIALECT, rows[0])
+            self._queued += [(plan.sql, plan.bind(row)) for row in rows]
+
+    def commit(self, *, wait: bool) -> None:
+        if self._link is None:
+            if not wait:
+                return
+            self._exchange()  # not with the COMMIT, which must never be sent twice
+        assert self._link
+        self._link.pipeline.send([*self._queued, _COMMIT])
+        if wait:
+            self._link.pipeline.receive()
+        self._connections.put_back(self._link)
+
+    def abandon(self) -> None:
+        if link := self._link:
+            with suppress(psycopg.Error):
+                link.pipeline.leave()
+                if link.driver.pgconn.transaction_status != TransactionStatus.IDLE:
+                    link.pipeline.send([("ROLLBACK", ())])
+                    link.pipeline.receive()
+                return self._connections.put_back(link)
+            link.close()
+        return None
+
+    def _exchange(self) -> list[Any]:
+        calls, self._queued = self._queued, []
+        # A connection may have been closed as it lay idle. Nothing has been read from it yet.
+        while self._link is None and (link := self._connections.take_idle()):
+            try:
+                self._link = link
+                link.pipeline.send(calls)
+                return link.pipeline.receive()
+            except psycopg.Error:
+                if link.driver.pgconn.status != ConnStatus.BAD:
+                    raise
+                self._link = None
+                link.close()
+        self._link = self._link or self._connections.connect()
+        self._link.pipeline.send(calls)
+        return self._link.pipeline.receive()
+
+
+class Connections:
+    """Runs each transaction on the calling thread, on one of at most `size` connections."""
+
+    def __init__(
+        self, url: sa.URL, size: int, *, prepare: bool, stall_seconds: float | None
+    ) -> None:
+        self.engine = _create_engine(url)
+        self._prepare = prepare
+        self._idle: deque[_Link] = deque()
+        self._room = threading.BoundedSemaphore(size)
+        self._write = _WRITE
+        if stall_seconds:  # or a process that freezes in a transaction would keep its locks
+            limit = f"SET LOCAL idle_in_transaction_session_timeout = {stall_seconds * 1000:.0f}"
+            self._write = [*_WRITE, (limit, ())]
+
+    def read(self, work: Callable[[Transaction], T]) -> T:
+        return self._transact(work, _READ)
+
+    def write(self, work: Callable[[Transaction], T]) -> T:
+        return self._transact(work, self._write)
+
+    def close(self) -> None:
+        while link := self.take_idle():
+            link.close()
+
+    def connect(self) -> _Link:
+        return _Link(self.engine, prepare=self._prepare)
+
+    def take_idle(self) -> _Link | None:
+        try:
+            return self._idle.pop()
+        except IndexError:
+            return None
+
+    def put_back(self, link: _Link) -> None:
+        self._idle.append(link)
+
+    def _transact(self, work: Callable[[Transaction], T], begin: Sequence[Call]) -> T:
+        if not self._room.acquire(timeout=_PATIENCE_SECONDS):
+            raise TimeoutError(f"no connection came free within {_PATIENCE_SECONDS} seconds")
+        transaction = PipelinedTransaction(self, begin)
+        try:
+            result = work(transaction)
+            transaction.commit(wait=begin is not _READ)
+        except BaseException as error:
+            transaction.abandon()
+            if isinstance(error, psycopg.Error):
+                raise sa.exc.DBAPIError.instance(None, None, error, psycopg.Error) from error
+            raise
+        finally:
+            self._room.release()
+        transaction.committed()
+        return result
