@@ -13,6 +13,7 @@ from starlette.requests import Request
 
 from deerflow import jsonio
 from deerflow.config.app_config import ServerConfig, get_app_config
+from deerflow.config.files import Key, dotted
 from deerflow.errors import InvalidInputError, TooLargeError
 
 _SLICE_BYTES = 256 * 1024
@@ -92,15 +93,19 @@ def _parse(body: bytes) -> Any:
     body = body.removeprefix(b"\xef\xbb\xbf")
     document = jsonio.loads(body or b"{}")
     if _LONG_NUMBER in body.translate(_DIGITS_AS_ZEROS):
-        json.loads(body, parse_int=_check_integer, object_hook=len)
+        _check_integers(json.loads(body), ())
     return {} if document is None else document
 
 
-def _check_integer(digits: str) -> None:
+def _check_integers(value: Any, path: Key) -> None:
     """Past 64 bits an integer is read as a float. JavaScript writes the float 1e20 like that."""
-    if int(digits) not in jsonio.INTEGERS and Decimal(repr(float(digits))) != Decimal(digits):
-        shown = digits if len(digits) <= 40 else f"{digits[:40]}…"
+    if isinstance(value, dict | list):
+        for key, item in value.items() if isinstance(value, dict) else enumerate(value):
+            _check_integers(item, (*path, key))
+    elif (
+        type(value) is int and value not in jsonio.INTEGERS and Decimal(str(float(value))) != value
+    ):
         raise InvalidInputError(
-            f"The integer {shown} does not fit in 64 bits, and would lose digits. "
+            f"{dotted(path) or 'body'}: an integer past 64 bits would lose digits. "
             "Send it as a string."
         )
