@@ -7,7 +7,13 @@ from typing import Any
 
 import typer
 
-from deerflow.errors import DatabaseUnavailableError, DeerflowError, ThreadBusyError, describe
+from deerflow.errors import (
+    DatabaseUnavailableError,
+    DeerflowError,
+    NotFoundError,
+    ThreadBusyError,
+    describe,
+)
 from deerflow.maintenance.changes import Outcome
 from deerflow_cli.terminal import complain, count, progress, say, size
 
@@ -34,12 +40,10 @@ class Batch:
                 except ThreadBusyError:
                     self.skipped += 1
                     say(f"skipped {thread_id}: it is running")
-                except Exception as error:  # one thread's trouble must not stop the others
-                    if isinstance(error, DatabaseUnavailableError):
-                        raise
-                    self.failed += 1
-                    cause = str(error) if isinstance(error, DeerflowError) else describe(error)
-                    complain(f"failed {thread_id}: {cause}")
+                except DatabaseUnavailableError:
+                    raise
+                except Exception as error:  # noqa: BLE001 - it must not stop the other threads
+                    self._fail(thread_id, error)
         say(
             f"{count(len(self.changed), 'thread')} {self.done}, {self.unchanged:,} unchanged, "
             f"{self.skipped:,} skipped, {self.failed:,} failed"
@@ -60,6 +64,14 @@ class Batch:
     @property
     def done(self) -> str:
         return f"would be {self.verb}" if self.dry_run else self.verb
+
+    def _fail(self, thread_id: str, error: Exception) -> None:
+        if isinstance(error, NotFoundError) and not self.named:
+            self.unchanged += 1  # a server has deleted it meanwhile
+            return
+        self.failed += 1
+        cause = str(error) if isinstance(error, DeerflowError) else describe(error)
+        complain(f"failed {thread_id}: {cause}")
 
     def _report(self, thread_id: str, outcome: Outcome) -> None:
         if outcome.changed:

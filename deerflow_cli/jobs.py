@@ -25,7 +25,7 @@ def convert(bench: Workbench, named: list[str], to: CheckpointMode, *, dry_run: 
         bench.import_graphs()
         service = bench.threads(database)
         batch.run(
-            named or database.read(thread_ids),
+            named or database.read(newest_threads),
             lambda thread_id: convert_thread(service, thread_id, to, dry_run=dry_run),
         )
     batch.finish()
@@ -97,7 +97,7 @@ def prune(
     with bench.existing_database() as database:
         size = database.read(disk_bytes)
         batch.run(
-            named or database.read(thread_ids),
+            named or database.read(newest_threads),
             lambda thread_id: prune_thread(database, thread_id, keep, dry_run=dry_run),
         )
         if not dry_run:

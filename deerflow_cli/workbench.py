@@ -19,12 +19,12 @@ from deerflow.config.app_config import (
     set_app_config,
 )
 from deerflow.config.project import Project
-from deerflow.errors import ConfigError, GraphUnavailableError
+from deerflow.errors import ConfigError, GraphUnavailableError, NotFoundError
 from deerflow.maintenance.databases import ReadOnlyDatabase, is_absent
 from deerflow.persistence.assistants import AssistantStore
 from deerflow.persistence.database import Database
 from deerflow.persistence.thread_meta.sql import SqlThreadMetaStore
-from deerflow.runtime.assistants import AssistantService
+from deerflow.runtime.assistants import default_assistant_id
 from deerflow.runtime.graphs.factories import Factory, GraphCache
 from deerflow.runtime.graphs.registry import GraphRegistry
 from deerflow.runtime.threads import ThreadService
@@ -93,11 +93,13 @@ class Workbench:
 
     def threads(self, database: Database) -> ThreadService:
         """Return a service that finds each thread's graph, and reads only."""
-        assistants = AssistantService(AssistantStore(database), self.graphs)
+        assistants = AssistantStore(database)
 
         async def lookup_assistant(name: str) -> tuple[str, dict[str, object]]:
-            definition = (await assistants.get(name)).definition
-            return definition.graph_id, {"config": definition.config}
+            assistant_id = default_assistant_id(name) if name in self.graphs else name
+            if not (found := await assistants.get(assistant_id)):
+                raise NotFoundError("Assistant", name)
+            return found.definition.graph_id, {"config": found.definition.config}
 
         return ThreadService(
             threads=SqlThreadMetaStore(database),

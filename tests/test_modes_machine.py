@@ -300,7 +300,7 @@ class Threads(RuleBasedStateMachine):
         self.step("rollback" if undone[0] else "turn")
 
     @precondition(lambda self: self.latest["id"])
-    @rule(action=st.sampled_from(["prune", "change mode", "copy", "convert", "restart"]))
+    @rule(action=st.sampled_from(["change mode", "prune", "copy", "convert", "restart"]))
     def maintain(self, action):
         modes = {gateway: gateway.mode for gateway in self.gateways}
         match action:

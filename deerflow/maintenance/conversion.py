@@ -14,7 +14,7 @@ from deerflow.maintenance.changes import (
     stored_bytes,
 )
 from deerflow.maintenance.history import History
-from deerflow.maintenance.merging import check_complete, count_only_unmerged, graph_at, merge
+from deerflow.maintenance.merging import check_complete, count_only_unmerged, graph_of, merge
 from deerflow.maintenance.summary import describe_latest, record_summary
 from deerflow.persistence.journal import insert_rows
 from deerflow.persistence.thread_keys import ThreadKey
@@ -74,7 +74,7 @@ async def _to_full(history: History, reader: CheckpointStateAccessor) -> str:
     for saved in history:
         check_complete(saved)
         place = saved.record.place
-        if saved.record.deltas and (graph := graph_at(_graph(history, reader), place.ns)):
+        if saved.record.deltas and (graph := graph_of(_graph(history, reader), saved.record)):
             await merge(history, saved, graph)
         if saved.record.deltas and not place.ns:
             raise GraphUnavailableError(
@@ -97,7 +97,7 @@ async def _to_delta(history: History, reader: CheckpointStateAccessor) -> str:
     has_snapshots = any(
         isinstance(ref, Node) and ref.parts[0] == Kind.SNAPSHOT
         for saved in history
-        if graph_at(graph, saved.record.place.ns)
+        if graph_of(graph, saved.record)
         for ref in saved.record.values.values()
     )
     if not (has_snapshots or has_delta_channel(graph)):

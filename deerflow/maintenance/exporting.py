@@ -10,8 +10,8 @@ from deerflow.checkpoint.records import CheckpointRecord, Saved, WriteBatch
 from deerflow.errors import ConflictError, DamagedDataError
 from deerflow.langgraph_private import PLACEHOLDER_STEP
 from deerflow.maintenance.changes import Outcome, require_idle, require_thread, stored_bytes
-from deerflow.maintenance.history import History, differs, is_placeholder
-from deerflow.maintenance.merging import check_complete, graph_at, merge
+from deerflow.maintenance.history import History, Inventory, differs, is_placeholder
+from deerflow.maintenance.merging import check_complete, graph_of, merge
 from deerflow.maintenance.replay import check_replay, inherit, replays
 from deerflow.maintenance.stock import StockTarget, StockThread, checkpoint_of, same_contents
 from deerflow.persistence.database import Database
@@ -46,9 +46,9 @@ async def export_thread(
         if not stock.is_sqlite:
             _separate_versions(history)
         present = stock.inventory()
-        if present == history.inventory() and _is_stored(history, stock):
+        if present == known and _is_stored(history, stock):
             return Outcome(False, note="it is there already")
-        _require_no_loss(stock, present - known - history.inventory())
+        _require_no_loss(thread_id, present - known)
         stock.saver.delete_thread(thread_id)
         for saved in history:
             _put(history, stock, saved)
@@ -72,7 +72,7 @@ async def _fit_deltas(history: History, service: ThreadService) -> int:
     reader = await service.reader(await service.get(history.thread_id))
     anchors = 0
     for saved in history.paced(unmerged):
-        if reader.has_graph and (graph := graph_at(reader.graph, saved.record.place.ns)):
+        if reader.has_graph and (graph := graph_of(reader.graph, saved.record)):
             await merge(history, saved, graph)
         if saved.record.deltas and saved.record.place in astray:
             anchor = _anchor(saved.record)
@@ -126,16 +126,13 @@ def _separate_versions(history: History) -> None:
             record.fields |= {"channel_versions": rename(record.versions), "versions_seen": seen}
 
 
-def _require_no_loss(stock: StockThread, unknown: set[tuple[str | None, ...]]) -> None:
-    """Only anchors and placeholders, which hold no state of their own, may be replaced."""
-    at_risk = {entry[:2] for entry in unknown}
-    for place in stock.outline():
-        if place[1:] in at_risk and stock.read(place).metadata.get("step") != PLACEHOLDER_STEP:
-            raise ConflictError(
-                f"The target has checkpoint {place.checkpoint_id} of thread {place.thread_id} "
-                "with something that this database lacks. Delete the thread there, or export "
-                "to a new database."
-            )
+def _require_no_loss(thread_id: str, unknown: Inventory) -> None:
+    if unknown:
+        raise ConflictError(
+            f"The target has checkpoint {min(str(entry[1]) for entry in unknown)} of thread "
+            f"{thread_id} with something that this database lacks. Delete the thread there, or "
+            "export to a new database."
+        )
 
 
 def _put(history: History, stock: StockThread, saved: Saved) -> None:

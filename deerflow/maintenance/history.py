@@ -9,9 +9,10 @@ import sqlalchemy as sa
 from langchain_core.runnables import RunnableConfig
 from langgraph.checkpoint.base import BaseCheckpointSaver, CheckpointTuple, DeltaChannelHistory
 from langgraph.checkpoint.serde.base import SerializerProtocol
+from langgraph.checkpoint.serde.types import RESUME
 
 from deerflow.checkpoint import rows
-from deerflow.checkpoint.records import CheckpointRecord, Place, Saved
+from deerflow.checkpoint.records import NULL_TASK_ID, CheckpointRecord, Place, Saved
 from deerflow.errors import DamagedDataError
 from deerflow.langgraph_private import PLACEHOLDER_STEP
 from deerflow.persistence.journal import Row
@@ -20,6 +21,7 @@ from deerflow.persistence.thread_keys import ThreadKey
 from deerflow.persistence.transaction import Transaction
 from deerflow.persistence.values.decoding import build
 from deerflow.persistence.values.encoding import Encoder
+from deerflow.persistence.values.nodes import Kind, Node, Ref, items_of
 from deerflow.persistence.values.space import SpaceCache
 from deerflow.persistence.values.workspace import Workspace
 from deerflow.runtime.checkpoint_mode import MARKER_KEY
@@ -28,8 +30,9 @@ T = TypeVar("T")
 
 _CHECKPOINTS_PER_WORKSPACE = 32
 
-#: A namespace and a checkpoint's id; for a write, also its task's id and its channel.
-Inventory = set[tuple[str | None, ...]]
+#: A namespace and a checkpoint's id; for a write, also its task's id and its channel; for
+#: an answer to an interrupt, also its number. Placeholders hold no state, and do not count.
+Inventory = set[tuple[str | int | None, ...]]
 
 
 class History:
@@ -79,8 +82,14 @@ class History:
     def inventory(self) -> Inventory:
         found: Inventory = set()
         for saved in self:
+            if is_placeholder(saved.record):
+                continue
             at = saved.record.place[1:]
-            found |= {at, *((*at, write.task_id, write.channel) for write in saved.writes())}
+            found.add(at)
+            for task_id, channel, ref in saved.writes():
+                found.add((*at, task_id, channel))
+                if holds_answers(task_id, channel):
+                    found |= answers(saved.record.place, task_id, _items(ref))
         return found
 
     def check_stored(self, transaction: Transaction, thread: ThreadKey) -> None:
@@ -144,6 +153,16 @@ def places_of(transaction: Transaction, thread: ThreadKey) -> list[Place]:
     return [Place(thread.thread_id, ns, checkpoint_id) for ns, checkpoint_id in found]
 
 
+def holds_answers(task_id: str, channel: str) -> bool:
+    """A task that asks several times has one write for all its answers, which grows."""
+    return channel == RESUME and task_id != NULL_TASK_ID
+
+
+def answers(place: Place, task_id: str, given: object) -> Inventory:
+    count = len(given) if isinstance(given, list) else 0
+    return {(*place[1:], task_id, RESUME, number) for number in range(count)}
+
+
 def is_placeholder(record: CheckpointRecord) -> bool:
     return record.step_metadata.get("step") == PLACEHOLDER_STEP
 
@@ -159,6 +178,10 @@ def differs(place: Place) -> DamagedDataError:
         f"Checkpoint {place.checkpoint_id} of thread {place.thread_id} would not read as the "
         "original does, so the thread was left as it is"
     )
+
+
+def _items(ref: Ref) -> list[Ref]:
+    return items_of(ref) if isinstance(ref, Node) and ref.parts[0] == Kind.LIST else []
 
 
 def _outline(saved: Saved | None) -> Any:

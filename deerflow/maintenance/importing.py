@@ -15,7 +15,7 @@ from deerflow.langgraph_private import COUNTERS_KEY
 from deerflow.maintenance.changes import Outcome, Stamp, commit, stamp_of, stored_bytes
 from deerflow.maintenance.databases import ReadOnlyDatabase
 from deerflow.maintenance.history import History, Inventory, differs, is_placeholder
-from deerflow.maintenance.merging import count_only_unmerged, merge
+from deerflow.maintenance.merging import count_only_unmerged, fits, merge
 from deerflow.maintenance.replay import check_replay, inherit
 from deerflow.maintenance.stock import StockThread, WriteRow, same_contents
 from deerflow.maintenance.summary import describe_latest
@@ -29,6 +29,7 @@ from deerflow.persistence.transaction import Transaction
 from deerflow.persistence.values.nodes import Kind, Node, Ref
 from deerflow.persistence.values.objects import collect_garbage
 from deerflow.runtime.assistants import default_assistant_id
+from deerflow.runtime.channels import Graph
 from deerflow.runtime.checkpoint_mode import checkpoint_metadata_uses_delta
 from deerflow.runtime.ids import check_id
 from deerflow.runtime.threads import Thread, ThreadService
@@ -45,26 +46,25 @@ async def import_thread(
 ) -> Outcome:
     """Bring in a thread, or what the source has added to it since it was last brought in."""
     stamp, present = database.read(lambda t: inventory_of(t, database, thread_id))
+    here = await service.threads.get(thread_id)
+    own_graph = Thread(here).graph_name if here else None
+    changes_graph = graph_id not in (None, own_graph)
     with source.snapshot() as transaction:
         stock = StockThread(transaction, thread_id, database.serde)
         if not (offered := stock.inventory()):
             raise NotFoundError("Thread", thread_id)
-        if not is_ahead(offered, present, thread_id):
+        if not (is_ahead(offered, present, thread_id) or (changes_graph and offered == present)):
             return Outcome(False, note="it is here already")
         history, size = _read(stock, History(thread_id, database.serde)), stock.size()
 
-    new = _new_thread(history, graph_id)
-    record = await service.threads.get(thread_id) or cast(
-        ThreadRecord, {"thread_id": thread_id, "metadata": new.metadata, "assistant_id": None}
-    )
-    reader = await service.reader(Thread(record))
+    keeps_graph = own_graph and not changes_graph
+    new = NewThread(thread_id) if keeps_graph else _new_thread(history, graph_id)
+    made_up = {"thread_id": thread_id, "metadata": new.metadata, "assistant_id": None}
+    reader = await service.reader(Thread(cast(ThreadRecord, here if keeps_graph else made_up)))
     graph = reader.graph if reader.has_graph else None
-    if (latest := history.latest()) and _is_delta(history):
-        history.mark(latest, delta=True)  # the gate goes by the latest, which may be a snapshot
-        if graph:
-            await merge(history, latest, graph)
+    await _settle(history, graph)
     summary = await describe_latest(history, graph)
-    outcome = Outcome(True, len(history.saved), size, note=_note(history, summary, reader.problem))
+    outcome = Outcome(True, len(history.saved), size, note=_note(history, summary, graph))
 
     def write(transaction: Transaction, thread: ThreadKey) -> None:
         for table in (tables.checkpoints, tables.writes):
@@ -177,6 +177,14 @@ def _tie_writes(history: History) -> None:
         inherit(history, record, [name for name in absent if (record.place.ns, name) in replayed])
 
 
+async def _settle(history: History, graph: Graph | None) -> None:
+    if (latest := history.latest()) and _is_delta(history):
+        history.mark(latest, delta=True)  # the gate goes by the latest, which may be a snapshot
+        # A source may hold other graphs' threads, and what a wrong reducer merges would stay.
+        if graph and fits(graph, latest.record):
+            await merge(history, latest, graph)
+
+
 def _is_delta(history: History) -> bool:
     return any(
         checkpoint_metadata_uses_delta(saved.record.metadata(history.serde))
@@ -205,14 +213,19 @@ def _write_row(
     if (row := thread_rows.get(transaction, thread.thread_id)) is None:
         row = thread_rows.insert(transaction, thread, new)
         changes["created_at"] = min(times)
+    elif new.graph_id:
+        changes |= {"graph_id": new.graph_id, "assistant_id": new.assistant_id}
+        changes["metadata"] = row["metadata"] | new.metadata
     thread_rows.update(transaction, row, changes, touch=False)
 
 
-def _note(history: History, summary: Summary, problem: str) -> str:
-    notes = []
+def _note(history: History, summary: Summary, graph: Graph | None) -> str:
+    notes, latest = [], history.latest()
+    if graph and latest and not fits(graph, latest.record):
+        notes.append("its graph lacks keys or nodes that it has used: check --graph")
     if summary.uses_delta:
         notes.append("it is a delta thread: serve it in delta mode, or convert it")
-    if problem and (latest := history.latest()) and latest.record.deltas:
+    if not graph and latest and latest.record.deltas:
         notes.append("without its graph, search shows no values until it is converted or run")
     try:
         check_id(history.thread_id)

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from langgraph.pregel import Pregel
 
-from deerflow.checkpoint.records import Saved
+from deerflow.checkpoint.records import CheckpointRecord, Saved
 from deerflow.errors import DeerflowError, GraphUnavailableError, describe
 from deerflow.langgraph_private import COUNTERS_KEY, DeltaSnapshot, replay_channels
 from deerflow.maintenance.history import History, HistorySaver, damaged, differs
@@ -14,15 +14,21 @@ from deerflow.runtime.channels import Graph
 from deerflow.runtime.gate import unmerged_channels
 
 
-def graph_at(root: Graph, ns: str) -> Graph | None:
-    """Return the graph that writes to a namespace, or None if a node hides it."""
-    if not ns:
+def graph_of(root: Graph, record: CheckpointRecord) -> Graph | None:
+    """Return the graph that has written a checkpoint, or None if a node hides it."""
+    if not (ns := record.place.ns):
         return root
     names = [part.partition(":")[0] for part in ns.split("|")]
     if any(name.isdigit() for name in names):
         return None  # a node's second subgraph, where LangGraph knows only of its first
     found = root.get_subgraphs(namespace="|".join(names), recurse=True)
-    return next((graph for _, graph in found if isinstance(graph, Pregel)), None)
+    # A node that calls one subgraph in the open may call another, with other reducers, in secret.
+    return next((g for _, g in found if isinstance(g, Pregel) and fits(g, record)), None)
+
+
+def fits(graph: Graph, record: CheckpointRecord) -> bool:
+    """Whether `graph` has every key and node that a checkpoint has used."""
+    return record.versions.keys() <= graph.channels.keys()
 
 
 def check_complete(saved: Saved) -> None:

@@ -12,8 +12,9 @@ from langgraph.checkpoint.sqlite import SqliteSaver
 
 from deerflow.checkpoint.records import CheckpointRecord, Place, Saved
 from deerflow.errors import ConfigError, describe
+from deerflow.langgraph_private import PLACEHOLDER_STEP
 from deerflow.maintenance.databases import disk_bytes
-from deerflow.maintenance.history import Inventory, damaged
+from deerflow.maintenance.history import Inventory, answers, damaged, holds_answers
 from deerflow.maintenance.verbatim import Verbatim
 from deerflow.persistence import sqlite
 from deerflow.persistence.database import display_url, parse_url
@@ -83,8 +84,16 @@ class StockThread:
 
     def inventory(self) -> Inventory:
         found: Inventory = set()
+        parents = self._select("checkpoint_ns, checkpoint_id, parent_checkpoint_id", "checkpoints")
+        first = {(ns, checkpoint_id) for ns, checkpoint_id, parent_id in parents if not parent_id}
         for place, rows in self.outline().items():
+            if place[1:] in first and self.read(place).metadata.get("step") == PLACEHOLDER_STEP:
+                continue
             found |= {place[1:], *((*place[1:], row.task_id, row.channel) for row in rows)}
+            if any(holds_answers(row.task_id, row.channel) for row in rows):
+                for task_id, channel, value in self.read(place).pending_writes or ():
+                    if holds_answers(task_id, channel):
+                        found |= answers(place, task_id, value)
         return found
 
     def read(self, place: Place) -> CheckpointTuple:

@@ -31,7 +31,7 @@ _OF_A_THREAD = [
 _SHARED = [
     table
     for table in tables.metadata.sorted_tables
-    if "thread_key" not in table.c and table is not tables.thread_keys
+    if "thread_key" not in table.c and table not in (tables.thread_keys, tables.assistant_versions)
 ]
 
 
@@ -83,12 +83,25 @@ def transfer_shared(
         with source.snapshot() as transaction:
             query = _select(table).execution_options(yield_per=_ROWS_AT_ONCE)
             pages = transaction.execute(query).mappings().partitions(_ROWS_AT_ONCE)
-            copied = sum(run(partial(_merge, table, page, dry_run)) for page in pages)
+            copied = 0
+            for page in pages:
+                versions = _versions_of(transaction, page) if table is tables.assistants else []
+                copied += run(partial(_merge, table, page, versions, dry_run))
         yield table.name, copied
 
 
+def _versions_of(transaction: Transaction, assistants: Sequence[sa.RowMapping]) -> Rows:
+    table = tables.assistant_versions
+    query = _select(table).where(table.c.assistant_id.in_([r["assistant_id"] for r in assistants]))
+    return [dict(row) for row in transaction.execute(query).mappings()]
+
+
 def _merge(
-    table: sa.Table, page: Sequence[sa.RowMapping], dry_run: bool, transaction: Transaction
+    table: sa.Table,
+    page: Sequence[sa.RowMapping],
+    versions: Rows,
+    dry_run: bool,
+    transaction: Transaction,
 ) -> int:
     copied = 0
     for row in page:
@@ -96,19 +109,33 @@ def _merge(
         names = row.keys() if table.autoincrement_column is not None else table.primary_key.c.keys()
         key = {name: row[name] for name in names}
         here = transaction.execute(_select(table).filter_by(**key)).mappings().first()
-        if here and not ("updated_at" in row and row["updated_at"] > here["updated_at"]):
+        if here and not _supersedes(table, row, here):
             continue
         if not dry_run:
             if row.get("thread_id") and not thread_rows.get(transaction, row["thread_id"]):
                 continue  # it comes when its thread does
-            transaction.execute(sa.delete(table).filter_by(**key))
-            transaction.execute(sa.insert(table), dict(row))
-            if transaction.execute(_select(table).filter_by(**key)).mappings().one() != row:
-                raise DamagedDataError(
-                    f"The copy of a row of {table.name} differs from the original"
-                )
+            _replace(transaction, table, key, [dict(row)])
+            if own := [v for v in versions if v["assistant_id"] == row["assistant_id"]]:
+                _replace(transaction, tables.assistant_versions, key, own)
         copied += 1
     return copied
+
+
+def _supersedes(table: sa.Table, row: sa.RowMapping, here: sa.RowMapping) -> bool:
+    """A server makes its graphs' assistants as it starts. One that was edited beats such a one."""
+
+    def rank(row: sa.RowMapping) -> tuple[bool, Any]:
+        is_edited = table is tables.assistants and row["updated_at"] != row["created_at"]
+        return is_edited, row["updated_at"]
+
+    return "updated_at" in row and rank(row) > rank(here)
+
+
+def _replace(transaction: Transaction, table: sa.Table, key: dict[str, Any], rows: Rows) -> None:
+    transaction.execute(sa.delete(table).filter_by(**key))
+    transaction.execute(sa.insert(table), rows)
+    if transaction.execute(_select(table).filter_by(**key)).mappings().all() != rows:
+        raise DamagedDataError(f"The copy of a row of {table.name} differs from the original")
 
 
 def _rows_of(transaction: Transaction, thread: ThreadKey) -> dict[sa.Table, Rows]:
