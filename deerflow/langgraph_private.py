@@ -7,6 +7,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, TypeVar, cast
 
 from langchain_core.runnables import RunnableConfig
+from langgraph._internal._constants import CONFIG_KEY_RUNTIME as RUNTIME_KEY
 from langgraph._internal._constants import CONFIG_KEY_STRICT_RESUME as STRICT_RESUME_KEY
 from langgraph._internal._typing import MISSING
 from langgraph.channels import BaseChannel, BinaryOperatorAggregate, DeltaChannel
@@ -26,6 +27,7 @@ __all__ = [
     "COUNTERS_KEY",
     "MISSING",
     "PLACEHOLDER_STEP",
+    "RUNTIME_KEY",
     "STRICT_RESUME_KEY",
     "DeltaSnapshot",
     "TranscriptWrite",

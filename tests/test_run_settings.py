@@ -4,11 +4,13 @@ import asyncio
 import ipaddress
 import re
 import zoneinfo
+from contextlib import asynccontextmanager
 from dataclasses import dataclass
 from typing import Any, TypedDict
 
 import pytest
 from in_process import Gateway, without_logs
+from langgraph.config import get_config, get_store
 from langgraph.graph import START, StateGraph
 from langgraph_sdk.runtime import ServerRuntime
 from pydantic import BaseModel, ConfigDict
@@ -33,8 +35,8 @@ class Strict(Model):
     model_config = ConfigDict(extra="forbid")
 
 
-def graph_of(node, context=None, **options):
-    builder = StateGraph(State, context).add_node("node", node).add_edge(START, "node")
+def graph_of(node, context=None, state=State, **options):
+    builder = StateGraph(state, context).add_node("node", node).add_edge(START, "node")
     return builder.compile(**options)
 
 
@@ -88,6 +90,51 @@ def test_a_context_class_is_built_with_its_defaults(within):
             assert await seen(gateway, name, context={"other": 1, "model": "big"}) == "big"
 
     within(scenario, **graphs)
+
+
+def test_a_factory_has_the_store_and_knows_a_run_from_a_read(within):
+    calls = []
+
+    def plain(config):
+        calls.append(config["configurable"]["__is_for_execution__"])
+        word = get_store().get(("settings",), get_config()["configurable"]["graph_id"]).value
+        return graph_of(lambda _: {"seen": word}).with_config(config)
+
+    @asynccontextmanager
+    async def managed(config):
+        yield await asyncio.to_thread(plain, config)
+
+    async def scenario(gateway):
+        for name in ("plain", "managed"):
+            calls.clear()
+            await gateway._app.state.store.aput(("settings",), name, {"name": name})
+            path = f"/threads/{name}/runs/wait"
+            assert await seen(gateway, name, path, if_not_exists="create") == {"name": name}
+            await gateway.json(f"/assistants/{name}/graph")
+            assert calls == [True, False]
+
+    within(scenario, plain=plain, managed=managed)
+
+
+def test_a_field_without_a_json_form_leaves_the_others_in_the_schema(within):
+    class Typed(TypedDict):
+        count: int
+        signal: asyncio.Event
+
+    class Modelled(BaseModel, arbitrary_types_allowed=True):
+        count: int
+        signal: asyncio.Event
+
+    kinds = {"typed": Typed, "modelled": Modelled}
+
+    async def scenario(gateway):
+        for name in kinds:
+            schemas = await gateway.json(f"/assistants/{name}/schemas")
+            for part in ("input_schema", "state_schema"):
+                fields = schemas[part]["properties"]
+                assert (fields["count"]["type"], fields["signal"].get("type")) == ("integer", None)
+
+    within(scenario, **{name: graph_of(lambda _: {}, state=kind) for name, kind in kinds.items()})
 
 
 def test_a_threads_metadata_reaches_its_runs_below_their_own(within):

@@ -3,7 +3,7 @@
 import asyncio
 import inspect
 from collections import OrderedDict
-from collections.abc import AsyncIterator, Callable, Hashable, Mapping
+from collections.abc import AsyncIterator, Callable, Hashable, Iterator, Mapping
 from contextlib import (
     AbstractAsyncContextManager,
     AbstractContextManager,
@@ -16,12 +16,15 @@ from types import SimpleNamespace
 from typing import Any, cast, get_args, get_type_hints
 
 from langchain_core.runnables import RunnableConfig
+from langchain_core.runnables.config import var_child_runnable_config
 from langgraph.graph import StateGraph
 from langgraph.pregel import Pregel
+from langgraph.runtime import Runtime
 
 from deerflow import jsonio
 from deerflow.config.app_config import CheckpointMode
 from deerflow.errors import GraphUnavailableError, describe
+from deerflow.langgraph_private import RUNTIME_KEY
 from deerflow.runtime.channels import Graph
 from deerflow.runtime.checkpoint_mode import inject_checkpoint_mode
 from deerflow.runtime.graphs.context import typed_context
@@ -30,6 +33,8 @@ from deerflow.runtime.graphs.context import typed_context
 Factory = Callable[[RunnableConfig], Any]
 
 _RUNTIME_KEY = "__deerflow_server_runtime"
+#: How factories that are older than `ServerRuntime` tell a run from a read.
+_FOR_RUN_KEY = "__is_for_execution__"
 _MAX_CACHED = 128
 
 
@@ -71,7 +76,7 @@ def as_factory(exported: Any) -> Factory:
 
 @asynccontextmanager
 async def build_graph(
-    factory: Factory, config: Mapping[str, Any], mode: CheckpointMode, runtime: object
+    factory: Factory, config: Mapping[str, Any], mode: CheckpointMode, runtime: Any
 ) -> AsyncIterator[Graph]:
     """Build a graph off the event loop, and keep what its factory opened for the block."""
     if isinstance(factory, Prebuilt):
@@ -79,17 +84,12 @@ async def build_graph(
         return
     prepared: dict[str, Any] = {"tags": [], "callbacks": None, **config}
     inject_checkpoint_mode(prepared, mode)
-    prepared["configurable"][_RUNTIME_KEY] = runtime
+    is_run = runtime.execution_runtime is not None
+    prepared["configurable"] |= {_RUNTIME_KEY: runtime, _FOR_RUN_KEY: is_run}
     async with AsyncExitStack() as stack:
         try:
-            built = await asyncio.to_thread(factory, cast(RunnableConfig, prepared))
-            if inspect.isawaitable(built):
-                built = await built
-            if isinstance(built, AbstractAsyncContextManager):
-                built = await stack.enter_async_context(built)
-            elif isinstance(built, AbstractContextManager):
-                # Entered and left on one thread, as a connection or a context variable needs.
-                built = stack.enter_context(built)
+            with _as_current(prepared, runtime):
+                built = await _call(factory, prepared, stack)
             graph = (
                 built if isinstance(built, Pregel) else await asyncio.to_thread(_compiled, built)
             )
@@ -102,6 +102,33 @@ async def build_graph(
         yield graph
 
 
+async def _call(factory: Factory, config: dict[str, Any], stack: AsyncExitStack) -> Any:
+    built = await asyncio.to_thread(factory, cast(RunnableConfig, config))
+    if inspect.isawaitable(built):
+        built = await built
+    if isinstance(built, AbstractAsyncContextManager):
+        return await stack.enter_async_context(built)
+    if isinstance(built, AbstractContextManager):
+        # Entered and left on one thread, as a connection or a context variable needs.
+        return stack.enter_context(built)
+    return built
+
+
+@contextmanager
+def _as_current(config: dict[str, Any], runtime: Any) -> Iterator[None]:
+    """Let a factory call LangGraph's `get_config` and `get_store`, as a node does."""
+    configurable = config["configurable"] | {RUNTIME_KEY: Runtime(store=runtime.store)}
+    del configurable[_RUNTIME_KEY]
+    current = {key: value for key, value in config.items() if key != "run_id"}
+    token = var_child_runnable_config.set(
+        cast(RunnableConfig, current | {"configurable": configurable})
+    )
+    try:
+        yield
+    finally:
+        var_child_runnable_config.reset(token)
+
+
 class GraphCache:
     """Graphs for reading state, by factory and settings. A read runs no node, so a graph serves
     even after its factory has closed what it opened."""
@@ -110,7 +137,7 @@ class GraphCache:
         self._graphs: OrderedDict[Hashable, Graph] = OrderedDict()
 
     async def get(
-        self, factory: Factory, config: Mapping[str, Any], mode: CheckpointMode, runtime: object
+        self, factory: Factory, config: Mapping[str, Any], mode: CheckpointMode, runtime: Any
     ) -> Graph:
         if isinstance(factory, Prebuilt):
             return factory.graph

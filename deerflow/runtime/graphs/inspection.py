@@ -6,7 +6,8 @@ from typing import Any, get_type_hints
 
 import structlog
 from langgraph.pregel import Pregel
-from pydantic import TypeAdapter, create_model
+from pydantic import BaseModel, PydanticUserError, TypeAdapter, create_model
+from pydantic.json_schema import GenerateJsonSchema
 
 from deerflow.errors import describe
 from deerflow.runtime.channels import Graph
@@ -43,14 +44,30 @@ def schemas_of(graph: Graph, graph_id: str) -> dict[str, Any]:
     }
 
 
-def _by_fields(typed_dict: Any) -> dict[str, Any]:
-    """Before Python 3.12 pydantic refuses `typing.TypedDict`, which most graphs use."""
+def _by_fields(kind: Any) -> dict[str, Any]:
+    """Describe what pydantic refuses whole: a type with a field that has no JSON form, and before
+    Python 3.12 `typing.TypedDict`, which most graphs use."""
+    if issubclass(kind, BaseModel):
+        return dict(kind.model_json_schema(schema_generator=_Lenient))
+    required = getattr(kind, "__required_keys__", ())
     fields: dict[str, Any] = {
-        name: (hint, ... if name in typed_dict.__required_keys__ else None)
-        for name, hint in get_type_hints(typed_dict).items()
+        name: (hint if _is_describable(hint) else Any, ... if name in required else None)
+        for name, hint in get_type_hints(kind).items()
     }
-    schema: dict[str, Any] = create_model(typed_dict.__name__, **fields).model_json_schema()
-    return schema
+    return dict(create_model(kind.__name__, **fields).model_json_schema(schema_generator=_Lenient))
+
+
+def _is_describable(hint: Any) -> bool:
+    try:
+        TypeAdapter(hint)
+    except PydanticUserError:
+        return False
+    return True
+
+
+class _Lenient(GenerateJsonSchema):
+    def handle_invalid_for_json_schema(self, schema: Any, error_info: str) -> dict[str, Any]:
+        return {}
 
 
 def subgraphs_of(graph: Graph, *, recurse: bool) -> dict[str, Any]:
