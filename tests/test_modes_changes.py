@@ -121,6 +121,21 @@ async def test_a_cancelled_run_leaves_a_state_that_needs_no_graph(tmp_path, acti
         assert (await gateway.json(f"{thread}/state"))["values"] == values
 
 
+@in_a_loop
+async def test_a_deploy_that_stops_a_run_and_breaks_its_graph_hides_no_state(tmp_path):
+    async with Gateway(tmp_path / "db", "delta", {"graph": workflow(delta)}) as gateway:
+        thread = await start(gateway)
+        reached = hanging[thread] = asyncio.Event()
+        request = {"assistant_id": "graph", "input": {"messages": "more"}, "durability": "sync"}
+        request["config"] = {"configurable": {"word": "late", "hang": thread}}
+        await gateway.json(f"{thread}/runs", request)
+        await reached.wait()
+        values = (await gateway.json(f"{thread}/state"))["values"]
+        assert values["log"] == ["note word", "note late"]
+        await gateway.restart(graphs={"graph": broken})
+        assert (await gateway.json(f"{thread}/state"))["values"] == values
+
+
 def logging_graph(annotation):
     state = TypedDict("State", {"log": annotation, "messages": list})
     return chain(state, *[lambda _: {"log": ["step"]}] * 3).compile()

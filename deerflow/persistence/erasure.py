@@ -2,7 +2,7 @@
 
 import sqlalchemy as sa
 
-from deerflow.persistence import tables
+from deerflow.persistence import sqlite, tables
 from deerflow.persistence.database import Database
 from deerflow.persistence.thread_keys import ThreadKey
 from deerflow.persistence.transaction import Transaction
@@ -19,6 +19,10 @@ _BY_THREAD = (
 
 def erase_thread(database: Database, transaction: Transaction, thread: ThreadKey) -> None:
     """Delete a locked thread's rows. Its terms, which are found by content, are the caller's."""
+    listed = sa.select(tables.threads.c.listed).filter_by(thread_key=thread.key)
+    # The threads of stateless runs expire by the thousand, and nobody waits for that.
+    if database.path and transaction.execute(listed).scalar() is not False:
+        transaction.on_commit(lambda: sqlite.scrub_log(transaction.connection))
     for table in _BY_THREAD:
         transaction.execute(sa.delete(table).where(table.c.thread_key == thread.key))
     transaction.execute(sa.delete(tables.crons).filter_by(thread_id=thread.thread_id))

@@ -6,7 +6,7 @@ import threading
 from collections import deque
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, TypeVar, cast
 
@@ -28,6 +28,8 @@ _PRAGMAS = (
 )
 _BUSY_SECONDS = 30
 _MAX_BATCH = 64
+#: How long every write may wait for readers to leave the log, so that it can be emptied.
+_SCRUB_MILLISECONDS = 50
 
 
 def file_of(url: sa.URL) -> Path | None:
@@ -63,6 +65,18 @@ def create_engine(path: Path | None, *, readers: int) -> sa.Engine:
 
 def driver(connection: sa.Connection) -> sqlite3.Connection:
     return cast(sqlite3.Connection, connection.connection.driver_connection)
+
+
+def scrub_log(connection: sa.Connection) -> None:
+    """Empty the write-ahead log. Until then it and the file keep the pages of deleted rows.
+
+    If a long read is in the way, they go as later writes reuse the log.
+    """
+    raw = driver(connection)
+    raw.execute(f"PRAGMA busy_timeout = {_SCRUB_MILLISECONDS}")
+    with suppress(sqlite3.OperationalError):  # the deletion has been committed regardless
+        raw.execute("PRAGMA wal_checkpoint(TRUNCATE)").fetchall()
+    raw.execute(f"PRAGMA busy_timeout = {_BUSY_SECONDS * 1000}")
 
 
 class Snapshots:

@@ -92,8 +92,7 @@ class Attempt:
         run = self._run
         structlog.contextvars.bind_contextvars(thread_id=run.thread_id, run_id=run.run_id)
         ending = await self._drive()
-        if ending.status != "pending":
-            await self._conclude(ending)
+        await (self._settle() if ending.status == "pending" else self._conclude(ending))
         self._recorder.close()
         try:
             for name, payload in self._translator.finish(ending, self._state):
@@ -189,6 +188,13 @@ class Attempt:
             async for name, payload in events:
                 if not unheard or self._shop.log.is_watched(run.thread_id):
                     await self._recorder.record(name, payload)
+
+    async def _settle(self) -> None:
+        """Leave a state that needs no reducer, as the next server's graph may be broken."""
+        try:
+            await self._accessor.reading(self._run.thread_id).asettle(self._run.thread_id)
+        except Exception as error:  # noqa: BLE001 - whatever it is, the run has to be handed back
+            logger.warning("state of the stopped run is unreadable", cause=describe(error))
 
     async def _conclude(self, ending: Ending) -> None:
         """Undo the run if it is rolled back, and read the state that it leaves."""
