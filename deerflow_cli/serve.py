@@ -19,9 +19,10 @@ from deerflow.config.project import Project
 from deerflow.runtime.assembly import Runtime, open_runtime
 from deerflow.runtime.graphs.importing import add_import_paths
 from deerflow.runtime.graphs.registry import GraphRegistry
+from deerflow_cli.connections import BoundedHttp, allow_open_files
 from deerflow_cli.lifespan import Lifespan
 from deerflow_cli.listener import url_of
-from deerflow_cli.logs import configure_logging
+from deerflow_cli.logs import configure_logging, configure_tracing
 from deerflow_cli.loopback import Loopback
 from deerflow_cli.own_app import own_app_package, prefer_projects_app
 
@@ -69,7 +70,9 @@ class _Server(uvicorn.Server):
 
 
 def serve_project(config: AppConfig, project: Project, listener: socket.socket) -> None:
-    configure_logging()
+    configure_logging(config.log)
+    configure_tracing(config.telemetry)
+    allow_open_files(config.server.max_open_streams)
     os.chdir(project.folder)  # a project opens its files by relative paths
     add_import_paths(project)
     prefer_projects_app()
@@ -101,6 +104,8 @@ async def _serve(
     site = create_site(api, custom, project.http, config.server)
     settings = uvicorn.Config(
         site,
+        http=BoundedHttp,
+        ws_max_size=config.server.max_body_bytes,
         lifespan="off",
         log_config=None,
         access_log=False,

@@ -1,12 +1,12 @@
 """The application: the routers, on a runtime."""
 
-from fastapi import FastAPI, Request, Response
+from fastapi import FastAPI
 from fastapi.routing import iter_route_contexts
 from starlette.types import Receive, Scope, Send
 
 from app.gateway import api_docs, services
-from app.gateway.responses import json_response
-from app.gateway.routers import conversion, meta, thread_runs, threads
+from app.gateway.observer import Observer
+from app.gateway.routers import conversion, meta, operations, thread_runs, threads
 from app.gateway.routers.sdk import assistants, crons, protocol, runs, state, store, thread_streams
 from app.gateway.routers.sdk import threads as sdk_threads
 from deerflow import __version__
@@ -26,6 +26,7 @@ _ROUTERS = (
     threads,
     thread_runs,
     conversion,
+    operations,
     meta,
     api_docs,
 )
@@ -39,8 +40,9 @@ def create_app(http: HttpConfig | None = None) -> FastAPI:
         version=__version__,
         openapi_url=None,
         redirect_slashes=False,  # the redirect's URL would lack a proxy's prefix
-        exception_handlers={Exception: _unexpected},
+        telemetry={"operation_spans": False, "exclude": operations.is_probe},
     )
+    app.add_middleware(Observer)
     app.router.routes += [
         route
         for module in _ROUTERS
@@ -51,7 +53,8 @@ def create_app(http: HttpConfig | None = None) -> FastAPI:
     async def without_slash(scope: Scope, receive: Receive, send: Send) -> None:
         path = scope["path"].rstrip("/")
         if path != scope["path"]:
-            await app.router({**scope, "path": path}, receive, send)
+            scope["path"] = path
+            await app.router(scope, receive, send)
         else:
             await app.router.not_found(scope, receive, send)
 
@@ -62,7 +65,7 @@ def create_app(http: HttpConfig | None = None) -> FastAPI:
 def _is_disabled(path: str, http: HttpConfig) -> bool:
     """Go by the path, so that a switch covers both families of routes, and every new route."""
     match path.removeprefix("/api").split("/")[1:]:
-        case ["ok"]:
+        case ["ok" | "ready"]:
             return False
         case ["assistants", *_]:
             return http.disable_assistants
@@ -89,7 +92,3 @@ def attach(app: FastAPI, runtime: Runtime) -> None:
     app.state.run_manager = runtime.runs
     app.state.run_event_store = runtime.runs.store.events
     app.state.graph_cache = runtime.threads.graph_cache
-
-
-async def _unexpected(request: Request, error: Exception) -> Response:
-    return json_response({"detail": f"Internal error ({type(error).__name__}); see the log"}, 500)

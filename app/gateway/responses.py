@@ -60,7 +60,7 @@ class LiveResponse(Response):
             {"Cache-Control": "no-store", "X-Accel-Buffering": "no", **(headers or {})}
         )
         self._chunks = chunks
-        self._on_close = on_close
+        self.on_close = [on_close]
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         sending, left = asyncio.current_task(), False
@@ -88,4 +88,5 @@ class LiveResponse(Response):
                 raise
         finally:
             watcher.cancel()
-            self._on_close(left)
+            for close in self.on_close:
+                close(left)

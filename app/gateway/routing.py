@@ -1,6 +1,7 @@
 """What every route does around its handler: read a JSON body, and turn errors into responses."""
 
 from collections.abc import Awaitable, Callable
+from contextlib import ExitStack
 from typing import Any
 
 import structlog
@@ -11,9 +12,17 @@ from starlette.requests import ClientDisconnect
 
 from app.gateway.bodies import read_json
 from app.gateway.errors import error_response, status_of
+from app.gateway.observer import log_fields
+from app.gateway.responses import LiveResponse
+from app.gateway.services import runtime_of
 from deerflow.errors import DeerflowError
 
 logger = structlog.get_logger(__name__)
+
+Handler = Callable[[Request], Awaitable[Response]]
+
+#: A route whose path ends in one of these keeps its response open.
+_STREAMS = ("/stream", "/stream/events", "/wait", "/join")
 
 
 class _ParsedRequest(Request):
@@ -32,11 +41,30 @@ class _ParsedRequest(Request):
         return self._document
 
 
+def _in_a_slot(handler: Handler) -> Handler:
+    """Count a stream against the limit, from before its run is made until it closes."""
+
+    async def handle(request: Request) -> Response:
+        slots = runtime_of(request).streams
+        with ExitStack() as stack:
+            slots.take()
+            stack.callback(slots.give_back)
+            response = await handler(request)
+            if isinstance(response, LiveResponse):
+                response.on_close.insert(0, lambda _: slots.give_back())
+                stack.pop_all()
+            return response
+
+    return handle
+
+
 class GatewayRoute(APIRoute):
     """Maps errors itself, so that a router works the same in an application that embeds it."""
 
     def get_route_handler(self) -> Callable[[Request], Any]:
-        handler: Callable[[Request], Awaitable[Response]] = super().get_route_handler()
+        handler: Handler = super().get_route_handler()
+        if self.path.endswith(_STREAMS):
+            handler = _in_a_slot(handler)
 
         async def handle(request: Request) -> Response:
             try:
@@ -47,7 +75,7 @@ class GatewayRoute(APIRoute):
                 return Response(status_code=499)
             except (DeerflowError, RequestValidationError) as error:
                 if status_of(error) >= 500:
-                    logger.error("request failed", path=request.url.path, cause=str(error))
+                    logger.error("request failed", **log_fields(request.scope), cause=str(error))
                 return error_response(error)
 
         return handle

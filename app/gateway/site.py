@@ -12,6 +12,7 @@ from app.gateway.browsers import BrowserGuard
 from app.gateway.compression import Compression
 from app.gateway.custom_app import cors_of, embed
 from app.gateway.responses import json_response
+from app.gateway.routers import operations
 from deerflow.config.app_config import ServerConfig
 from deerflow.config.files import validate
 from deerflow.config.http import CorsConfig, HttpConfig
@@ -42,7 +43,7 @@ def _cors(given: CorsConfig, custom: Starlette | None) -> CorsConfig:
 
 
 class _Prefixed:
-    """Serves `app` under `prefix`. Probes find `/ok` at the root too."""
+    """Serves `app` under `prefix`. Probes find their routes at the root too."""
 
     def __init__(self, app: ASGIApp, prefix: str, api: ASGIApp) -> None:
         self._app, self._prefix, self._api = app, prefix, api
@@ -54,7 +55,7 @@ class _Prefixed:
             app, scope = self._app, {**scope, "root_path": prefix}
         elif scope["type"] == "websocket":
             app = WebSocketClose()
-        elif path == "/ok":
+        elif path in operations.PATHS:
             app = self._api
         elif path == prefix:
             app = RedirectResponse(f"{prefix.rpartition('/')[2]}/")

@@ -76,6 +76,8 @@ class Database:
         self.is_sqlite = self.url.get_backend_name() == "sqlite"
         #: The SQLite file. None on Postgres, and for a database in memory.
         self.path: Path | None = None
+        #: Is shown each write as it is queued.
+        self.on_write: Callable[[Future[Any]], None] | None = None
         self._snapshots: sqlite.Snapshots | None = None
         self._postgres: Connections | None = None
         self._writer: sqlite.Writer | ThreadPoolExecutor
@@ -142,8 +144,12 @@ class Database:
     def submit(self, work: Work[T]) -> "Future[T]":
         """Queue `work` as a write. The future is done once the write is on disk."""
         if isinstance(self._writer, sqlite.Writer):
-            return self._writer.submit(work)
-        return self._writer.submit(self._write_postgres, work)
+            future = self._writer.submit(work)
+        else:
+            future = self._writer.submit(self._write_postgres, work)
+        if self.on_write:
+            self.on_write(future)
+        return future
 
     def write(self, work: Work[T]) -> T:
         return self.submit(work).result()

@@ -146,6 +146,9 @@ runs = Table(
     _required("attempt", Integer),
     # The number of the run's first event.
     Column("first_seq", BigInteger),
+    # When the first attempt began, and the span that made the run. Null once it has ended.
+    Column("started_at", Instant),
+    Column("traceparent", Text),
     # How and why the run was asked to stop.
     Column("cancel", Document),
     Column("error", Document),

@@ -24,12 +24,15 @@ from deerflow.runtime.events.log import EventLog
 from deerflow.runtime.gate import Saver
 from deerflow.runtime.graphs.factories import GraphCache
 from deerflow.runtime.graphs.registry import GraphRegistry
+from deerflow.runtime.observing.health import Health
+from deerflow.runtime.observing.metrics import Metrics
 from deerflow.runtime.runs.attempt import Attempt, Workshop
 from deerflow.runtime.runs.dispatcher import LocalDispatcher
 from deerflow.runtime.runs.launcher import RunLauncher
 from deerflow.runtime.runs.manager import RunManager
 from deerflow.runtime.runs.store.sql import SqlRunStore
 from deerflow.runtime.savers import open_checkpointer
+from deerflow.runtime.slots import Slots
 from deerflow.runtime.store import open_store
 from deerflow.runtime.summaries import saver_for
 from deerflow.runtime.threads import ThreadService
@@ -56,9 +59,13 @@ class Runtime:
     dispatcher: LocalDispatcher
     crons: CronService
     webhooks: Webhooks
+    streams: Slots
+    health: Health
+    metrics: Metrics
 
     async def drain(self) -> None:
         """Finish or hand back the runs, and then end the streams."""
+        self.health.draining = True
         await self.dispatcher.drain(self.config.server.drain_seconds)
         self.runs.log.close()
 
@@ -126,6 +133,8 @@ def _assemble(
 ) -> Runtime:
     mode = config.database.checkpoint_channel_mode
     database = run_store.database
+    run_store.max_queued = config.server.max_queued_runs
+    streams, health = Slots(config.server.max_open_streams), Health(database)
     thread_store = SqlThreadMetaStore(database)
     assistants = AssistantService(AssistantStore(database), graphs)
     log = EventLog(run_store.events)
@@ -166,4 +175,7 @@ def _assemble(
         dispatcher=dispatcher,
         crons=CronService(database, launcher),
         webhooks=webhooks,
+        streams=streams,
+        health=health,
+        metrics=Metrics(run_store, health, streams),
     )

@@ -1,4 +1,4 @@
-"""Whether the server is up, and what it is."""
+"""What the server is."""
 
 from importlib.metadata import version
 
@@ -13,11 +13,6 @@ from deerflow import __version__
 PROTOCOL_VERSION = "0.16.7"
 
 router = make_router("Server")
-
-
-@router.get("/ok")
-async def health() -> Response:
-    return json_response({"ok": True})
 
 
 @router.get("/info")

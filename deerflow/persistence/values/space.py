@@ -121,6 +121,7 @@ class SpaceCache:
     def __init__(self, max_bytes: int) -> None:
         self.max_bytes = max_bytes
         self.size = 0
+        self.evictions = 0
         self._spaces: OrderedDict[str, Space] = OrderedDict()
         self._lock = threading.Lock()
 
@@ -140,6 +141,7 @@ class SpaceCache:
                 self.size += amount
                 while self.size > self.max_bytes and self._spaces:
                     self.size -= self._spaces.popitem(last=False)[1].size
+                    self.evictions += 1
             elif space.size > self.max_bytes:
                 space.clear()  # evicted, and kept alive by a run
 

@@ -13,8 +13,9 @@ from langgraph.types import StateSnapshot
 
 from deerflow.checkpoint.held import HeldSaver
 from deerflow.config.app_config import CheckpointMode, ServerConfig
-from deerflow.errors import DeerflowError, HoldLostError, describe
+from deerflow.errors import DeerflowError, HoldLostError, RunTimeoutError, describe
 from deerflow.langgraph_private import server_runtime
+from deerflow.persistence.columns import now
 from deerflow.persistence.journal import Journal
 from deerflow.runtime.checkpoint_state import CheckpointStateAccessor, thread_config
 from deerflow.runtime.events.log import EventLog
@@ -22,6 +23,7 @@ from deerflow.runtime.events.translation import Translator
 from deerflow.runtime.gate import Saver, read_metadata
 from deerflow.runtime.graphs.factories import build_graph
 from deerflow.runtime.graphs.registry import GraphRegistry
+from deerflow.runtime.observing.traces import note_ending, run_span
 from deerflow.runtime.runs.breakpoints import is_at_breakpoint
 from deerflow.runtime.runs.conclusion import conclude
 from deerflow.runtime.runs.invocation import run_config, stream_graph
@@ -78,6 +80,7 @@ class Attempt:
         self._state: StateSnapshot | None = None
         self._cancel = run.cancel
         self._stopping = run.cancel is not None
+        self._timed_out = False
         self._over = asyncio.Event()
         self._task: asyncio.Task[BaseException | None] | None = None
 
@@ -91,6 +94,10 @@ class Attempt:
     async def execute(self) -> bool:
         run = self._run
         structlog.contextvars.bind_contextvars(thread_id=run.thread_id, run_id=run.run_id)
+        with run_span(run):
+            return await self._see_through()
+
+    async def _see_through(self) -> bool:
         ending = await self._drive()
         await (self._settle() if ending.status == "pending" else self._conclude(ending))
         self._recorder.close()
@@ -108,19 +115,32 @@ class Attempt:
 
     async def _end(self, ending: Ending) -> bool:
         try:
-            return await until_stored(lambda: self._shop.runs.end(self._run, ending, self._journal))
+            more = await until_stored(lambda: self._shop.runs.end(self._run, ending, self._journal))
         except LateRollbackError:
             undone = Ending("interrupted", rolled_back=True)
             await self._conclude(undone)
             return await self._end(undone)
+        note_ending(self._run, ending)
+        return more
+
+    def _time_out(self) -> None:
+        if not self._stopping:
+            self._timed_out = True
+            self.stop(None)
 
     async def _drive(self) -> Ending:
         """Run the graph in a task of its own, which is all that `stop` cancels."""
         failure: BaseException | None = asyncio.CancelledError()
+        limit = self._shop.settings.max_run_seconds
+        left = limit - (now() - (self._run.started_at or now())).total_seconds()
+        if left <= 0:
+            self._time_out()
         if not self._stopping:
+            alarm = asyncio.get_running_loop().call_later(left, self._time_out)
             task = self._task = asyncio.create_task(self._guarded())
             task.add_done_callback(lambda _: self._over.set())
             await self._over.wait()
+            alarm.cancel()
             if not task.done():
                 logger.warning("a node ignores its cancellation, and can write no more")
             elif not task.cancelled():
@@ -131,6 +151,8 @@ class Attempt:
             if isinstance(self._saver, HeldSaver):
                 self._saver.return_objects()
             return Ending("success")
+        if self._timed_out:
+            return Ending("timeout", error_of(RunTimeoutError(limit)))
         if self._stopping:
             return Ending("interrupted" if self._cancel else "pending")
         logger.error("run failed", exc_info=failure)
@@ -203,7 +225,7 @@ class Attempt:
             if ending.rolled_back:
                 await until_stored(lambda: self._saver.adelete_for_runs([run.run_id]))
             if not self._accessor.has_graph:
-                if ending.error:
+                if ending.status == "error":
                     return  # the graph could not be built, so the state is as it was
                 async with AsyncExitStack() as resources:
                     await self._bind(resources)

@@ -14,6 +14,7 @@ from deerflow.runtime.channels import Graph
 from deerflow.runtime.events.names import Outgoing
 from deerflow.runtime.events.translation import Translator
 from deerflow.runtime.graphs.context import typed_context
+from deerflow.runtime.observing.traces import graph_callbacks
 from deerflow.runtime.runs.model import Run
 
 #: What LangGraph calls a graph that was compiled without a name. Traces show its id instead.
@@ -44,6 +45,8 @@ async def stream_graph(
     config = run_config(run, resuming=resuming)
     if graph.name == _UNNAMED and "run_name" not in (graph.config or ()):
         config.setdefault("run_name", run.graph_id)
+    if callbacks := graph_callbacks():
+        config["callbacks"] = callbacks
     arguments: dict[str, Any] = {
         "input": None if resuming else given,
         "config": config,

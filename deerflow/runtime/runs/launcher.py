@@ -15,6 +15,7 @@ from deerflow.runtime.checkpoint_mode import without_marker
 from deerflow.runtime.checkpoint_state import CheckpointStateAccessor
 from deerflow.runtime.gate import Saver
 from deerflow.runtime.graphs.registry import GraphRegistry
+from deerflow.runtime.observing.traces import current_traceparent
 from deerflow.runtime.runs.manager import RunManager
 from deerflow.runtime.runs.model import Admission, Run
 from deerflow.runtime.runs.options import CheckpointAddress, GraphConfig, RunOptions
@@ -83,6 +84,7 @@ class RunLauncher:
             graph_id=assistant.definition.graph_id,
             options=options,
             stateless=stateless,
+            traceparent=current_traceparent(),
         )
         if thread_id is None and options.checkpoint:
             raise InvalidInputError("checkpoint: a run without a thread has none to start from")

@@ -50,6 +50,10 @@ class Run:
     updated_at: datetime = field(default_factory=now)
     attempt: int = 0
     first_seq: int | None = None
+    #: When its first attempt began. Like `traceparent`, it is stored only while the run is live.
+    started_at: datetime | None = None
+    #: The span of the request that made it, if that was traced.
+    traceparent: str | None = None
     cancel: Cancel | None = None
     error: RunError | None = None
     #: Its tokens and messages. They are counted at its end only if it starts with counters.
@@ -92,3 +96,12 @@ class Ending:
     harmless: bool = False
     #: When the last attempt began. The store sets it.
     started_at: datetime | None = None
+
+    @property
+    def outcome(self) -> str:
+        """The status, in the finer words of logs and metrics."""
+        if self.rolled_back:
+            return "rolled_back"
+        if self.status == "success" and self.summary and self.summary.status == "interrupted":
+            return "paused"
+        return {"interrupted": "cancelled", "pending": "handed_back"}.get(self.status, self.status)

@@ -4,14 +4,14 @@ from typing import Annotated, Any
 
 from fastapi import Body, Header, Request, Response, WebSocket
 
-from app.gateway.errors import status_of
+from app.gateway.errors import error_response, status_of
 from app.gateway.protocol_commands import CommandError, Commands, execute, gate, refusal
 from app.gateway.protocol_socket import ProtocolSocket
 from app.gateway.responses import json_response, sse_frame
 from app.gateway.routing import make_router
 from app.gateway.run_streams import endless_response
 from app.gateway.services import runtime_of
-from deerflow.errors import CheckpointModeMismatchError, DeerflowError
+from deerflow.errors import CheckpointModeMismatchError, DeerflowError, TooManyError
 from deerflow.persistence.events import Event
 from deerflow.runtime.events.channels import ChannelReader, Selection
 from deerflow.runtime.ids import Id
@@ -28,7 +28,7 @@ async def send_command(request: Request, thread_id: Id, body: Annotated[Any, Bod
     except CommandError as error:
         return json_response(refusal(body, error))
     except DeerflowError as error:
-        if isinstance(error, CheckpointModeMismatchError) or status_of(error) >= 500:
+        if isinstance(error, CheckpointModeMismatchError | TooManyError) or status_of(error) >= 500:
             raise
         return json_response(refusal(body, error))
 
@@ -58,4 +58,12 @@ async def stream_events(
 
 @router.websocket("/stream/events")
 async def open_socket(socket: WebSocket, thread_id: Id) -> None:
-    await ProtocolSocket(socket, thread_id).serve()
+    slots = runtime_of(socket).streams
+    try:
+        slots.take()
+    except TooManyError as error:
+        return await socket.send_denial_response(error_response(error))
+    try:
+        await ProtocolSocket(socket, thread_id).serve()
+    finally:
+        slots.give_back()

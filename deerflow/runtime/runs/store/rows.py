@@ -27,6 +27,7 @@ _UPDATE = Prepared(sa.update(runs).where(_THIS))
 _DELETE = Prepared(sa.delete(runs).where(_THIS))
 _FIELDS = ("assistant_id", "graph_id", "stateless", "survives_rollback")
 _STATE = ("status", "created_at", "updated_at", "attempt", "first_seq", "cancel", "error", "usage")
+_WHILE_LIVE = ("started_at", "traceparent")
 
 
 def encode(encoder: Encoder, run: Run) -> Record:
@@ -44,7 +45,7 @@ def encode(encoder: Encoder, run: Run) -> Record:
 
 def to_row(run: Run, record: Record) -> Row:
     due_at = run.created_at + timedelta(seconds=run.options.after_seconds)
-    columns = {name: getattr(run, name) for name in _STATE}
+    columns = {name: getattr(run, name) for name in _STATE + _WHILE_LIVE}
     return Row(_INSERT, columns | {"run_id": run.run_id, "due_at": due_at}, record)
 
 
@@ -56,14 +57,15 @@ def decode(
     usual, run_input, command = (build(ref, database.serde) for ref in refs)
     usual = jsonio.loads(usual)
     usual["options"] = RunOptions(**usual["options"], input=run_input, command=command)
-    return Run(row["run_id"], thread.thread_id, **usual, **{name: row[name] for name in _STATE})
+    state = {name: row[name] for name in _STATE + _WHILE_LIVE}
+    return Run(row["run_id"], thread.thread_id, **usual, **state)
 
 
 def update(transaction: Transaction, run: Run, **changes: Any) -> None:
     changes["updated_at"] = now()
     for name, value in changes.items():
         setattr(run, name, value)
-    ended = {} if run.is_live else {"due_at": None}
+    ended = {} if run.is_live else dict.fromkeys(("due_at", *_WHILE_LIVE))
     transaction.run(_UPDATE, {"this": run.run_id, **changes, **ended})
 
 

@@ -44,6 +44,8 @@ class SqlRunStore:
         self.database = database
         self.events = EventStore(database)
         self.on_end: list[EndHook] = []
+        #: How many runs may wait on one thread.
+        self.max_queued: int | None = None
 
     async def admit(
         self, run: Run, new_thread: NewThread | None, *, start: bool, also: Step | None = None
@@ -130,6 +132,13 @@ class SqlRunStore:
 
         return await self.database.aread(work)
 
+    async def queued(self, thread_id: str) -> int:
+        def work(transaction: Transaction) -> int:
+            thread = find_thread(transaction, thread_id)
+            return self._transitions(transaction, thread).queued() if thread else 0
+
+        return await self.database.aread(work)
+
     async def delete(self, thread_id: str, run_id: str) -> None:
         run, _ = await self.get(thread_id, run_id)
         if run.is_live:
@@ -166,7 +175,7 @@ class SqlRunStore:
         await self.database.awrite(work)
 
     def _transitions(self, transaction: Transaction, thread: ThreadKey) -> Transitions:
-        return Transitions(self.events, self.on_end, transaction, thread)
+        return Transitions(self.events, self.on_end, transaction, thread, self.max_queued)
 
     async def _threads(self, *conditions: sa.ColumnElement[bool]) -> list[str]:
         query = _LIVE.where(*conditions).order_by(runs.c.due_at)

@@ -8,7 +8,7 @@ from typing import Any
 import sqlalchemy as sa
 
 from deerflow import jsonio
-from deerflow.errors import NotFoundError, ThreadBusyError
+from deerflow.errors import NotFoundError, QueueFullError, ThreadBusyError
 from deerflow.persistence.columns import now
 from deerflow.persistence.events import Event, EventStore
 from deerflow.persistence.journal import insert_rows
@@ -35,6 +35,7 @@ _LIVE = sa.select(runs).where(
 )
 _ANY_LIVE = Prepared(_LIVE.with_only_columns(runs.c.attempt).limit(1))
 _CANCEL = Prepared(sa.select(runs.c.cancel).where(runs.c.run_id == sa.bindparam("run_id")))
+_QUEUED = _LIVE.with_only_columns(sa.func.count()).where(runs.c.status == "pending")
 _NEXT = _LIVE.order_by(runs.c.attempt.desc(), runs.c.due_at, runs.c.id).limit(1)
 
 
@@ -45,7 +46,9 @@ class Transitions:
         on_end: Sequence[EndHook],
         transaction: Transaction,
         thread: ThreadKey,
+        max_queued: int | None = None,
     ) -> None:
+        self._max_queued = max_queued
         self._on_end = on_end
         self._events = events
         self._database = events.database
@@ -54,6 +57,10 @@ class Transitions:
 
     def has_live_run(self) -> bool:
         return bool(self._transaction.fetch(_ANY_LIVE, {"thread": self._thread.key}))
+
+    def queued(self) -> int:
+        count = self._transaction.execute(_QUEUED, {"thread": self._thread.key}).scalar_one()
+        return int(count)
 
     def live_runs(self) -> list[Run]:
         found = self._transaction.execute(_LIVE.order_by(runs.c.id), {"thread": self._thread.key})
@@ -78,6 +85,7 @@ class Transitions:
         started = None
         if start and not (busy or thread.holder or run.options.after_seconds):
             started = replace(run, status="running", attempt=1, first_seq=thread.last_seq + 1)
+            started.started_at = run.created_at
             self._take_thread(started)
         space = self._database.spaces[run.thread_id]
         insert_rows(transaction, thread, space, [rows.to_row(started or run, record)])
@@ -93,7 +101,7 @@ class Transitions:
         run = self._decode(found)
         first_seq = run.first_seq or self._thread.last_seq + 1
         changes = {"status": "running", "attempt": run.attempt + 1, "first_seq": first_seq}
-        rows.update(self._transaction, run, **changes)
+        rows.update(self._transaction, run, **changes, started_at=run.started_at or now())
         self._take_thread(run)
         if row := thread_rows.get(self._transaction, run.thread_id):
             used = {"graph_id": run.graph_id, "assistant_id": run.assistant_id}
@@ -126,7 +134,7 @@ class Transitions:
         outcome: dict[str, Any] = {"status": ending.status}
         if ending.error:
             outcome["error"] = ending.error
-        if ending.status == "success" and ending.summary and ending.summary.status == "interrupted":
+        if ending.outcome == "paused":
             outcome["paused"] = True
         self._announce(RUN_ENDED, run, outcome)
         for hook in self._on_end:
@@ -159,6 +167,8 @@ class Transitions:
         """Apply the run's multitask strategy, and return the runs that must yet be stopped."""
         strategy = run.options.multitask_strategy
         if strategy == "enqueue":
+            if self._max_queued and self.queued() >= self._max_queued:
+                raise QueueFullError(run.thread_id, self._max_queued)
             return []
         if strategy == "reject":
             raise ThreadBusyError(run.thread_id)

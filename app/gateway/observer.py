@@ -1,0 +1,66 @@
+"""Counting and logging requests, and answering those that fail unexpectedly."""
+
+import time
+from http import HTTPMethod
+from typing import Any
+
+import structlog
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from app.gateway.responses import json_response
+
+logger = structlog.get_logger(__name__)
+
+_STATUSES = {"websocket.accept": 101, "websocket.close": 403}
+_MAX_REQUEST_ID = 200
+
+
+class Observer:
+    """Names a request by its route's template, as a path or a query may hold anything."""
+
+    def __init__(self, app: ASGIApp) -> None:
+        self._app = app
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] == "lifespan":
+            return await self._app(scope, receive, send)
+        start, has_begun = time.perf_counter(), False
+
+        async def sending(message: Message) -> None:
+            nonlocal has_begun
+            await send(message)
+            if not has_begun:
+                has_begun = True
+                status = message.get("status") or _STATUSES[message["type"]]
+                _record(scope, status, time.perf_counter() - start)
+
+        try:
+            await self._app(scope, receive, sending)
+        except Exception as error:
+            logger.exception("request failed", **log_fields(scope))
+            if not has_begun and scope["type"] == "http":
+                detail = f"Internal error ({type(error).__name__}); see the log"
+                await json_response({"detail": detail}, 500)(scope, receive, sending)
+
+
+def log_fields(scope: Scope) -> dict[str, Any]:
+    """Return what tells a request apart in the log."""
+    method, route = _name(scope)
+    given = scope.get("path_params", {})
+    fields = {name: given[name] for name in ("thread_id", "run_id") if name in given}
+    if request_id := dict(scope["headers"]).get(b"x-request-id"):
+        fields["request_id"] = request_id[:_MAX_REQUEST_ID].decode("latin-1")
+    return {"method": method, "route": route, **fields}
+
+
+def _name(scope: Scope) -> tuple[str, str]:
+    method = scope.get("method", "GET")
+    route = getattr(scope.get("route"), "path", "unmatched")
+    return method if method in HTTPMethod.__members__ else "OTHER", route
+
+
+def _record(scope: Scope, status: int, seconds: float) -> None:
+    if runtime := getattr(scope["app"].state, "runtime", None):
+        runtime.metrics.count_request(*_name(scope), status, seconds)
+        if runtime.config.log.requests:
+            logger.info("request", **log_fields(scope), status=status, seconds=round(seconds, 4))

@@ -1,0 +1,40 @@
+"""What probes and scrapers ask, of a server or a worker."""
+
+from fastapi import Request, Response
+from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
+from starlette.types import Scope
+
+from app.gateway.responses import json_response
+from app.gateway.routing import make_router
+from app.gateway.services import runtime_of
+
+PATHS = ("/ok", "/ready", "/metrics")
+
+router = make_router("Server")
+
+
+def is_probe(scope: Scope) -> bool:
+    return scope["path"].removeprefix(scope.get("root_path", "")) in PATHS
+
+
+@router.head("/ok", include_in_schema=False)
+@router.get("/ok")
+async def health(request: Request, check_db: bool = False) -> Response:
+    """Say that the process is alive. With `check_db` this is `/ready`."""
+    return await readiness(request) if check_db else json_response({"ok": True})
+
+
+@router.head("/ready", include_in_schema=False)
+@router.get("/ready")
+async def readiness(request: Request) -> Response:
+    """Answer 503 while the database does not answer, or the process is stopping."""
+    if problem := await runtime_of(request).health.problem():
+        return json_response({"ok": False, "detail": problem}, 503)
+    return json_response({"ok": True})
+
+
+@router.get("/metrics")
+async def metrics(request: Request) -> Response:
+    """Return the metrics of this process, in Prometheus's text format."""
+    text = await runtime_of(request).metrics.render()
+    return Response(text, media_type=CONTENT_TYPE_PLAIN_0_0_4)

@@ -1,0 +1,127 @@
+"""Prometheus metrics. No label takes a value that a caller chooses."""
+
+import asyncio
+import time
+from collections.abc import Iterator
+from concurrent.futures import Future
+from contextlib import suppress
+from functools import cache
+from typing import Any
+
+from prometheus_client import REGISTRY, CollectorRegistry, Counter, Histogram, generate_latest
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+
+from deerflow import __version__
+from deerflow.errors import DatabaseUnavailableError
+from deerflow.persistence.columns import now
+from deerflow.persistence.statistics import Statistics, read_statistics
+from deerflow.persistence.thread_keys import ThreadKey
+from deerflow.persistence.transaction import Transaction
+from deerflow.runtime.observing.health import PATIENCE_SECONDS, Health
+from deerflow.runtime.runs.model import Ending, Run
+from deerflow.runtime.runs.store.sql import SqlRunStore
+from deerflow.runtime.slots import Slots
+
+_SHORT = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 10)
+_LONG = (0.01, 0.05, 0.25, 1, 2.5, 5, 10, 30, 60, 120, 300, 900, 3600)
+
+
+class Metrics:
+    """Counts what happens in this process, and reads the rest when it is scraped."""
+
+    def __init__(self, runs: SqlRunStore, health: Health, streams: Slots) -> None:
+        self._database, self._health, self._streams = runs.database, health, streams
+        self._statistics: Statistics | None = None
+        self._registry = CollectorRegistry()
+        own: dict[str, Any] = {"namespace": "deerflow", "registry": self._registry}
+        requests = Counter("http_requests", "Requests.", ["method", "route", "status"], **own)
+        request_seconds = Histogram(
+            "http_request_seconds",
+            "Time until a response begins.",
+            ["method", "route"],
+            buckets=_SHORT,
+            **own,
+        )
+        self._requests = cache(requests.labels)
+        self._request_seconds = cache(request_seconds.labels)
+        self._runs = Counter("runs", "Runs that have ended.", ["graph", "outcome"], **own)
+        self._run_seconds = Histogram(
+            "run_seconds", "Time of a run's last attempt.", ["graph"], buckets=_LONG, **own
+        )
+        self._wait_seconds = Histogram(
+            "run_wait_seconds", "Time from a run being due to its start.", buckets=_LONG, **own
+        )
+        self._restarts = Counter("run_restarts", "Attempts after a run's first.", **own)
+        self._write_seconds = Histogram(
+            "database_write_seconds", "Time until a write is on disk.", buckets=_SHORT, **own
+        )
+        self._failed_writes = Counter(
+            "database_failed_writes", "Writes for which the database was unavailable.", **own
+        )
+        self._registry.register(self)
+        runs.on_end.append(self._on_end)
+        self._database.on_write = self._on_write
+
+    def count_request(self, method: str, route: str, status: int, seconds: float) -> None:
+        self._requests(method, route, status).inc()
+        self._request_seconds(method, route).observe(seconds)
+
+    async def render(self) -> bytes:
+        """Return ours, and the default registry: the process's and those of a project's code."""
+        statistics = None
+        if await self._health.database_answers():
+            with suppress(DatabaseUnavailableError, TimeoutError):
+                async with asyncio.timeout(PATIENCE_SECONDS):
+                    statistics = await self._database.aread(read_statistics)
+        self._statistics = statistics
+        return generate_latest(self._registry) + generate_latest(REGISTRY)
+
+    def collect(self) -> Iterator[Metric]:
+        info = GaugeMetricFamily("deerflow_info", "The server's version.", labels=["version"])
+        info.add_metric([__version__], 1)
+        yield info
+        spaces, found = self._database.spaces, self._statistics
+        yield _gauge("draining", "Whether the process is stopping.", self._health.draining)
+        yield _gauge("open_streams", "Streams, waits and WebSockets.", self._streams.taken)
+        yield _gauge("cache_bytes", "Estimated memory of the cached threads.", spaces.size)
+        yield _gauge("cache_limit_bytes", "The most that the cache holds.", spaces.max_bytes)
+        yield CounterMetricFamily(
+            "deerflow_cache_evictions", "Threads pushed out of the cache.", spaces.evictions
+        )
+        yield _gauge("database_up", "Whether the database answers.", found is not None)
+        if found:
+            waited = (now() - found.queued_since).total_seconds() if found.queued_since else 0
+            yield _gauge("database_bytes", "The size of the database.", found.size_bytes)
+            yield _gauge("runs_running", "Runs that execute, in any process.", found.running)
+            yield _gauge("runs_queued", "Runs that are due and wait.", found.queued)
+            yield _gauge("runs_scheduled", "Runs that are not due yet.", found.scheduled)
+            yield _gauge("queue_age_seconds", "How long the oldest queued run is due.", waited)
+            yield _gauge("webhooks_pending", "Webhooks yet to be delivered.", found.deliveries)
+
+    def _on_end(self, transaction: Transaction, _: ThreadKey, run: Run, ending: Ending) -> None:
+        transaction.on_commit(lambda: self._count_run(run, ending))
+
+    def _count_run(self, run: Run, ending: Ending) -> None:
+        self._runs.labels(run.graph_id, ending.outcome).inc()
+        if (start := ending.started_at) is None:
+            return
+        self._run_seconds.labels(run.graph_id).observe((run.updated_at - start).total_seconds())
+        if run.attempt == 1:
+            waited = (start - run.created_at).total_seconds() - run.options.after_seconds
+            self._wait_seconds.observe(max(waited, 0))
+        else:
+            self._restarts.inc(run.attempt - 1)
+
+    def _on_write(self, write: "Future[Any]") -> None:
+        start = time.perf_counter()
+
+        def done(_: object) -> None:
+            self._write_seconds.observe(time.perf_counter() - start)
+            if isinstance(write.exception(), DatabaseUnavailableError):
+                self._failed_writes.inc()
+
+        write.add_done_callback(done)
+
+
+def _gauge(name: str, meaning: str, value: float) -> Metric:
+    return GaugeMetricFamily(f"deerflow_{name}", meaning, value)
