@@ -1,6 +1,7 @@
 """The errors that callers are expected to handle. Each message names its cause."""
 
 import shlex
+from collections.abc import Mapping
 
 
 class DeerflowError(Exception):
@@ -48,6 +49,26 @@ class ImpossibleRequestError(DeerflowError):
 
 class ForbiddenError(DeerflowError):
     """The caller may not do this."""
+
+
+class RefusedByHandlerError(ForbiddenError):
+    """A handler of the project's `auth` has refused, and has chosen the response itself."""
+
+    def __init__(self, detail: str, status: int, headers: Mapping[str, str]) -> None:
+        super().__init__(detail)
+        self.status, self.headers = status, headers
+
+
+class UnauthenticatedError(DeerflowError):
+    """The caller has not shown who they are. `challenge` says how to."""
+
+    def __init__(self, detail: str, challenge: str = "Bearer") -> None:
+        super().__init__(detail)
+        self.challenge = challenge
+
+
+class AuthHandlerError(DeerflowError):
+    """A handler of the project's `auth` is broken, so what it was asked about is refused."""
 
 
 class NotFoundError(DeerflowError):

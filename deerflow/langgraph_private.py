@@ -21,6 +21,7 @@ from langgraph.pregel._checkpoint import achannels_from_checkpoint, empty_checkp
 from langgraph.pregel._messages import _is_add_messages, ensure_message_ids
 from langgraph.pregel._messages import _messages_delta_reducer as messages_delta_reducer
 from langgraph.store.base import BaseStore
+from langgraph_sdk import Auth
 from langgraph_sdk.runtime import AccessContext, _ExecutionRuntime, _ReadRuntime
 
 __all__ = [
@@ -31,6 +32,7 @@ __all__ = [
     "STRICT_RESUME_KEY",
     "DeltaSnapshot",
     "TranscriptWrite",
+    "auth_handlers",
     "empty_checkpoint",
     "holds_messages",
     "is_overwrite",
@@ -96,3 +98,9 @@ def server_runtime(access: AccessContext, store: BaseStore, context: Any = None)
     if access == "threads.create_run":
         return _ExecutionRuntime(access_context=access, store=store, context=context)
     return _ReadRuntime(access_context=access, store=store)
+
+
+def auth_handlers(auth: Auth) -> tuple[Any, dict[tuple[str, str], Any]]:
+    """Return the `authenticate` handler, and the others by resource and action, or `*`."""
+    handlers = auth._handlers | {("*", "*"): auth._global_handlers}
+    return auth._authenticate_handler, {key: each[-1] for key, each in handlers.items() if each}

@@ -1,5 +1,7 @@
 """The one table from errors to statuses."""
 
+from collections.abc import Mapping
+
 from fastapi import Response
 from fastapi.exceptions import RequestValidationError
 
@@ -9,6 +11,7 @@ from deerflow.config.files import dotted, explain
 
 _STATUSES: dict[type[Exception], int] = {
     errors.ImpossibleRequestError: 400,
+    errors.UnauthenticatedError: 401,
     errors.ForbiddenError: 403,
     errors.NotFoundError: 404,
     errors.ConflictError: 409,
@@ -24,6 +27,8 @@ _MAX_PROBLEMS = 5
 
 
 def status_of(error: Exception) -> int:
+    if isinstance(error, errors.RefusedByHandlerError):
+        return error.status
     return next((_STATUSES[kind] for kind in type(error).__mro__ if kind in _STATUSES), 500)
 
 
@@ -40,4 +45,12 @@ def detail_of(error: Exception) -> str:
 
 def error_response(error: Exception) -> Response:
     status = status_of(error)
-    return json_response({"detail": detail_of(error)}, status, _HEADERS.get(status))
+    return json_response({"detail": detail_of(error)}, status, _headers_of(error, status))
+
+
+def _headers_of(error: Exception, status: int) -> Mapping[str, str] | None:
+    if isinstance(error, errors.RefusedByHandlerError):
+        return error.headers
+    if isinstance(error, errors.UnauthenticatedError):
+        return {"WWW-Authenticate": error.challenge}
+    return _HEADERS.get(status)

@@ -19,6 +19,11 @@ _CREDENTIALS = re.compile(
 )
 
 
+def is_credential(name: str) -> bool:
+    """Whether a header or a query parameter of this name is likely to hold a secret."""
+    return bool(_CREDENTIALS.fullmatch(name.lower()))
+
+
 def _origin(text: str) -> str:
     """Spell an origin as browsers send it."""
     origin = text.strip().lower().removesuffix("/")
@@ -72,7 +77,7 @@ class HeaderRules(Section):
         included, excluded = self._patterns
         if not included.fullmatch(name) or excluded.fullmatch(name):
             return False
-        return name in self.includes or not _CREDENTIALS.fullmatch(name)
+        return name in self.includes or not is_credential(name)
 
     @cached_property
     def _patterns(self) -> list[re.Pattern[str]]:
@@ -101,7 +106,6 @@ class HttpConfig(Section):
     disable_mcp: bool = True
     disable_a2a: bool = True
     disable_ui: bool = True
-    # These say where authentication applies, and a project without `auth` has none.
     middleware_order: Literal["auth_first", "middleware_first"] = "middleware_first"
     enable_custom_route_auth: bool = False
 
@@ -116,7 +120,5 @@ class HttpConfig(Section):
         for name in ("mcp", "a2a", "ui"):
             if not getattr(self, f"disable_{name}"):
                 yield f"http.disable_{name} is false, but this server has no /{name} routes"
-        if self.enable_custom_route_auth:
-            yield "http.enable_custom_route_auth has no effect: no route is authenticated"
         if "*" in (self.cors.allow_origins or ()):
             yield "http.cors.allow_origins has *, so any web page may use this server"

@@ -12,6 +12,7 @@ from deerflow import jsonio
 from deerflow.errors import NotFoundError
 from deerflow.persistence.columns import now
 from deerflow.persistence.database import Database
+from deerflow.persistence.metadata_filter import MetadataFilter
 from deerflow.persistence.tables import assistants, crons
 from deerflow.persistence.thread_keys import lock_existing_thread
 from deerflow.persistence.thread_meta import rows as thread_rows
@@ -34,6 +35,8 @@ class Cron:
     options: dict[str, Any] = field(default_factory=dict)
     #: What the headers of the request that made the cron add to each run's `configurable`.
     from_headers: dict[str, str] = field(default_factory=dict)
+    #: On whose behalf its runs are made: a `Caller`.
+    caller: Any = field(default=None, repr=False)
     timezone: str | None = None
     end_time: datetime | None = None
     on_run_completed: Literal["delete", "keep"] | None = None
@@ -57,6 +60,12 @@ class CronQuery:
     descending: bool = True
     limit: int = 0
     offset: int = 0
+    #: The crons that the caller may find at all.
+    scope: MetadataFilter | None = None
+
+    def admits(self, cron: Cron) -> bool:
+        in_scope = self.scope is None or self.scope.admits(cron.metadata)
+        return in_scope and jsonio.contains(cron.metadata, self.metadata)
 
 
 class CronStore:
@@ -104,9 +113,8 @@ class CronStore:
         ordered = matching.order_by(order, crons.c.cron_id)
 
         def work(transaction: Transaction) -> tuple[list[Cron], int]:
-            if query.metadata:
-                found = _all(transaction, ordered)
-                found = [cron for cron in found if jsonio.contains(cron.metadata, query.metadata)]
+            if query.metadata or query.scope:
+                found = list(filter(query.admits, _all(transaction, ordered)))
                 return found[query.offset : query.offset + query.limit], len(found)
             count = sa.select(sa.func.count()).select_from(matching.subquery())
             page = _all(transaction, ordered.limit(query.limit).offset(query.offset))

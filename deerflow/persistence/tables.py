@@ -115,6 +115,8 @@ threads = Table(
     Column("expires_at", Instant),
     # False for the thread of a stateless run, which no search finds.
     _required("listed", Boolean),
+    # The identity, name and permissions of the user who made it.
+    Column("owner", Document),
     Index("df_threads_by_id", "thread_id", unique=True),
     Index("df_threads_by_creation", "created_at"),
     Index("df_threads_by_update", "updated_at"),
@@ -154,6 +156,8 @@ runs = Table(
     Column("error", Document),
     # Its tokens and messages, if it was asked to count them.
     Column("usage", Document),
+    # Its user and secret headers, which no client sees. Null once it has ended.
+    Column("caller", Document),
     # What the run was asked to do. Its input is stored by reference.
     _required("record", LargeBinary),
     Index("df_runs_by_id", "run_id", unique=True),
@@ -223,6 +227,8 @@ crons = Table(
     Column("on_run_completed", Text),
     _required("options", Document),
     _required("from_headers", Document),
+    # The user and secret headers of its runs, which no client sees.
+    Column("caller", Document),
     Index("df_crons_by_tick", "enabled", "next_run_date"),
     Index("df_crons_by_thread", "thread_id"),
     sqlite_with_rowid=False,

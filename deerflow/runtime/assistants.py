@@ -9,6 +9,7 @@ from typing import Any, Literal
 from deerflow import jsonio
 from deerflow.errors import ConflictError, ImpossibleRequestError, InvalidInputError, NotFoundError
 from deerflow.persistence.assistants import Assistant, AssistantStore, Definition
+from deerflow.persistence.metadata_filter import MetadataFilter
 from deerflow.runtime.graphs.registry import GraphRegistry
 
 AssistantSortKey = Literal["assistant_id", "graph_id", "name", "created_at", "updated_at"]
@@ -43,6 +44,8 @@ class AssistantQuery:
     name: str | None = None
     sort_by: AssistantSortKey = "created_at"
     descending: bool = True
+    #: The assistants that the caller may find at all.
+    scope: MetadataFilter | None = None
 
 
 class AssistantService:
@@ -133,6 +136,7 @@ class AssistantService:
                 query.graph_id in (None, definition.graph_id)
                 and (query.name or "").casefold() in definition.name.casefold()
                 and jsonio.contains(definition.metadata, query.metadata)
+                and (query.scope is None or query.scope.admits(definition.metadata))
             )
 
         def order(assistant: Assistant) -> tuple[Any, str]:

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal, NotRequired, TypedDict
 
 from deerflow.persistence.journal import Journal
+from deerflow.persistence.metadata_filter import MetadataFilter
 from deerflow.persistence.values.templates import Template
 
 ThreadStatus = Literal["idle", "busy", "interrupted", "error"]
@@ -43,6 +44,8 @@ class ThreadRecord(TypedDict):
     expires_at: NotRequired[str | None]
     #: False for the thread of a stateless run.
     listed: NotRequired[bool]
+    #: The identity, name and permissions of the user who made it.
+    owner: NotRequired[dict[str, Any] | None]
     #: From a search that asked for them: the JSON of each value, and interrupts by task id.
     values: NotRequired[dict[str, bytes] | None]
     interrupts: NotRequired[dict[str, Any]]
@@ -57,6 +60,7 @@ class NewThread:
     settings: dict[str, Any] | None = None
     ttl: Ttl | None = None
     listed: bool = True
+    owner: dict[str, Any] | None = None
 
 
 @dataclass(slots=True)
@@ -85,6 +89,8 @@ class ThreadQuery:
     interrupts: bool = False
     #: Whether the values of delta threads may be matched and returned.
     delta_values: bool = True
+    #: The threads that the caller may find at all.
+    scope: MetadataFilter | None = None
 
 
 @dataclass(slots=True)

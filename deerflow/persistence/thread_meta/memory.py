@@ -109,6 +109,7 @@ class MemoryThreadMetaStore(ThreadMetaStore):
             if query.status in (None, item["status"])
             and (query.ids is None or item["thread_id"] in query.ids)
             and jsonio.contains(item["metadata"], query.metadata)
+            and (query.scope is None or query.scope.admits(item["metadata"]))
             and jsonio.contains(_values(item, query) or {}, query.values)
         ]
 

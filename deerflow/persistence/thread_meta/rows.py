@@ -51,6 +51,7 @@ def insert(transaction: Transaction, thread: ThreadKey, new: NewThread) -> Threa
         "ttl": new.ttl,
         "expires_at": _expiry(new.ttl, at),
         "listed": new.listed,
+        "owner": new.owner,
     }
     transaction.run(_INSERT, row)
     reindex(transaction, thread.key, {}, new.metadata)
@@ -112,6 +113,7 @@ def to_record(row: Mapping[str, Any]) -> ThreadRecord:
         "ttl": row["ttl"],
         "expires_at": row["expires_at"] and row["expires_at"].isoformat(),
         "listed": row["listed"],
+        "owner": row["owner"],
     }
 
 

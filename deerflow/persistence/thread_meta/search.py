@@ -10,6 +10,7 @@ import structlog
 from deerflow import jsonio
 from deerflow.errors import DamagedDataError
 from deerflow.persistence.database import Database
+from deerflow.persistence.metadata_filter import MetadataFilter
 from deerflow.persistence.tables import thread_keys, thread_terms, threads
 from deerflow.persistence.thread_keys import ThreadKey
 from deerflow.persistence.thread_meta import rows
@@ -45,10 +46,16 @@ class Search:
         self._database = database
         self._transaction = transaction
         self._query = query
-        terms = sorted(terms_of(query.metadata))
+        choices, is_flat = _scope_terms(query.scope)
+        # What every alternative of the scope asks for narrows the search as the query's terms do.
+        shared = set.intersection(*choices) if choices else set()
+        terms = sorted(terms_of(query.metadata) | shared)
         #: Whether SQL alone decides which threads match.
         self._exact = not query.values and is_decisive(query.metadata) and len(terms) <= _MAX_TERMS
+        self._exact &= is_flat
         self._conditions = self._filter(terms[:_MAX_TERMS])
+        if shared not in choices:
+            self._conditions.append(self._any_of([sorted(each - shared) for each in choices]))
 
     def page(self) -> ThreadPage:
         query = self._query
@@ -83,10 +90,7 @@ class Search:
             conditions.append(threads.c.status == query.status)
         if query.ids is not None:
             conditions.append(threads.c.thread_id.in_(query.ids))
-        counts = {
-            term: self._transaction.execute(_TERM_COUNT, {"term": term}).scalar_one()
-            for term in terms
-        }
+        counts = {term: self._term_count(term) for term in terms}
         for rank, term in enumerate(sorted(terms, key=counts.__getitem__)):
             having = sa.select(thread_terms.c.thread_key).where(thread_terms.c.term == term)
             if rank == 0 and counts[term] <= _FEW:
@@ -96,6 +100,21 @@ class Search:
                     having.where(thread_terms.c.thread_key == threads.c.thread_key).exists()
                 )
         return conditions
+
+    def _any_of(self, choices: list[list[int]]) -> sa.ColumnElement[bool]:
+        """Match the threads that have every term of some choice."""
+        keys = sa.select(thread_terms.c.thread_key)
+        own = keys.where(thread_terms.c.thread_key == threads.c.thread_key)
+        each = [[own.where(thread_terms.c.term == term).exists() for term in c] for c in choices]
+        condition = sa.or_(sa.false(), *(sa.and_(*tests) for tests in each))
+        rarest = [min((self._term_count(term), term) for term in choice) for choice in choices]
+        if sum(count for count, _ in rarest) > _FEW:
+            return condition
+        candidates = keys.where(thread_terms.c.term.in_([term for _, term in rarest]))
+        return sa.and_(threads.c.thread_key.in_(candidates), condition)
+
+    def _term_count(self, term: int) -> int:
+        return int(self._transaction.execute(_TERM_COUNT, {"term": term}).scalar_one())
 
     def _order(self) -> list[sa.UnaryExpression[Any]]:
         key = self._query.sort_by
@@ -111,6 +130,8 @@ class Search:
         with self._transaction.execute(select) as result:
             for row in result.mappings():
                 if not jsonio.contains(row["metadata"], query.metadata):
+                    continue
+                if query.scope and not query.scope.admits(row["metadata"]):
                     continue
                 values = self._summary(row, query.values)[0] if query.values else None
                 parsed = {key: jsonio.loads(data) for key, data in (values or {}).items()}
@@ -141,3 +162,10 @@ class Search:
             return None, {}
         rendered = {key: render(parts, self._database.serde) for key, parts in wanted.items()}
         return rendered, jsonio.loads(interrupts)
+
+
+def _scope_terms(scope: MetadataFilter | None) -> tuple[list[set[int]], bool]:
+    """Return the terms of each alternative, and whether having them proves that it holds."""
+    alternatives = scope.alternatives if scope else ((),)
+    choices = [{term for c in each for term in terms_of({c.key: c.value})} for each in alternatives]
+    return choices, all(condition.is_flat for each in alternatives for condition in each)

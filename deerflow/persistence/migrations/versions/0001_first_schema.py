@@ -53,6 +53,7 @@ def upgrade() -> None:
         sa.Column("on_run_completed", sa.Text(), nullable=True),
         sa.Column("options", sa.Text(), nullable=False),
         sa.Column("from_headers", sa.Text(), nullable=False),
+        sa.Column("caller", sa.Text(), nullable=True),
         sa.PrimaryKeyConstraint("cron_id"),
         sqlite_with_rowid=False,
     )
@@ -108,6 +109,7 @@ def upgrade() -> None:
         sa.Column("cancel", sa.Text(), nullable=True),
         sa.Column("error", sa.Text(), nullable=True),
         sa.Column("usage", sa.Text(), nullable=True),
+        sa.Column("caller", sa.Text(), nullable=True),
         sa.Column("record", sa.LargeBinary(), nullable=False),
         sa.PrimaryKeyConstraint("id"),
     )
@@ -177,6 +179,7 @@ def upgrade() -> None:
         sa.Column("ttl", sa.Text(), nullable=True),
         sa.Column("expires_at", sa.BigInteger(), nullable=True),
         sa.Column("listed", sa.Boolean(), nullable=False),
+        sa.Column("owner", sa.Text(), nullable=True),
         sa.PrimaryKeyConstraint("thread_key"),
     )
     op.create_index("df_threads_by_creation", "df_threads", ["created_at"])
