@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, Literal
 
-from pydantic import BaseModel, Field, field_validator
+from pydantic import BaseModel, Field, SecretStr, field_validator
 
 from deerflow.config.files import Key, Section, dotted, read_yaml, validate
 from deerflow.config.operations import LogConfig, TelemetryConfig
@@ -25,6 +25,10 @@ class ServerConfig(Section):
     """The port to listen on. With 0 the system picks a free one."""
     allowed_hosts: list[str] = []
     """The domain names under which the server is reached. `*` stands for any characters."""
+    api_keys: list[SecretStr] = []
+    """The keys of which a request needs one, for a project without `auth`."""
+    allow_anonymous: bool = False
+    """Whether to listen beyond loopback with neither `api_keys` nor a project's `auth`."""
     max_concurrent_runs: int = Field(128, ge=1)
     """How many runs execute at once. Others wait as `pending`."""
     max_run_attempts: int = Field(5, ge=1)
@@ -59,10 +63,20 @@ class ServerConfig(Section):
     max_open_streams: int = Field(10_000, ge=1)
     """How many streams, waits and WebSockets one process keeps open."""
 
-    @field_validator("allowed_hosts", mode="before")
+    @field_validator("allowed_hosts", "api_keys", mode="before")
     @classmethod
     def _split(cls, names: Any) -> Any:
         return names.replace(",", " ").split() if isinstance(names, str) else names
+
+    @field_validator("api_keys")
+    @classmethod
+    def _are_keys(cls, keys: list[SecretStr]) -> list[SecretStr]:
+        if not all(re.fullmatch(r"[!-~]{16,}", key.get_secret_value()) for key in keys):
+            raise ValueError(
+                "a key has at least 16 characters, all ASCII and no space. "
+                "Make one with `openssl rand -hex 32`."
+            )
+        return keys
 
     @field_validator("allowed_hosts")
     @classmethod
@@ -157,10 +171,8 @@ def load_app_config(
             continue  # not a mapping, which validation reports
         if source:
             sources[key], section[key[-1]] = source, value
-        elif isinstance(text := section.get(key[-1]), str) and (name := _VARIABLE.fullmatch(text)):
-            if (variable := name[1] or name[2]) not in environment:
-                raise ConfigError(f"{path}: {dotted(key)}: the variable {variable} is not set")
-            section[key[-1]] = environment[variable]
+        elif key[-1] in section:
+            section[key[-1]] = _expanded(section[key[-1]], environment, f"{path}: {dotted(key)}")
     config = validate(AppConfig, data, lambda key: sources.get(key, path))
 
     def folder_of(*key: str) -> Path:
@@ -176,6 +188,16 @@ def load_app_config(
 def find_project(path: Path | None, flags: Mapping[str, Any]) -> Path:
     """Return the project's file. Its `env` may set variables that the other settings need."""
     return load_app_config(path, flags, only="project").project_file
+
+
+def _expanded(value: Any, environment: Mapping[str, str], place: str) -> Any:
+    if isinstance(value, list):
+        return [_expanded(item, environment, place) for item in value]
+    if not (isinstance(value, str) and (name := _VARIABLE.fullmatch(value))):
+        return value
+    if (variable := name[1] or name[2]) not in environment:
+        raise ConfigError(f"{place}: the variable {variable} is not set")
+    return environment[variable]
 
 
 def _section(data: dict[str, Any], key: tuple[str, ...]) -> dict[str, Any] | None:
