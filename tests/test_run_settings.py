@@ -6,7 +6,7 @@ import re
 import zoneinfo
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
-from typing import Any, TypedDict
+from typing import Annotated, Any, TypedDict
 
 import pytest
 from in_process import Gateway, without_logs
@@ -135,6 +135,15 @@ def test_a_field_without_a_json_form_leaves_the_others_in_the_schema(within):
                 assert (fields["count"]["type"], fields["signal"].get("type")) == ("integer", None)
 
     within(scenario, **{name: graph_of(lambda _: {}, state=kind) for name, kind in kinds.items()})
+
+
+def test_a_graph_that_cannot_be_drawn_says_why(within):
+    async def scenario(gateway):
+        response = await gateway.send("/assistants/g/graph")
+        assert (response.status_code, "KeyError: 'id'" in response.text) == (400, True)
+
+    state = Annotated[list, lambda old, new: [*old, (new or {})["id"]]]
+    within(scenario, g=graph_of(lambda _: {"id": 1}, state=state))
 
 
 def test_a_threads_metadata_reaches_its_runs_below_their_own(within):

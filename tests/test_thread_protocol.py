@@ -209,6 +209,7 @@ def test_a_stop_closes_the_reply(thread, tmp_path):
     assert (shown, len(saved)) == ([*saved, finish["id"]], 1)
     assert kinds(events, "lifecycle") == ["interrupted"]
     assert events[-1]["event_id"].split(":")[:2] == ["synth", run_id]
+    assert thread.server.sdk.threads.get(thread.id)["status"] == "interrupted"
 
 
 def test_a_rollback_ends_with_the_values_from_before(thread, tmp_path):

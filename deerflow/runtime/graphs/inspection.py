@@ -9,7 +9,7 @@ from langgraph.pregel import Pregel
 from pydantic import BaseModel, PydanticUserError, TypeAdapter, create_model
 from pydantic.json_schema import GenerateJsonSchema
 
-from deerflow.errors import describe
+from deerflow.errors import ImpossibleRequestError, describe
 from deerflow.runtime.channels import Graph
 
 logger = structlog.get_logger(__name__)
@@ -79,7 +79,10 @@ def subgraphs_of(graph: Graph, *, recurse: bool) -> dict[str, Any]:
 
 
 def drawing_of(graph: Graph, xray: int | bool) -> dict[str, Any]:
-    drawing: dict[str, Any] = graph.get_graph(xray=xray).to_json()
+    try:
+        drawing: dict[str, Any] = graph.get_graph(xray=xray).to_json()
+    except Exception as error:  # LangGraph draws by a dry run, which calls a root reducer
+        raise ImpossibleRequestError(f"The graph cannot be drawn: {describe(error)}") from error
     for node in drawing["nodes"]:
         if isinstance(node.get("data"), dict):
             node["data"].pop("id", None)  # the path of a class, which no client needs
