@@ -15,7 +15,7 @@ from deerflow.maintenance.checking import problems_of, problems_of_database
 from deerflow.maintenance.databases import ReadOnlyDatabase, disk_bytes, is_absent
 from deerflow.maintenance.inspection import Document, Inspector
 from deerflow.runtime.graphs.factories import build_graph
-from deerflow_cli.terminal import count, print_table, progress, say, size
+from deerflow_cli.terminal import count, paragraph, print_table, progress, say, size
 from deerflow_cli.views import print_threads
 from deerflow_cli.workbench import Workbench
 
@@ -40,7 +40,7 @@ class Doctor:
             self._database()
         except DeerflowError as error:
             self._error(str(error))
-        say(f"\n{count(self._errors, 'error')}")
+        paragraph(f"{count(self._errors, 'error')}")
         if self._errors:
             raise typer.Exit(1)
 
@@ -111,7 +111,7 @@ class Doctor:
         say()
         print_table(["MODE", "THREADS", "CHECKPOINTS", "SIZE"], rows)
         if threads:
-            say("\nThe largest threads:")
+            paragraph("The largest threads:")
             print_threads(nlargest(_LARGEST, threads, lambda thread: thread["bytes"]))
 
     def _error(self, message: str) -> None:

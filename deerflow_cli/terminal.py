@@ -10,7 +10,7 @@ from rich.progress import MofNCompleteColumn, Progress, SpinnerColumn
 from rich.table import Table
 from rich.text import Text
 
-__all__ = ["complain", "count", "print_table", "progress", "say", "size"]
+__all__ = ["complain", "count", "paragraph", "print_table", "progress", "say", "size"]
 
 T = TypeVar("T")
 
@@ -24,6 +24,11 @@ _out, _err = Console(), Console(stderr=True)
 
 def say(line: str = "", style: str = "") -> None:
     _out.print(_text(line, style), soft_wrap=True)
+
+
+def paragraph(line: str) -> None:
+    say()
+    say(line)
 
 
 def complain(line: str) -> None:

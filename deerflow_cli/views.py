@@ -7,7 +7,7 @@ from itertools import islice
 from typing import Any
 
 from deerflow.maintenance.inspection import Document, Inspector, newest_threads
-from deerflow_cli.terminal import complain, count, print_table, say, size
+from deerflow_cli.terminal import complain, count, paragraph, print_table, say, size
 from deerflow_cli.workbench import Workbench
 
 _PREVIEW = 160
@@ -47,10 +47,10 @@ def show(
         return _print_json(thread | {"state": state})
     print_threads([thread])
     if thread["metadata"]:
-        say(f"\nMetadata: {_preview(thread['metadata'])}")
+        paragraph(f"Metadata: {_preview(thread['metadata'])}")
     if state is None:
-        return say("\nThe thread has no checkpoints.")
-    say(f"\nCheckpoint {state['checkpoint_id']}, step {state['metadata'].get('step')}")
+        return paragraph("The thread has no checkpoints.")
+    paragraph(f"Checkpoint {state['checkpoint_id']}, step {state['metadata'].get('step')}")
     for name, value in state["values"].items():
         _print_value(name, value)
     for name, channel in state["unmerged"].items():

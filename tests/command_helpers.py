@@ -1,13 +1,18 @@
 """What the tests of the commands share."""
 
+import json
 import sys
 import uuid
 from contextlib import contextmanager
+from importlib import import_module
 
 import sqlalchemy as sa
 from forked import Forked
+from langgraph.checkpoint.postgres import PostgresSaver
+from langgraph.checkpoint.sqlite import SqliteSaver
 from servers import PROJECTS
 
+from deerflow import jsonio
 from deerflow.persistence import tables
 from deerflow.persistence.database import parse_url
 
@@ -16,12 +21,12 @@ sys.path.append(str(PROJECT))
 
 
 def command(folder, database, *arguments, project=PROJECT, fails=False):
-    """Run a command that must end as `fails` says, and return all that it printed."""
+    """Run a command that must end as `fails` says. Return its output, with any errors if so."""
     where = ["--database", database, *(["--project", project] if project else [])]
     with Forked(*arguments, *where, cwd=folder) as started:
         assert (started.wait() != 0) == fails, started.output
-        assert "Traceback" not in started.output, started.output
-        return started.output
+        assert "Traceback" not in started.output or fails, started.output
+        return started.output if fails else started.stdout
 
 
 def message(text):
@@ -48,6 +53,45 @@ def seen(server, thread_id):
     """Return all that a client can see of a thread's states."""
     threads = server.sdk.threads
     return threads.get_history(thread_id, limit=1000), threads.get_state(thread_id, subgraphs=True)
+
+
+def bound(name, saver):
+    return getattr(import_module("command_graphs"), name).copy({"checkpointer": saver})
+
+
+@contextmanager
+def stock(url, name):
+    """Yield a graph on the stock saver of `url`."""
+    is_sqlite = url.startswith("sqlite")
+    kind, address = (SqliteSaver, url[len("sqlite:///") :]) if is_sqlite else (PostgresSaver, url)
+    with kind.from_conn_string(address) as saver:
+        saver.setup()
+        yield bound(name, saver)
+
+
+def at(thread_id, graph_id=None):
+    return {"configurable": {"thread_id": thread_id}, "metadata": {"graph_id": graph_id}}
+
+
+def play(graph, config, **options):
+    for text in ("one", "forget", "three"):
+        graph.invoke(message(text), config, **options)
+    fork = list(graph.get_state_history(config))[1].config
+    graph.invoke(message("fork"), config | fork, **options)
+    graph.invoke(message("ask"), config, **options)
+
+
+def states(graph, thread_id):
+    """Return each checkpoint's id, values, next nodes and interrupts, as JSON."""
+    return [
+        json.loads(
+            jsonio.dumps(
+                [s.config["configurable"]["checkpoint_id"], s.values, s.next, s.interrupts]
+            )
+        )
+        for s in graph.get_state_history(at(thread_id))
+        if s.metadata["step"] != -2
+    ]
 
 
 @contextmanager

@@ -25,8 +25,11 @@ class Forked:
     """A `deerflow` command that has been started. Leaving a `with` block kills it."""
 
     def __init__(self, *arguments, cwd):
-        self._file = tempfile.NamedTemporaryFile()  # noqa: SIM115
-        given = [*map(str, arguments)], cwd, clean_environment(), self._file.name
+        self._folder = tempfile.TemporaryDirectory()
+        self._files = [Path(self._folder.name, name) for name in ("stdout", "stderr")]
+        for file in self._files:
+            file.touch()
+        given = [*map(str, arguments)], cwd, clean_environment(), self._files
         self.process = _context.Process(target=_run, args=given)
         self.process.start()
 
@@ -36,12 +39,16 @@ class Forked:
     def __exit__(self, *_):
         self.process.kill()
         self.process.join()
-        self._file.close()
+        self._folder.cleanup()
+
+    @property
+    def stdout(self):
+        """What it has printed so far."""
+        return self._files[0].read_text()
 
     @property
     def output(self):
-        """All that it has printed so far, on both streams."""
-        return Path(self._file.name).read_text()
+        return self.stdout + self._files[1].read_text()
 
     def wait(self):
         self.process.join(100)
@@ -49,14 +56,13 @@ class Forked:
         return self.process.exitcode
 
 
-def _run(arguments, cwd, environment, file):
+def _run(arguments, cwd, environment, files):
     from deerflow_cli.main import main
 
     os.chdir(cwd)
     os.environ.clear()
     os.environ.update(environment)
-    with open(file, "ab") as output:
-        os.dup2(output.fileno(), 1)
-        os.dup2(output.fileno(), 2)
+    for descriptor, file in enumerate(files, 1):
+        os.dup2(os.open(file, os.O_WRONLY), descriptor)
     sys.argv = ["deerflow", *arguments]
     main()

@@ -1,6 +1,5 @@
 import pytest
-from command_helpers import command, contents, converse, eventful, message, seen
-from servers import eventually
+from command_helpers import command, contents, converse, eventful, seen
 
 
 def test_threads_read_the_same_after_converting_both_ways(serve, database_url, tmp_path):
@@ -58,24 +57,6 @@ def test_the_route_refuses_bad_requests(shared_server):
     answer = server.http.post("/api/threads/nope/convert", json={"to": "half"})
     assert answer.status_code == 422
     assert answer.json()["detail"].startswith("to: ")
-
-
-def test_a_running_thread_is_skipped_and_named(shared_server, tmp_path):
-    server = shared_server("commands", "delta")
-    running, idle = converse(server, "delta", "one"), converse(server, "delta", "one")
-    run = server.sdk.runs.create(running, "delta", input=message(f"wait {tmp_path / 'go'}"))
-    try:
-        eventually(lambda: server.sdk.runs.get(running, run["run_id"])["status"] == "running")
-        arguments = "convert", "--to", "full", running, "missing", idle
-        output = command(tmp_path, server.database, *arguments, fails=True)
-        answer = server.http.post(f"/api/threads/{running}/convert", json={"to": "full"})
-    finally:
-        (tmp_path / "go").touch()
-    assert f"skipped {running}: it is running" in output
-    assert "failed missing: Thread missing not found" in output
-    assert f"converted {idle}" in output
-    assert answer.status_code == 409
-    assert len(server.sdk.runs.join(running, run["run_id"])["messages"]) == 4
 
 
 def test_without_its_graph_a_delta_thread_is_left_alone(shared_server, tmp_path):

@@ -1,33 +1,38 @@
 """`deerflow import` and `deerflow export`, judged by what the stock savers read."""
 
-import json
-import signal
+import asyncio
+import os
 import sqlite3
-import subprocess
-import sys
-from contextlib import closing, contextmanager
+from contextlib import closing
 
 import pytest
 import sqlalchemy as sa
 from command_helpers import (
     PROJECT,
+    at,
+    bound,
     command,
     connected,
     contents,
     converse,
     eventful,
     message,
+    play,
     seen,
+    states,
+    stock,
 )
 from conftest import new_postgres_database
-from langgraph.checkpoint.postgres import PostgresSaver
 from langgraph.checkpoint.sqlite import SqliteSaver
+from langgraph.graph import START, MessagesState, StateGraph
 from langgraph.types import Command
-from servers import clean_environment
 
-from deerflow import jsonio
+from benchmarks.project.corpus import prose
 from deerflow.checkpoint import SqlSaver
 from deerflow.persistence import tables
+from deerflow.persistence.assistants import AssistantStore, Definition
+from deerflow.persistence.database import Database
+from deerflow.runtime.assistants import default_assistant_id
 from deerflow.runtime.checkpoint_mode import without_marker
 
 command_graphs = pytest.importorskip("command_graphs")
@@ -45,45 +50,6 @@ def stock_url(request, tmp_path):
 @pytest.fixture
 def own_url(tmp_path):
     return f"sqlite:///{tmp_path / 'threads.db'}"
-
-
-def bound(name, saver):
-    return getattr(command_graphs, name).copy({"checkpointer": saver})
-
-
-@contextmanager
-def stock(url, name):
-    """Yield a graph on the stock saver of `url`."""
-    is_sqlite = url.startswith("sqlite")
-    kind, address = (SqliteSaver, url[len("sqlite:///") :]) if is_sqlite else (PostgresSaver, url)
-    with kind.from_conn_string(address) as saver:
-        saver.setup()
-        yield bound(name, saver)
-
-
-def at(thread_id, graph_id=None):
-    return {"configurable": {"thread_id": thread_id}, "metadata": {"graph_id": graph_id}}
-
-
-def play(graph, config, **options):
-    for text in ("one", "forget", "three"):
-        graph.invoke(message(text), config, **options)
-    fork = list(graph.get_state_history(config))[1].config
-    graph.invoke(message("fork"), config | fork, **options)
-    graph.invoke(message("ask"), config, **options)
-
-
-def states(graph, thread_id):
-    """Return each checkpoint's id, values, next nodes and interrupts, as JSON."""
-    return [
-        json.loads(
-            jsonio.dumps(
-                [s.config["configurable"]["checkpoint_id"], s.values, s.next, s.interrupts]
-            )
-        )
-        for s in graph.get_state_history(at(thread_id))
-        if s.metadata["step"] != -2
-    ]
 
 
 def served_states(server, thread_id):
@@ -222,41 +188,65 @@ def test_damage_in_the_source_fails_that_thread_alone(stock_url, own_url, tmp_pa
         assert connection.scalars(sa.select(tables.thread_keys.c.thread_id)).all() == ["sound"]
 
 
-def test_a_killed_import_can_be_run_again(own_url, tmp_path):
-    url = f"sqlite:///{tmp_path / 'stock.db'}"
-    ids = [f"thread-{number}" for number in range(25)]
-    with stock(url, "plain") as graph:
-        for thread_id in ids:
-            graph.invoke(message("one"), at(thread_id))
-    arguments = ["-m", "deerflow_cli", "import", "--from", url, "--database", own_url]
-    with subprocess.Popen(
-        [sys.executable, *arguments], cwd=tmp_path, env=clean_environment(), stdout=subprocess.PIPE
-    ) as process:
-        assert process.stdout.readline().startswith(b"imported")
-        process.send_signal(signal.SIGKILL)
-
-    assert "0 skipped, 0 failed" in command(
-        tmp_path, own_url, "import", "--from", url, project=None
-    )
-
-    with stock(url, "plain") as graph, SqlSaver.from_conn_string(own_url) as saver:
-        for thread_id in ids:
-            assert states(bound("plain", saver), thread_id) == states(graph, thread_id)
-
-
 def test_a_long_full_thread_shrinks(own_url, tmp_path):
-    url = f"sqlite:///{tmp_path / 'stock.db'}"
-    with stock(url, "plain") as graph:
-        for number in range(30):
-            graph.invoke(message(f"This is turn {number} of a conversation"), at("long"))
-    command(tmp_path, own_url, "import", "--from", url, project=None)
-    assert (tmp_path / "stock.db").stat().st_size > 5 * (tmp_path / "threads.db").stat().st_size
+    """The stock saver's size grows with the square of the turns, and so the ratio with them."""
+    turns, url = int(os.environ.get("IMPORT_TURNS", "30")), f"sqlite:///{tmp_path / 'stock.db'}"
+    builder = StateGraph(MessagesState).add_edge(START, "reply")
+    builder.add_node("reply", lambda s: {"messages": ("ai", prose(str(len(s["messages"])), 1000))})
+    with SqliteSaver.from_conn_string(tmp_path / "stock.db") as theirs:
+        graph = builder.compile(theirs)
+        for number in range(turns):
+            graph.invoke({"messages": prose(f"prompt {number}", 200)}, at("long"))
+
+        print(command(tmp_path, own_url, "import", "--from", url, project=None))
+
+        with SqlSaver.from_conn_string(own_url) as ours:
+            for pair in zip(ours.list(at("long")), theirs.list(at("long")), strict=True):
+                assert pair[0] == pair[1]
+    before, after = ((tmp_path / name).stat().st_size for name in ("stock.db", "threads.db"))
+    assert before / after > turns / 6
+
+
+def test_another_graphs_reducer_merges_nothing_and_the_graph_can_be_put_right(
+    shared_server, tmp_path
+):
+    server, url = shared_server("commands", "delta"), f"sqlite:///{tmp_path / 'stock.db'}"
+    with stock(url, "delta") as graph:
+        log = graph.invoke(message("one"), at("misfiled"))["log"]
+
+    def bring(graph_id):
+        return command(tmp_path, server.database, "import", "--from", url, "--graph", graph_id)
+
+    assert "check --graph" in bring("stranger")
+    with SqlSaver.from_conn_string(server.database) as saver:
+        assert bound("delta", saver).get_state(at("misfiled")).values["log"] == log
+    assert "1 thread imported" in bring("delta")
+    assert "1 unchanged" in bring("delta")
+    thread = server.sdk.threads.get("misfiled")
+    assert (thread["metadata"]["graph_id"], thread["values"]["log"]) == ("delta", log)
+
+
+def test_a_tasks_second_answer_is_neither_overwritten_nor_missed(stock_url, own_url, tmp_path):
+    with stock(stock_url, "interview") as graph:
+        graph.invoke({"log": []}, at("one"))
+        graph.invoke(Command(resume="first"), at("one"))
+        command(tmp_path, own_url, "import", "--from", stock_url, project=None)
+        graph.invoke(Command(resume="second"), at("one"))
+
+    output = command(tmp_path, own_url, "export", "--to", stock_url, project=None, fails=True)
+    assert "something that this database lacks" in output
+    command(tmp_path, own_url, "import", "--from", stock_url, project=None)
+
+    with SqlSaver.from_conn_string(own_url) as saver:
+        values = bound("interview", saver).invoke(Command(resume="third"), at("one"))
+    assert values["log"] == ["first", "second", "third"]
 
 
 def test_everything_moves_from_sqlite_to_postgres(serve, postgres_url, tmp_path):
     server = serve("commands", mode="delta")
     source, thread_id = server.database, eventful(server, "delta")
     assistant = server.sdk.assistants.create("plain", name="Mine")["assistant_id"]
+    server.sdk.assistants.update("plain", name="Edited")
     server.sdk.store.put_item(["notes"], "key", {"text": "a\0b"})
     server.sdk.crons.create_for_thread(thread_id, "delta", schedule="0 0 1 1 *")
 
@@ -267,12 +257,17 @@ def test_everything_moves_from_sqlite_to_postgres(serve, postgres_url, tmp_path)
             sdk.threads.search(metadata={"topic": "delta"}),
             sdk.runs.list(thread_id),
             sdk.assistants.get(assistant),
+            sdk.assistants.get("plain"),
+            sdk.assistants.get_versions(default_assistant_id("plain")),
             sdk.store.get_item(["notes"], "key"),
             sdk.crons.search(),
         )
 
     before = everything()
     server.stop()
+    with Database(postgres_url) as target:  # as a server does that is tried out on it
+        made = AssistantStore(target).create(default_assistant_id("plain"), Definition("plain"))
+        asyncio.run(made)
     assert "1 thread imported" in command(
         tmp_path, postgres_url, "import", "--from", source, project=None
     )

@@ -84,13 +84,16 @@ def test_deleting_a_thread_deletes_its_text(serve, database_url):
     with connected(database_url) as connection:
         stored = connection.scalars(sa.select(tables.objects.c.data)).all()
 
+    def on_disk():
+        files = b"".join(path.read_bytes() for path in server.folder.glob("threads.db*"))
+        return [data for data in [*stored, b"a private matter"] if data in files]
+
+    assert on_disk() or not database_url.startswith("sqlite")
+
     server.sdk.threads.delete(thread_id)
-    server.stop()
 
     assert contents(database_url) == empty
-    if database_url.startswith("sqlite"):
-        files = b"".join(path.read_bytes() for path in server.folder.glob("threads.db*"))
-        assert not any(data in files for data in [*stored, b"a private matter"])
+    assert not on_disk()
 
 
 def test_damage_is_named_by_every_command_and_over_http(serve, database_url, tmp_path):
@@ -100,6 +103,7 @@ def test_damage_is_named_by_every_command_and_over_http(serve, database_url, tmp
     latest = server.sdk.threads.get_state(damaged)["checkpoint"]["checkpoint_id"]
     report = command(tmp_path, database_url, "doctor")
     assert "every reference of 2 threads" in report
+    assert report.endswith("\n\n0 errors\n")
     assert "a server in full mode refuses 1 delta thread" in report
     assert [line.split()[:2] for line in report.splitlines() if line[:4] in ("full", "delt")] == [
         ["full", "1"],

@@ -136,9 +136,12 @@ async def test_a_deploy_that_stops_a_run_and_breaks_its_graph_hides_no_state(tmp
         assert (await gateway.json(f"{thread}/state"))["values"] == values
 
 
-def logging_graph(annotation):
-    state = TypedDict("State", {"log": annotation, "messages": list})
-    return chain(state, *[lambda _: {"log": ["step"]}] * 3).compile()
+def logging_graph(annotation, steps=3):
+    class State(TypedDict):
+        log: annotation
+        messages: list
+
+    return chain(State, *[lambda _: {"log": ["step"]}] * steps).compile()
 
 
 def refuse(left, right):
@@ -197,8 +200,7 @@ async def test_a_full_thread_goes_on_in_delta_mode_and_only_then_meets_the_gate(
 
 @in_a_loop
 async def test_delta_mode_stores_a_whole_value_as_often_as_declared_and_at_the_end(tmp_path):
-    state = TypedDict("State", {"log": delta(list, operator.add, every=3), "messages": list})
-    graph = chain(state, *[lambda _: {"log": ["step"]}] * 5).compile()
+    graph = logging_graph(delta(list, operator.add, every=3), steps=5)
     async with Gateway(tmp_path / "db", "delta", {"graph": graph}) as gateway:
         await start(gateway)
     with SqlSaver.from_conn_string(f"sqlite:///{tmp_path / 'db'}") as saver:
@@ -210,14 +212,16 @@ async def test_delta_mode_stores_a_whole_value_as_often_as_declared_and_at_the_e
 @pytest.mark.parametrize("durability", ["async", "exit"])
 @in_a_loop
 async def test_a_transcript_in_a_hidden_subgraph_lasts_over_a_restart(tmp_path, mode, durability):
-    state = TypedDict("State", {"messages": Annotated[list, TranscriptChannel]})
+    class State(TypedDict):
+        messages: Annotated[list, TranscriptChannel]
+
     nodes = [lambda _: {"messages": "inside"}, lambda _: {"messages": interrupt("sure?")}]
-    box = SimpleNamespace(graphs=[chain(state, *nodes).compile()])
+    box = SimpleNamespace(graphs=[chain(State, *nodes).compile()])
 
     async def call(values):
         return await box.graphs[0].ainvoke(values)
 
-    async with Gateway(tmp_path / "db", mode, {"graph": chain(state, call)}) as gateway:
+    async with Gateway(tmp_path / "db", mode, {"graph": chain(State, call)}) as gateway:
         thread = await start(gateway, durability=durability)
         await gateway.restart()
         result = await run(gateway, thread, command={"resume": "yes"}, durability=durability)

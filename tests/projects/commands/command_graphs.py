@@ -83,5 +83,17 @@ delta = build(Delta).compile()
 hidden = build(Delta, hide=True).compile()
 
 
+class Backwards(TypedDict):
+    log: Annotated[list, DeltaChannel(lambda state, writes: extend(state, writes)[::-1])]
+
+
+def one_node(schema, node):
+    return StateGraph(schema).add_node("only", node).add_edge(START, "only").compile()
+
+
+stranger = one_node(Backwards, lambda state: {})
+interview = one_node(Plain, lambda state: {"log": [interrupt(number) for number in range(3)]})
+
+
 def factory(config):
     return build(Delta if get_checkpoint_mode(config) == "delta" else Plain).compile()
