@@ -21,7 +21,8 @@ from deerflow.errors import InvalidInputError
 #: JSON that is already rendered. `dumps` copies it to its output as it is.
 Rendered = orjson.Fragment
 
-_OPTIONS = orjson.OPT_NON_STR_KEYS | orjson.OPT_SERIALIZE_NUMPY | orjson.OPT_PASSTHROUGH_DATACLASS
+# orjson's own support of numpy would import it, which takes 60 ms and 15 MB.
+_OPTIONS = orjson.OPT_NON_STR_KEYS | orjson.OPT_PASSTHROUGH_DATACLASS
 INTEGERS = range(-(2**63), 2**64)
 
 
@@ -89,6 +90,8 @@ def _plain(value: Any) -> Any:
             return str(value)
         case re.Pattern():
             return value.pattern
+        case _ if hasattr(type(value), "tolist"):  # numpy's arrays and numbers
+            return value.tolist()
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
         return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
     return None

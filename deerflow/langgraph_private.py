@@ -6,6 +6,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Any, TypeVar, cast
 
+import ormsgpack
 from langchain_core.runnables import RunnableConfig
 from langgraph._internal._constants import CONFIG_KEY_RUNTIME as RUNTIME_KEY
 from langgraph._internal._constants import CONFIG_KEY_STRICT_RESUME as STRICT_RESUME_KEY
@@ -14,6 +15,7 @@ from langgraph.channels import BaseChannel, BinaryOperatorAggregate, DeltaChanne
 from langgraph.channels.binop import _get_overwrite
 from langgraph.channels.transcript import TranscriptChannel
 from langgraph.checkpoint.base import BaseCheckpointSaver, CheckpointTuple
+from langgraph.checkpoint.serde.jsonplus import EXT_PYDANTIC_V2
 from langgraph.checkpoint.serde.types import _DeltaSnapshot as DeltaSnapshot
 from langgraph.checkpoint.serde.types import _TranscriptWrite as TranscriptWrite
 from langgraph.pregel import Pregel
@@ -36,6 +38,7 @@ __all__ = [
     "empty_checkpoint",
     "holds_messages",
     "is_overwrite",
+    "message_fields",
     "messages_delta_reducer",
     "replay_channels",
     "server_runtime",
@@ -59,6 +62,21 @@ def holds_messages(channel: object) -> bool:
     if isinstance(channel, BinaryOperatorAggregate):
         return _is_add_messages(channel.operator)
     return isinstance(channel, TranscriptChannel)
+
+
+def message_fields(kind: str, data: bytes) -> dict[str, Any] | None:
+    """Return the `model_dump` that the serializer stored, if it is all plain data of a message."""
+    found: list[tuple[int, bytes]] = []
+
+    def unpack(body: bytes) -> Any:
+        return ormsgpack.unpackb(
+            body, ext_hook=lambda *ext: found.append(ext), option=ormsgpack.OPT_NON_STR_KEYS
+        )
+
+    if kind != "msgpack" or unpack(data) is not None or not found or found[0][0] != EXT_PYDANTIC_V2:
+        return None
+    module, _, fields, *_ = unpack(found.pop()[1])
+    return fields if not found and module.startswith("langchain_core.messages.") else None
 
 
 def is_overwrite(write: object) -> bool:

@@ -3,13 +3,16 @@
 import hashlib
 from datetime import UTC, datetime
 
+import numpy as np
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from langchain_core.messages import AIMessage, HumanMessage
+from langchain_core.messages import AIMessage, HumanMessage, ToolMessage
 from langgraph.checkpoint.serde.jsonplus import JsonPlusSerializer
 from langgraph.types import Overwrite, Send
 
 from deerflow import jsonio
+from deerflow.langgraph_private import message_fields
 from deerflow.persistence.database import Database
 from deerflow.persistence.thread_keys import lock_thread
 from deerflow.persistence.values import compression, objects
@@ -102,6 +105,48 @@ def test_a_template_renders_the_json_of_its_value(value):
     encoder = Encoder(Workspace(SpaceCache(2**30)["t"], SERDE))
     state = {"key": value}
     assert render(make_template(encoder, state), SERDE) == jsonio.dumps(state)
+
+
+class Cited(AIMessage):
+    sources: list[str] = []
+
+
+def edited(message, **fields):
+    message.__dict__.update(fields)
+    return message
+
+
+RAW_CALL = {"id": "1", "type": "function", "function": {"name": "f", "arguments": "{}"}}
+
+
+@pytest.mark.parametrize("text", ["short", "é" * 200, [{"type": "text", "text": "é" * 200}]])
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda text: HumanMessage(text, name="ann", custom={1: b"\0"}),
+        lambda text: AIMessage(text, tool_calls=[{"name": "f", "args": {"x": 1.5}, "id": "1"}]),
+        lambda text: AIMessage(text, response_metadata={"at": datetime(2020, 1, 1), "ids": {3}}),
+        lambda text: ToolMessage(text, tool_call_id="1", artifact=HumanMessage("inner")),
+        lambda text: Cited(text, sources=["a"]),
+        lambda text: edited(AIMessage(text), tool_calls=[{"name": "f", "args": {}, "id": "1"}]),
+        lambda text: edited(AIMessage(text), additional_kwargs={"tool_calls": [RAW_CALL]}),
+    ],
+)
+def test_a_stored_message_renders_as_the_message_that_it_loads_as(make, text):
+    encoder = Encoder(Workspace(SpaceCache(2**30)["t"], SERDE))
+    state = {"messages": [make(text)]}
+    assert render(make_template(encoder, state), SERDE) == jsonio.dumps(stock(state))
+
+
+def test_a_plain_message_is_rendered_without_being_built():
+    message = AIMessage("hi")
+    assert message_fields(*SERDE.dumps_typed(message)) == message.model_dump()
+    assert message_fields(*SERDE.dumps_typed([message])) is None
+
+
+def test_numpy_values_are_rendered():
+    value = {"vector": np.array([[1, 2]]), "score": np.float64(0.5), "ok": np.True_}
+    assert jsonio.dumps(value) == b'{"vector":[[1,2]],"score":0.5,"ok":true}'
 
 
 def test_the_compression_dictionary_is_that_of_the_format():

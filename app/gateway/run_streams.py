@@ -60,13 +60,15 @@ def frame_of(runtime: Runtime, event: Event, modes: Collection[str] = ()) -> byt
 
 def joined(frames: Iterable[bytes]) -> Iterator[bytes]:
     """Join small frames, for fewer writes. Yields at least once, if only b""."""
-    chunk = bytearray()
+    chunk: list[bytes] = []
+    size = 0
     for frame in frames:
-        chunk += frame
-        if len(chunk) > _CHUNK_BYTES:
-            yield bytes(chunk)
-            chunk.clear()
-    yield bytes(chunk)
+        if chunk and size + len(frame) > _CHUNK_BYTES:
+            yield b"".join(chunk)  # which does not copy a large frame, as that is alone
+            chunk, size = [], 0
+        chunk.append(frame)
+        size += len(frame)
+    yield b"".join(chunk)
 
 
 def gap_frame(reason: str) -> bytes:

@@ -146,15 +146,15 @@ class HeldSaver(SqlSaver):
     def _holds(self, place: Place) -> bool:
         return place.thread_id == self._journal.thread_id
 
-    def _at_hand(self, place: Place) -> tuple[bool, Saved | None]:
+    def _at_hand(self, place: Place, *, decoding: bool = True) -> tuple[bool, Saved | None]:
         if not self._holds(place):
-            return super()._at_hand(place)
+            return super()._at_hand(place, decoding=decoding)
         known, saved = self._recent.get(place)
         if known:
-            return saved is None or self._decodes_quickly(place), saved
+            return saved is None or not decoding or self._decodes_quickly(place), saved
         if place.ns in self._recent.written_namespaces:
             return False, None
-        at_hand, saved = super()._at_hand(place)
+        at_hand, saved = super()._at_hand(place, decoding=decoding)
         return at_hand, self._recent.add(place, saved) if at_hand else None
 
     def _decodes_quickly(self, place: Place) -> bool:

@@ -5,7 +5,7 @@ import copy
 import secrets
 from collections.abc import AsyncIterator, Callable, Collection, Iterator, Mapping, Sequence
 from functools import cache, partial
-from typing import Any, Self
+from typing import Any, Self, TypeVar
 
 import sqlalchemy as sa
 from langchain_core.runnables import RunnableConfig
@@ -31,6 +31,8 @@ from deerflow.persistence.thread_keys import ThreadKey, lock_existing_thread, lo
 from deerflow.persistence.transaction import Transaction
 from deerflow.persistence.values.encoding import Encoder, encode_soon
 from deerflow.persistence.values.workspace import Workspace
+
+T = TypeVar("T")
 
 
 class SqlSaver(BaseCheckpointSaver[str]):
@@ -133,6 +135,19 @@ class SqlSaver(BaseCheckpointSaver[str]):
 
         return await self.database.alookup(work)
 
+    async def with_latest(self, thread_id: str, use: Callable[[Saved], T]) -> T | None:
+        """Apply `use` to the latest checkpoint as stored. If it is not cached, on a thread."""
+        place = Place(thread_id)
+
+        def read() -> T | None:
+            saved = self._read(place)
+            return use(saved) if saved else None
+
+        at_hand, saved = self._at_hand(place, decoding=False)
+        if not at_hand:
+            return await self.database.offload(read)
+        return use(saved) if saved else None
+
     def list(
         self,
         config: RunnableConfig | None,
@@ -185,12 +200,12 @@ class SqlSaver(BaseCheckpointSaver[str]):
         latest = not asked.checkpoint_id
         return saved.to_tuple(self._workspace_for_load(asked), latest=latest) if saved else None
 
-    def _at_hand(self, place: Place) -> tuple[bool, Saved | None]:
+    def _at_hand(self, place: Place, *, decoding: bool = True) -> tuple[bool, Saved | None]:
         """Return whether `place` can be read and decoded without keeping the event loop, and it."""
 
         def work(transaction: Transaction) -> tuple[bool, Saved | None]:
             found = rows.find(transaction, self.database.spaces, place)
-            if found and found.is_in_memory and self._decodes_quickly(place):
+            if found and found.is_in_memory and (not decoding or self._decodes_quickly(place)):
                 return True, found.load()
             return found is None, None
 

@@ -2,11 +2,10 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, cast
+from typing import Any
 
 import sqlalchemy as sa
 from sqlalchemy.dialects import postgresql, sqlite
-from sqlalchemy.sql.compiler import SQLCompiler
 
 _Converter = Callable[[Any], Any]
 
@@ -81,7 +80,7 @@ class Prepared:
             statement = statement.by_dialect[dialect.name]
         if isinstance(statement, sa.Insert):
             statement = statement.inline()
-        compiled = cast(SQLCompiler, statement.compile(dialect=dialect, column_keys=names))
+        compiled = statement.compile(dialect=dialect, column_keys=names)
         binds = {name: bind for bind, name in compiled.bind_names.items()}
         return Plan(
             sql=compiled.string,
@@ -90,7 +89,8 @@ class Prepared:
             to_driver=[
                 (name, convert)
                 for name, bind in binds.items()
-                if (convert := bind.type.dialect_impl(dialect).bind_processor(dialect))
+                if not isinstance(bind.type, sa.LargeBinary)  # both drivers take bytes as they are
+                and (convert := bind.type.dialect_impl(dialect).bind_processor(dialect))
             ],
             from_driver=[
                 (index, convert)

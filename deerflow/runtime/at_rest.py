@@ -1,7 +1,10 @@
 """The values of a thread that has nothing left to do, taken straight from its stored record.
 
-That is how most runs end, and it spares them decoding the state only to encode it again.
+That is how most runs end and most reads find it, and it spares them decoding the state only to
+encode it again.
 """
+
+from collections.abc import Mapping
 
 from langgraph.channels import (
     BinaryOperatorAggregate,
@@ -9,16 +12,21 @@ from langgraph.channels import (
     EphemeralValue,
     LastValue,
 )
+from langgraph.checkpoint.serde.base import SerializerProtocol
 from langgraph.checkpoint.serde.types import TASKS
+from langgraph.pregel import Pregel
+from langgraph.types import StateSnapshot
 
 from deerflow import jsonio
 from deerflow.checkpoint.records import Saved
 from deerflow.persistence.values.nodes import Kind, Node
-from deerflow.persistence.values.templates import Template
+from deerflow.persistence.values.templates import Template, render
 from deerflow.runtime.channels import Graph
 
 #: The channels whose checkpoint is their value. A subclass may differ.
 _PLAIN = (LastValue, EphemeralValue, BinaryOperatorAggregate)
+#: LangGraph renames the channels of an older checkpoint as it loads it.
+_CURRENT_FORMAT = 4
 
 
 def values_at_rest(graph: Graph, saved: Saved) -> dict[str, Template] | None:
@@ -26,6 +34,8 @@ def values_at_rest(graph: Graph, saved: Saved) -> dict[str, Template] | None:
     record, keys = saved.record, graph.stream_channels_asis
     updated = record.fields.get("updated_channels")
     if saved.batches or record.deltas or updated is None or isinstance(keys, str):
+        return None
+    if type(graph).aget_state is not Pregel.aget_state or record.fields["v"] < _CURRENT_FORMAT:
         return None
     if TASKS in updated or any(channel in record.values for channel in graph.trigger_to_nodes):
         return None
@@ -48,7 +58,24 @@ def values_at_rest(graph: Graph, saved: Saved) -> dict[str, Template] | None:
     return values
 
 
-def output_at_rest(graph: Graph, values: dict[str, Template]) -> Template:
+def state_at_rest(graph: Graph, serde: SerializerProtocol, saved: Saved) -> StateSnapshot | None:
+    """Like `values_at_rest`, for the whole state. Each value is JSON that is already rendered."""
+    if (values := values_at_rest(graph, saved)) is None:
+        return None
+    record = saved.record
+    return StateSnapshot(
+        values={key: jsonio.Rendered(render(value, serde)) for key, value in values.items()},
+        next=(),
+        config=record.place.config(),
+        metadata=record.metadata(serde),
+        created_at=record.fields["ts"],
+        parent_config=record.place.at(record.parent_id).config() if record.parent_id else None,
+        tasks=(),
+        interrupts=(),
+    )
+
+
+def output_at_rest(graph: Graph, values: Mapping[str, Template]) -> Template:
     """Return the JSON of the graph's output channels."""
     keys = graph.output_channels
     if isinstance(keys, str):

@@ -3,6 +3,7 @@
 import asyncio
 import copy
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Any, Self, TypeVar, cast
 
 from langchain_core.runnables import RunnableConfig
@@ -34,6 +35,7 @@ from deerflow.langgraph_private import (
 )
 from deerflow.persistence.values.encoding import encode_soon
 from deerflow.persistence.values.templates import make_template, render
+from deerflow.runtime.at_rest import state_at_rest
 from deerflow.runtime.channels import Graph, fit_to_mode, has_delta_channel
 from deerflow.runtime.checkpoint_mode import check_mode, without_marker
 from deerflow.runtime.gate import GatedSaver, Saver, read_metadata
@@ -145,6 +147,19 @@ class CheckpointStateAccessor:
             return _empty(config)
         return _empty(config) if _is_placeholder(snapshot.metadata) else await self._clean(snapshot)
 
+    async def aget_to_render(
+        self, config: RunnableConfig, *, subgraphs: bool = False
+    ) -> StateSnapshot:
+        """Like `aget`, for a state whose values will only go to `arender`."""
+        inner = self.checkpointer
+        if self._graph is not None and isinstance(inner, SqlSaver) and _is_latest(config):
+            read = partial(state_at_rest, self._graph, inner.serde)
+            state = await inner.with_latest(config["configurable"]["thread_id"], read)
+            if state and not _is_placeholder(state.metadata):
+                self._saver.check(state.config, state.metadata)
+                return await self._clean(state)
+        return await self.aget(config, subgraphs=subgraphs)
+
     async def ahistory(
         self,
         config: RunnableConfig,
@@ -231,7 +246,7 @@ class CheckpointStateAccessor:
     async def arender(self, thread_id: str, values: Any) -> Any:
         """Return `values`, which this accessor has read, ready for `jsonio.dumps`."""
         inner = self.checkpointer
-        if not isinstance(inner, SqlSaver):
+        if not isinstance(inner, SqlSaver) or _is_rendered(values):
             return values
         workspace = inner.workspace(thread_id)
         template = await encode_soon(workspace, lambda encoder: make_template(encoder, values))
@@ -295,6 +310,10 @@ def _replacement(name: str, channel: object, value: Any) -> Any:
 
 def _constant(value: T) -> Callable[[Any], T]:
     return lambda _: value
+
+
+def _is_rendered(values: Any) -> bool:
+    return isinstance(values, dict) and all(type(v) is jsonio.Rendered for v in values.values())
 
 
 def _is_latest(config: RunnableConfig) -> bool:

@@ -110,7 +110,7 @@ async def get_thread(request: Request, thread_id: Id) -> Response:
     accessor, thread = await services.build_thread_checkpoint_state_accessor(
         request, thread_id=thread_id
     )
-    state = await accessor.aget(thread_config(thread_id))
+    state = await accessor.aget_to_render(thread_config(thread_id))
     payload = _thread(thread.record, await accessor.arender(thread_id, state.values))
     stored = thread.record["status"]
     if state.created_at and stored != "error" and (accessor.has_graph or state.interrupts):

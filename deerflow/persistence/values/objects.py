@@ -17,14 +17,22 @@ from deerflow.persistence.values.space import Space
 
 #: The longest chain of objects that are each compressed against the one before.
 MAX_DELTA_DEPTH = 32
-_BATCH = 500
+_BATCH = 128
 
-_THESE = sa.and_(
-    objects.c.thread_key == sa.bindparam("thread"),
-    objects.c.digest.in_(sa.bindparam("digests", expanding=True)),
+_OF_THREAD = objects.c.thread_key == sa.bindparam("thread")
+_SLOTS = [f"digest_{index}" for index in range(_BATCH)]
+#: A query for each of a few sizes of batch, so that each is compiled once.
+_FETCH = {
+    size: Prepared(
+        sa.select(objects.c.digest, objects.c.base, objects.c.data).where(
+            _OF_THREAD, objects.c.digest.in_([sa.bindparam(slot) for slot in _SLOTS[:size]])
+        )
+    )
+    for size in (4, 32, _BATCH)
+}
+_DELETE = sa.delete(objects).where(
+    _OF_THREAD, objects.c.digest.in_(sa.bindparam("digests", expanding=True))
 )
-_FETCH = sa.select(objects.c.digest, objects.c.base, objects.c.data).where(_THESE)
-_DELETE = sa.delete(objects).where(_THESE)
 _INSERT = Prepared(Upsert(objects, ["thread_key", "digest"]))
 
 
@@ -69,9 +77,8 @@ def load(transaction: Transaction, thread: ThreadKey, space: Space, roots: Itera
         visited |= level
         missing = [node for node in level if not node.parts]
         bodies = read_bodies(transaction, thread, {node.address for node in missing})
-        for node in missing:
-            body, depths[node.address] = bodies[node.address]
-            space.fill(node, body)
+        depths.update({node.address: bodies[node.address][1] for node in missing})
+        space.fill((node, bodies[node.address][0]) for node in missing)
         level = {child for node in level for child in node.children if not child.whole} - visited
     for node in visited:
         node.whole = True
@@ -95,7 +102,9 @@ def read_bodies(
     wanted = set(digests)
     while wanted:
         for batch in _batches(wanted):
-            found = transaction.execute(_FETCH, {"thread": thread.key, "digests": batch}).all()
+            size = min(size for size in _FETCH if size >= len(batch))
+            slots = dict(zip(_SLOTS, batch + batch[-1:] * (size - len(batch)), strict=False))
+            found = transaction.fetch(_FETCH[size], {"thread": thread.key, **slots})
             rows.update({digest: (base, data) for digest, base, data in found})
         if lost := wanted - rows.keys():
             raise DamagedDataError(f"object {min(lost).hex()} is missing")
@@ -152,5 +161,5 @@ def collect_garbage(transaction: Transaction, thread: ThreadKey) -> None:
 
 
 def _batches(digests: Collection[bytes]) -> Iterator[list[bytes]]:
-    ordered = list(digests)
+    ordered = sorted(digests)  # the order of the index
     return (ordered[start : start + _BATCH] for start in range(0, len(ordered), _BATCH))

@@ -6,7 +6,7 @@ knowledge of which nodes the database has can go stale, and that is tied to the 
 
 import threading
 from collections import OrderedDict
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterable
 from typing import Any
 
 from deerflow.persistence.values import nodes
@@ -70,7 +70,7 @@ class Space:
             node.parts, node.children, node.whole = parts, tuple(children), True
             if name is not None and len(body) >= DELTA_BYTES:
                 node.like = self._latest.get(name)
-            self._grow(len(body))
+            self._cache.grow(self, _cost(body))
         if name is not None and len(body) >= DELTA_BYTES:
             self.note_version(name, node)
         return node
@@ -82,12 +82,15 @@ class Space:
         """Return the structure of a stored record and its nodes, which may yet need loading."""
         return self._unpack(decompress(data))
 
-    def fill(self, node: Node, body: bytes) -> None:
-        """Give `node` the content that was read for it."""
-        parts, children = self._unpack(body)
-        if not node.parts:
-            node.children, node.parts = tuple(children), parts
-            self._grow(len(body))
+    def fill(self, read: Iterable[tuple[Node, bytes]]) -> None:
+        """Give each node the content that was read for it."""
+        added = 0
+        for node, body in read:
+            parts, children = self._unpack(body)
+            if not node.parts:
+                node.children, node.parts = tuple(children), parts
+                added += _cost(body)
+        self._cache.grow(self, added)
 
     def clear(self) -> None:
         """Forget every node. Those still in use stay valid."""
@@ -101,7 +104,7 @@ class Space:
         def resolve(code: int, address: bytes) -> Node:
             node = self._node(address, inline=code == nodes.IN_PLACE)
             if node.inline and not node.parts:
-                self.fill(node, address)
+                self.fill([(node, address)])
             found.append(node)
             return node
 
@@ -111,8 +114,9 @@ class Space:
         key = (address,) if inline else address
         return self._nodes.get(key) or self._nodes.setdefault(key, Node(address, inline=inline))
 
-    def _grow(self, body_bytes: int) -> None:
-        self._cache.grow(self, _BYTES_PER_NODE + _COPIES_OF_BODY * body_bytes)
+
+def _cost(body: bytes) -> int:
+    return _BYTES_PER_NODE + _COPIES_OF_BODY * len(body)
 
 
 class SpaceCache:

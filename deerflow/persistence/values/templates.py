@@ -8,9 +8,11 @@ from typing import Any
 
 from langchain_core.messages import BaseMessage
 from langgraph.checkpoint.serde.base import SerializerProtocol
+from langgraph.checkpoint.serde.jsonplus import JsonPlusSerializer
 
 from deerflow import jsonio
 from deerflow.errors import UnserializableError
+from deerflow.langgraph_private import message_fields
 from deerflow.persistence.values.decoding import build, pairs_of
 from deerflow.persistence.values.encoding import Encoder
 from deerflow.persistence.values.nodes import Kind, Node, Ref, items_of
@@ -21,6 +23,7 @@ Template = list[bytes | Node]
 
 _SHARED_TEXT = 1024
 _MAX_DEPTH = 5
+_CALL_KEYS = {"name", "args", "id", "type"}
 _HOLE = b"\0"  # never occurs in JSON
 
 
@@ -77,10 +80,30 @@ def json_of(ref: Ref, serde: SerializerProtocol) -> bytes:
 def _item_json(ref: Ref, serde: SerializerProtocol) -> bytes:
     if not isinstance(ref, Node):
         return jsonio.dumps(ref)
-    value = ref.decoded[1] if ref.decoded else build(ref, serde)
+    value = _as_stored(ref, serde) or (ref.decoded[1] if ref.decoded else build(ref, serde))
     # orjson's buffer is larger than its content, so what is kept is a copy.
     ref.json = data = bytes(memoryview(jsonio.dumps(value)))
     return data
+
+
+def _as_stored(node: Node, serde: SerializerProtocol) -> dict[str, Any] | None:
+    """Return a message's fields without building it, which takes five times as long."""
+    kind = node.parts[0]
+    if kind not in (Kind.MESSAGE, Kind.LEAF) or type(serde) is not JsonPlusSerializer:
+        return None
+    fields = message_fields(node.parts[1], node.parts[2])
+    if not fields or _gains_tool_calls(fields):
+        return None
+    if kind == Kind.MESSAGE:
+        fields["content"] = build(node.parts[3], serde)
+    return fields
+
+
+def _gains_tool_calls(fields: dict[str, Any]) -> bool:
+    """Whether building the message would complete its calls, as after some edits in place."""
+    if calls := fields.get("tool_calls"):
+        return not all(isinstance(call, dict) and call.keys() == _CALL_KEYS for call in calls)
+    return "tool_calls" in (fields.get("additional_kwargs") or ())
 
 
 def _is_state(items: list[Any]) -> bool:

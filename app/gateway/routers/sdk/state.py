@@ -91,7 +91,7 @@ async def get_state(request: Request, thread_id: Id, body: ReadState) -> Respons
     accessor, _ = await services.build_thread_checkpoint_state_accessor(
         request, thread_id=thread_id
     )
-    state = await accessor.aget(body.config(thread_id), subgraphs=body.subgraphs)
+    state = await accessor.aget_to_render(body.config(thread_id), subgraphs=body.subgraphs)
     return read_response(await render_state(accessor, state, body.select), accessor)
 
 

@@ -168,7 +168,7 @@ async def get_thread(request: Request, thread_id: Id, include: str = "") -> Resp
     accessor, thread = await services.build_thread_checkpoint_state_accessor(
         request, thread_id=thread_id
     )
-    state = await accessor.aget(thread_config(thread_id))
+    state = await accessor.aget_to_render(thread_config(thread_id))
     payload = _thread(thread.record) | {"interrupts": interrupts_of(state)}
     if state.created_at:
         payload["values"] = await accessor.arender(thread_id, state.values)
