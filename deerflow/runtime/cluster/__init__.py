@@ -1,0 +1,1 @@
+"""Several processes on one Postgres. Only a server on Postgres imports this package."""

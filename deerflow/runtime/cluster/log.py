@@ -1,0 +1,98 @@
+"""Following threads that other processes write."""
+
+import asyncio
+import time
+from collections.abc import Sequence
+
+import sqlalchemy as sa
+
+from deerflow.persistence.events import Event, EventStore
+from deerflow.persistence.statements import Prepared
+from deerflow.persistence.tables import thread_keys
+from deerflow.runtime.cluster.peers import Peers
+from deerflow.runtime.events.log import EventLog, Subscription
+
+_HEADS = Prepared(
+    sa.select(thread_keys.c.thread_id, thread_keys.c.last_seq).where(
+        thread_keys.c.thread_id == sa.any_(sa.bindparam("ids", type_=sa.ARRAY(sa.Text)))
+    )
+)
+
+
+class SharedEventLog(EventLog):
+    """Tells its readers how far the table has got, when a hint comes and at each `poll`."""
+
+    def __init__(self, store: EventStore, peers: Peers, watch_seconds: float) -> None:
+        super().__init__(store)
+        #: Set when `look` has something to look at.
+        self.stirred = asyncio.Event()
+        self._peers = peers
+        self._watch_seconds = watch_seconds
+        #: Until when each thread has an eager reader in another process.
+        self._watched: dict[str, float] = {}
+        #: The threads to look at, each with whether it is said to be deleted.
+        self._hinted: dict[str, bool] = {}
+        peers.on("events", lambda thread_id: self._hint(thread_id, deleted=False))
+        peers.on("deleted", lambda thread_id: self._hint(thread_id, deleted=True))
+        peers.on("watch", self._watch)
+        peers.on("hello", lambda _: self.poll())
+
+    def subscribe(self, thread_id: str) -> Subscription:
+        # Soon, and not now: the caller has yet to say whether it is eager.
+        asyncio.get_running_loop().call_soon(self._announce_reader, thread_id)
+        return super().subscribe(thread_id)
+
+    def is_watched(self, thread_id: str) -> bool:
+        return thread_id in self._watched or super().is_watched(thread_id)
+
+    def poll(self) -> None:
+        """Make up for lost hints, in both directions."""
+        at = time.monotonic()
+        self._watched = {key: until for key, until in self._watched.items() if until > at}
+        for thread_id in self._readers:
+            self._announce_reader(thread_id)
+            self._hint(thread_id, deleted=False)
+
+    async def look(self) -> None:
+        hinted, self._hinted = self._hinted, {}
+        places = [
+            (reader, reader.newest, reader.deletions, is_said_deleted and reader.is_placed)
+            for thread_id, is_said_deleted in hinted.items()
+            for reader in self._readers.get(thread_id, ())
+        ]
+        if not places:
+            return
+        ids = {"ids": list(hinted)}
+        heads = dict(await self.store.database.aread(lambda t: t.fetch(_HEADS, ids)))
+        for reader, known, deletions, is_said_deleted in places:
+            if reader.deletions != deletions:
+                continue  # this process has deleted the thread meanwhile
+            head = heads.get(reader.thread_id)
+            # A log only grows, so one that is shorter belongs to a new thread with the same id.
+            if (head or 0) < known or (head is None and is_said_deleted):
+                reader.receive(None)
+            reader.reach(head or 0)
+
+    async def outlast_followers(self, seconds: float) -> None:
+        """Wait for the clients of runs that other processes execute, up to `seconds`."""
+        deadline = time.monotonic() + seconds
+        while time.monotonic() < deadline and any(  # noqa: ASYNC110 - once in a process's life
+            reader.follows_run for readers in self._readers.values() for reader in readers
+        ):
+            await asyncio.sleep(0.05)
+
+    def _committed(self, thread_id: str, batch: Sequence[Event] | None) -> None:
+        super()._committed(thread_id, batch)
+        self._peers.tell("deleted" if batch is None else "events", thread_id)
+
+    def _announce_reader(self, thread_id: str) -> None:
+        if super().is_watched(thread_id):
+            self._peers.tell("watch", thread_id)
+
+    def _watch(self, thread_id: str) -> None:
+        self._watched[thread_id] = time.monotonic() + self._watch_seconds
+
+    def _hint(self, thread_id: str, *, deleted: bool) -> None:
+        if thread_id in self._readers:
+            self._hinted[thread_id] = deleted or self._hinted.get(thread_id, False)
+            self.stirred.set()

@@ -1,0 +1,158 @@
+"""Hints between processes, by LISTEN and NOTIFY.
+
+A hint only says where to look in the tables, and whoever needs it also looks there now and then.
+So one that is lost, late or repeated costs time and nothing else.
+"""
+
+import asyncio
+import secrets
+import threading
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Iterator
+from contextlib import asynccontextmanager
+from typing import Any, Literal
+
+import psycopg
+import structlog
+from psycopg import sql
+
+from deerflow.persistence.queue import Queue
+
+logger = structlog.get_logger(__name__)
+
+#: `jobs` comes from Postgres, and `missed` from the listener each time that it has connected.
+Topic = Literal[
+    "events", "deleted", "watch", "cancel", "crons", "webhooks", "hello", "jobs", "missed"
+]
+
+#: Postgres takes less than 8,000 bytes.
+_PAYLOAD_BYTES = 7900
+_RETRY_SECONDS = 0.5
+
+
+class Peers:
+    def __init__(self, queue: Queue, conninfo: str, listen_conninfo: str) -> None:
+        #: While it is set, nothing is sent. Any hint from another process clears it.
+        self.alone = False
+        #: How many hints have come from other processes.
+        self.heard = 0
+        self._queue = queue
+        self._conninfo, self._listen_conninfo = conninfo, listen_conninfo
+        self._name = secrets.token_hex(8)
+        self._handlers: dict[str, list[Callable[[str], object]]] = {}
+        self._loop = asyncio.get_running_loop()
+        self._lock = threading.Lock()
+        self._outbox: dict[str, None] = {}
+        self._has_mail, self._listening = asyncio.Event(), asyncio.Event()
+        self._sent = asyncio.Event()
+
+    def on(self, topic: Topic, handler: Callable[[str], object]) -> None:
+        self._handlers.setdefault(topic, []).append(handler)
+
+    def tell(self, topic: Topic, subject: str = "") -> None:
+        """Send a hint soon, from any thread. `subject` has no line break.
+
+        It goes outside any transaction, since Postgres commits those with a NOTIFY one by one.
+        """
+        if self.alone:
+            return
+        with self._lock:
+            is_first = not self._outbox
+            self._outbox[f"{topic} {subject}"] = None
+        if is_first and not self._loop.is_closed():
+            self._loop.call_soon_threadsafe(self._has_mail.set)
+
+    @asynccontextmanager
+    async def connected(self) -> AsyncIterator[None]:
+        tasks = [
+            asyncio.create_task(_reconnecting(self._listen_conninfo, self._listen)),
+            asyncio.create_task(_reconnecting(self._conninfo, self._send)),
+        ]
+        try:
+            await _briefly(self._listening)
+            yield
+            if self._outbox:
+                self._sent.clear()
+            await _briefly(self._sent)
+        finally:
+            for task in tasks:
+                task.cancel()
+            await asyncio.wait(tasks)
+
+    async def _listen(self, connection: psycopg.AsyncConnection[Any]) -> None:
+        for channel in (self._queue.schema, self._queue.channel):
+            await connection.execute(sql.SQL("LISTEN {}").format(sql.Identifier(channel)))
+        self._listening.set()
+        self.alone = False
+        self.tell("hello")
+        self._handle("missed", "")
+        async for notice in connection.notifies():
+            sender, *lines = notice.payload.split("\n")
+            if notice.channel == self._queue.channel:
+                self._handle("jobs", "")
+            elif sender != self._name:
+                self.alone, self.heard = False, self.heard + 1
+                for line in lines:
+                    topic, _, subject = line.partition(" ")
+                    self._handle(topic, subject)
+
+    async def _send(self, connection: psycopg.AsyncConnection[Any]) -> None:
+        while True:
+            if not self._outbox:
+                self._sent.set()
+                await self._has_mail.wait()
+            self._has_mail.clear()
+            self._sent.clear()
+            with self._lock:
+                lines, self._outbox = self._outbox, {}
+            try:
+                for payload in _payloads(self._name, lines):
+                    arguments = [self._queue.schema, payload]
+                    await connection.execute("SELECT pg_notify(%s, %s)", arguments)
+            except psycopg.OperationalError:
+                with self._lock:
+                    self._outbox |= lines
+                raise
+
+    def _handle(self, topic: str, subject: str) -> None:
+        for handler in self._handlers.get(topic, ()):
+            handler(subject)
+
+
+async def _reconnecting(
+    conninfo: str, use: Callable[[psycopg.AsyncConnection[Any]], Awaitable[None]]
+) -> None:
+    is_reported = False
+    while True:
+        try:
+            async with await psycopg.AsyncConnection.connect(
+                conninfo, autocommit=True, prepare_threshold=None
+            ) as connection:
+                is_reported = False
+                await use(connection)
+        except psycopg.Error as error:
+            if is_reported:
+                await asyncio.sleep(_RETRY_SECONDS)
+                continue
+            is_reported = True
+            cause = str(error).strip().partition("\n")[0]
+            logger.warning("connection to other processes is lost", cause=cause)
+            await asyncio.sleep(_RETRY_SECONDS / 10)
+
+
+async def _briefly(event: asyncio.Event) -> None:
+    waiting = asyncio.create_task(event.wait())
+    await asyncio.wait([waiting], timeout=2)
+    waiting.cancel()
+
+
+def _payloads(sender: str, lines: Iterable[str]) -> Iterator[str]:
+    payload, size = [sender], len(sender)
+    for line in lines:
+        length = len(line.encode()) + 1
+        if size + length > _PAYLOAD_BYTES:
+            yield "\n".join(payload)
+            payload, size = [sender], len(sender)
+        payload.append(line)
+        size += length
+    if len(payload) > 1:
+        yield "\n".join(payload)
