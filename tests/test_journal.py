@@ -5,7 +5,7 @@ import asyncio
 import pytest
 import sqlalchemy as sa
 
-from deerflow.errors import DatabaseUnavailableError, HoldLostError, ThreadBusyError
+from deerflow.errors import DatabaseUnavailableError, HoldLostError
 from deerflow.persistence.database import Database
 from deerflow.persistence.events import Event
 from deerflow.runtime.runs.manager import RunManager
@@ -18,20 +18,38 @@ def store(database_url):
         yield SqlRunStore(database)
 
 
+async def held(store):
+    journal = store.new_edit("t")
+    assert await store.acquire(journal)
+    return journal
+
+
 async def names(store):
     return [(event.seq, event.name) for event in (await store.events.read("t", 0))[0]]
 
 
 def test_a_thread_has_one_holder_and_a_lost_hold_cannot_write(store):
     async def play():
-        journal = await store.acquire("t")
-        with pytest.raises(ThreadBusyError):
-            await store.acquire("t")
-        await store.release_all()
+        journal = await held(store)
+        assert not await store.acquire(store.new_edit("t"))
+        await store.holds.take_all()
         journal.add_event(Event("late", [b"1"]))
         with pytest.raises(HoldLostError):
             await journal.aflush()
         assert await names(store) == []
+
+    asyncio.run(play())
+
+
+def test_events_of_a_batch_whose_commit_went_unanswered_are_stored_once(store):
+    async def play():
+        journal, first = await held(store), Event("first", [b"1"])
+        journal.add_event(first)
+        await journal.aflush()
+        journal.add_event(first)  # as a batch that seems to have failed is queued again
+        journal.add_event(Event("second", [b"2"]))
+        await journal.aflush()
+        assert await names(store) == [(1, "first"), (2, "second")]
 
     asyncio.run(play())
 
@@ -41,7 +59,7 @@ def test_a_batch_that_fails_is_stored_before_any_later_one(store):
         store.database.write(lambda t: t.execute(sa.text(f"ALTER TABLE {old} RENAME TO {new}")))
 
     async def play():
-        journal = await store.acquire("t")
+        journal = await held(store)
         rename("df_events", "away")
         journal.add_event(Event("first", [b"1"]))
         with pytest.raises((DatabaseUnavailableError, sa.exc.ProgrammingError)):

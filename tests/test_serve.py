@@ -184,14 +184,15 @@ def test_a_taken_port_is_reported_before_the_database_is_touched(tmp_path):
     assert not (tmp_path / ".deerflow").exists()
 
 
-def test_a_database_has_one_server_and_no_message_has_its_password(serve, tmp_path, database_url):
+def test_a_sqlite_file_has_one_server_and_no_message_has_a_password(serve, tmp_path, database_url):
     url = sa.make_url(database_url)
     if url.host:
         url = url.set(password=url.password or "hunter2")
     database = url.render_as_string(hide_password=False)
     server = serve(write_project(tmp_path), database=database)
-    printed = failure("--port", 0, "--database", database, cwd=tmp_path)
-    assert "Another deerflow server is using" in printed
+    unusable = database + "_missing" if url.host else database
+    printed = failure("--port", 0, "--database", unusable, cwd=tmp_path)
+    assert ("does not exist" if url.host else "Another deerflow server is using") in printed
     assert f":{url.password}@" not in printed + server.log
     assert answers(server) == ["first"]
 

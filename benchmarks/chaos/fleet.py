@@ -27,9 +27,9 @@ class Process(Deerflow):
         }
 
     def command(self) -> list[str]:
-        return [
-            part for word in super().command() for part in (self.role if word == "serve" else [word])
-        ]
+        command = super().command()
+        at = command.index("serve")
+        return [*command[:at], *self.role, *command[at + 1 :]]
 
 
 class Fleet:

@@ -29,6 +29,10 @@ class ServerConfig(Section):
     """The keys of which a request needs one, for a project without `auth`."""
     allow_anonymous: bool = False
     """Whether to listen beyond loopback with neither `api_keys` nor a project's `auth`."""
+    worker: bool = True
+    """Whether this process executes runs. If not, it only answers, which takes Postgres."""
+    lease_seconds: float = Field(10, ge=1, le=3600)
+    """On Postgres, how long a process may be silent before others take over its runs."""
     max_concurrent_runs: int = Field(128, ge=1)
     """How many runs execute at once. Others wait as `pending`."""
     max_run_attempts: int = Field(5, ge=1)
@@ -98,6 +102,10 @@ class DatabaseConfig(Section):
     checkpoint_channel_mode: CheckpointMode = "full"
     """`full` or `delta`."""
     checkpoint_delta: DeltaConfig = Field(default_factory=lambda: DeltaConfig.model_validate({}))
+    prepared_statements: bool = True
+    """On Postgres. Switch it off behind a pooler that does not support them."""
+    listen_url: str | None = None
+    """On Postgres, a way past a pooler for the one connection that uses LISTEN."""
     cache_megabytes: int = Field(64, ge=0)
     """The memory for the decoded values of recently used threads."""
 

@@ -59,6 +59,8 @@ class EventStore:
 
     def append(self, transaction: Transaction, thread: ThreadKey, batch: Sequence[Event]) -> None:
         """Number and store `batch` in the log of a locked thread."""
+        if batch[0].seq and not (batch := self._not_yet_stored(transaction, thread, batch)):
+            return
         for seq, event in enumerate(batch, thread.last_seq + 1):
             event.seq = seq
         rows, space = [], self.database.spaces[thread.thread_id]
@@ -88,15 +90,7 @@ class EventStore:
         def work(transaction: Transaction) -> tuple[list[Event], int]:
             if not (thread := find_thread(transaction, thread_id)):
                 return [], 0
-            found: list[Event] = []
-            space = self.database.spaces[thread_id]
-            rows = transaction.fetch(_READ, {"thread": thread.key, "after": after})
-            for last, data in rows:
-                run_id, entries = objects.open_record(transaction, thread, space, data)
-                for seq, (name, at, template) in enumerate(entries, last - len(entries) + 1):
-                    if seq > after:
-                        found.append(Event(name, template, run_id, time=at, seq=seq))
-            return found, thread.last_seq
+            return self._after(transaction, thread, after), thread.last_seq
 
         return await self.database.aread(work)
 
@@ -112,3 +106,23 @@ class EventStore:
 
     def json(self, event: Event) -> bytes:
         return render(event.data, self.database.serde)
+
+    def _after(self, transaction: Transaction, thread: ThreadKey, after: int) -> list[Event]:
+        found: list[Event] = []
+        space = self.database.spaces[thread.thread_id]
+        for last, data in transaction.fetch(_READ, {"thread": thread.key, "after": after}):
+            run_id, entries = objects.open_record(transaction, thread, space, data)
+            for seq, (name, at, template) in enumerate(entries, last - len(entries) + 1):
+                if seq > after:
+                    found.append(Event(name, template, run_id, time=at, seq=seq))
+        return found
+
+    def _not_yet_stored(
+        self, transaction: Transaction, thread: ThreadKey, batch: Sequence[Event]
+    ) -> list[Event]:
+        """Sift a batch that is tried again. A COMMIT whose answer was lost may have stored it."""
+        stored = {
+            (event.seq, event.run_id, event.name, event.time)
+            for event in self._after(transaction, thread, batch[0].seq - 1)
+        }
+        return [e for e in batch if (e.seq, e.run_id, e.name, e.time) not in stored]

@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 from deerflow.errors import HoldLostError
 from deerflow.persistence.database import settled
 from deerflow.persistence.events import Event, EventStore
+from deerflow.persistence.retrying import until_stored
 from deerflow.persistence.statements import Prepared
 from deerflow.persistence.thread_keys import ThreadKey, lock_existing_thread
 from deerflow.persistence.transaction import Transaction
@@ -56,7 +57,11 @@ class Journal:
     batch that fails stays queued, so nothing later is ever stored without it.
     """
 
-    def __init__(self, events: EventStore, thread_id: str, holder: str) -> None:
+    def __init__(
+        self, events: EventStore, thread_id: str, holder: str, *, patient: bool = False
+    ) -> None:
+        """If it is `patient`, `aflush` waits for a database that is away."""
+        self._patient = patient
         self.events = events
         self.database = events.database
         self.thread_id = thread_id
@@ -116,7 +121,9 @@ class Journal:
         return future
 
     async def aflush(self) -> None:
-        await settled(self.flush())
+        await (
+            until_stored(lambda: settled(self.flush())) if self._patient else settled(self.flush())
+        )
 
     async def apply(self, step: Step) -> None:
         """Store what is queued, and then do `step` while still holding the thread."""

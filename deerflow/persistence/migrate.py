@@ -29,11 +29,18 @@ def stored_revision(connection: sa.Connection) -> str | None:
     return connection.execute(query).scalar()
 
 
+def take_turns(transaction: Transaction) -> None:
+    """Wait for any other process that is changing the schema. SQLite's one writer does already."""
+    if transaction.connection.dialect.name == "postgresql":
+        # Importing alembic on a busy machine must not be taken for a frozen process.
+        transaction.execute(sa.text("SET LOCAL idle_in_transaction_session_timeout = '60s'"))
+        transaction.execute(sa.select(sa.func.pg_advisory_xact_lock(_POSTGRES_LOCK)))
+
+
 def migrate(transaction: Transaction) -> None:
-    """Apply the missing migrations. Processes that start together take turns."""
+    """Apply the missing migrations."""
+    take_turns(transaction)
     connection = transaction.connection
-    if connection.dialect.name == "postgresql":
-        connection.execute(sa.select(sa.func.pg_advisory_xact_lock(_POSTGRES_LOCK)))
     stored, known = stored_revision(connection), known_revisions()
     if stored == known[-1]:
         return

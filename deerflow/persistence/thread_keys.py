@@ -12,6 +12,7 @@ from deerflow.persistence.transaction import Transaction, Upsert
 _THIS_ID = thread_keys.c.thread_id == sa.bindparam("this")
 _FIND = Prepared(sa.select(thread_keys).where(_THIS_ID))
 _LOCK = Prepared(sa.select(thread_keys).where(_THIS_ID).with_for_update())
+_LOCK_IF_FREE = Prepared(sa.select(thread_keys).where(_THIS_ID).with_for_update(skip_locked=True))
 _CREATE = Prepared(Upsert(thread_keys, ["thread_id"]))
 _UPDATE = Prepared(sa.update(thread_keys).where(thread_keys.c.key == sa.bindparam("this")))
 
@@ -48,6 +49,12 @@ def find_thread(transaction: Transaction, thread_id: str) -> ThreadKey | None:
 def lock_existing_thread(transaction: Transaction, thread_id: str) -> ThreadKey | None:
     """Keep other writes off the thread until this transaction ends."""
     rows = transaction.fetch(_LOCK, {"this": thread_id})
+    return ThreadKey(*rows[0]) if rows else None
+
+
+def lock_thread_if_free(transaction: Transaction, thread_id: str) -> ThreadKey | None:
+    """Like `lock_existing_thread`, and None too if another transaction has the lock."""
+    rows = transaction.fetch(_LOCK_IF_FREE, {"this": thread_id})
     return ThreadKey(*rows[0]) if rows else None
 
 

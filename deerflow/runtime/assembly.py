@@ -1,5 +1,6 @@
 """Putting the runtime together, and taking it apart."""
 
+import asyncio
 from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import dataclass
@@ -14,16 +15,15 @@ from deerflow.config.project import Project
 from deerflow.errors import DatabaseUnavailableError, ThreadBusyError
 from deerflow.persistence.assistants import AssistantStore
 from deerflow.persistence.database import Database
-from deerflow.persistence.ownership import sole_server
 from deerflow.persistence.thread_meta.base import ThreadRecord, Ttl
 from deerflow.persistence.thread_meta.sql import SqlThreadMetaStore
 from deerflow.runtime.assistants import AssistantService
 from deerflow.runtime.chores import interval, repeating
 from deerflow.runtime.crons.service import CronService
-from deerflow.runtime.events.log import EventLog
 from deerflow.runtime.gate import Saver
 from deerflow.runtime.graphs.factories import GraphCache
 from deerflow.runtime.graphs.registry import GraphRegistry
+from deerflow.runtime.membership import Chore, Membership, join
 from deerflow.runtime.observing.health import Health
 from deerflow.runtime.observing.metrics import Metrics
 from deerflow.runtime.runs.attempt import Attempt, Workshop
@@ -66,7 +66,10 @@ class Runtime:
     async def drain(self) -> None:
         """Finish or hand back the runs, and then end the streams."""
         self.health.draining = True
-        await self.dispatcher.drain(self.config.server.drain_seconds)
+        seconds = self.config.server.drain_seconds
+        await asyncio.gather(
+            self.dispatcher.drain(seconds), self.runs.log.outlast_followers(seconds)
+        )
         self.runs.log.close()
 
     async def expire_threads(self) -> None:
@@ -103,22 +106,34 @@ async def open_runtime(
             config.database_url,
             serde=project.checkpointer.build_serde(),
             cache_bytes=config.database.cache_megabytes * 2**20,
+            prepared_statements=config.database.prepared_statements,
+            stall_seconds=config.server.lease_seconds,
         )
         stack.enter_context(database)
-        stack.enter_context(sole_server(database))
         run_store = SqlRunStore(database)
+        member = await enter(join(config, run_store))
         checkpointer = await enter(open_checkpointer(project, database))
         store = await enter(open_store(project, database, sweep))
-        webhooks = await enter(open_webhooks(project, run_store, sweep))
-        runtime = _assemble(config, project, graphs, run_store, checkpointer, store, webhooks)
+        webhooks = await enter(open_webhooks(project, run_store))
+        if config.server.worker:
+            await enter(webhooks.sending(sweep))
+        runtime = _assemble(
+            config, project, graphs, member, run_store, checkpointer, store, webhooks
+        )
         await runtime.assistants.register_graphs()
         await runtime.dispatcher.start()
+        await enter(member.keeping_up())
         stack.push_async_callback(runtime.drain)
-        await enter(runtime.crons.scheduling(sweep))
-        await enter(repeating(runtime.dispatcher.sweep, sweep))
-        await enter(repeating(run_store.events.expire, sweep))
-        expiry = interval(project.checkpointer.ttl.sweep_interval_minutes, sweep)
-        await enter(repeating(runtime.expire_threads, expiry))
+        bells: dict[Chore, asyncio.Event] = {
+            "crons": runtime.crons.changed,
+            "webhooks": webhooks.changed,
+        }
+        await enter(member.sharing(bells))
+        if config.server.worker:
+            await enter(runtime.crons.scheduling(sweep))
+            await enter(repeating(run_store.events.expire, sweep))
+            expiry = interval(project.checkpointer.ttl.sweep_interval_minutes, sweep)
+            await enter(repeating(runtime.expire_threads, expiry))
         yield runtime
 
 
@@ -126,6 +141,7 @@ def _assemble(
     config: AppConfig,
     project: Project,
     graphs: GraphRegistry,
+    member: Membership,
     run_store: SqlRunStore,
     checkpointer: Saver,
     store: BaseStore,
@@ -137,11 +153,10 @@ def _assemble(
     streams, health = Slots(config.server.max_open_streams), Health(database)
     thread_store = SqlThreadMetaStore(database)
     assistants = AssistantService(AssistantStore(database), graphs)
-    log = EventLog(run_store.events)
+    log = member.log
     workshop = Workshop(run_store, log, graphs, checkpointer, store, mode, config.server)
-    dispatcher = LocalDispatcher(
-        run_store, partial(Attempt, workshop), config.server.max_concurrent_runs
-    )
+    limit = config.server.max_concurrent_runs if config.server.worker else 0
+    dispatcher = member.dispatcher(partial(Attempt, workshop), limit)
     runs = RunManager(run_store, dispatcher, log)
     ttl = project.checkpointer.ttl
     default_ttl = Ttl(ttl=ttl.default_ttl, strategy=ttl.strategy) if ttl.default_ttl else None

@@ -74,7 +74,6 @@ class SharedEventLog(EventLog):
             reader.reach(head or 0)
 
     async def outlast_followers(self, seconds: float) -> None:
-        """Wait for the clients of runs that other processes execute, up to `seconds`."""
         deadline = time.monotonic() + seconds
         while time.monotonic() < deadline and any(  # noqa: ASYNC110 - once in a process's life
             reader.follows_run for readers in self._readers.values() for reader in readers

@@ -1,11 +1,11 @@
 """What a process needs to work beside others."""
 
 import asyncio
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Callable, Mapping
 from contextlib import AsyncExitStack, asynccontextmanager
-from dataclasses import dataclass
+from functools import partial
 
-from deerflow.config.app_config import AppConfig
+from deerflow.config.app_config import AppConfig, ServerConfig
 from deerflow.persistence.database import parse_url
 from deerflow.persistence.postgres import conninfo
 from deerflow.persistence.queue import Queue
@@ -14,64 +14,69 @@ from deerflow.runtime.cluster.dispatcher import QueueDispatcher
 from deerflow.runtime.cluster.lease import BEATS_PER_LEASE, Lease
 from deerflow.runtime.cluster.log import SharedEventLog
 from deerflow.runtime.cluster.peers import Peers, Topic
+from deerflow.runtime.membership import Chore
 from deerflow.runtime.runs.dispatcher import Execution
 from deerflow.runtime.runs.model import Run
 from deerflow.runtime.runs.store.sql import SqlRunStore
 
 
-@dataclass(slots=True)
 class Member:
-    log: SharedEventLog
-    _store: SqlRunStore
-    _lease: Lease
-    _peers: Peers
-    _poll_seconds: float
+    def __init__(
+        self, settings: ServerConfig, store: SqlRunStore, lease: Lease, peers: Peers
+    ) -> None:
+        self.log = SharedEventLog(store.events, peers, settings.lease_seconds)
+        self._settings = settings
+        self._store = store
+        self._lease = lease
+        self._peers = peers
 
     def dispatcher(self, begin: Callable[[Run], Execution], limit: int) -> QueueDispatcher:
-        return QueueDispatcher(self._store, begin, limit, self._lease, self._peers)
+        self._dispatcher = QueueDispatcher(self._store, begin, limit, self._lease, self._peers)
+        return self._dispatcher
 
     @asynccontextmanager
-    async def keeping_up(self, dispatcher: QueueDispatcher) -> AsyncIterator[None]:
-        """Follow what the other processes do."""
-        seconds, missed, cancelled = self._poll_seconds, asyncio.Event(), asyncio.Event()
-        self.hear("missed", missed)
-        self.hear("cancel", cancelled)
-
-        async def poll() -> None:
-            self.log.poll()
-            await dispatcher.sweep()
-
+    async def keeping_up(self) -> AsyncIterator[None]:
+        seconds = min(self._settings.lease_seconds / BEATS_PER_LEASE, self._settings.sweep_seconds)
         async with (
-            repeating(poll, seconds, missed),
-            repeating(dispatcher.check_cancels, None, cancelled),
+            repeating(self._poll, seconds, self._ringing("missed", asyncio.Event())),
+            repeating(
+                self._dispatcher.check_cancels, None, self._ringing("cancel", asyncio.Event())
+            ),
             repeating(self.log.look, None, self.log.stirred),
         ):
             yield
 
-    def hear(self, topic: Topic, bell: asyncio.Event) -> None:
-        """Ring `bell` whenever another process has news on `topic`."""
-        self._peers.on(topic, lambda _: bell.set())
-
     @asynccontextmanager
-    async def passing_on(self, topic: Topic, bell: asyncio.Event) -> AsyncIterator[None]:
-        """Leave the chore behind `bell` to the other processes."""
-
-        async def tell() -> None:
-            self._peers.tell(topic)
-
-        async with repeating(tell, None, bell):
+    async def sharing(self, bells: Mapping[Chore, asyncio.Event]) -> AsyncIterator[None]:
+        async with AsyncExitStack() as stack:
+            for chore, bell in bells.items():
+                if self._settings.worker:
+                    self._ringing(chore, bell)
+                else:
+                    await stack.enter_async_context(
+                        repeating(partial(self._tell, chore), None, bell)
+                    )
             yield
+
+    async def _poll(self) -> None:
+        self.log.poll()
+        await self._dispatcher.sweep()
+
+    async def _tell(self, topic: Topic) -> None:
+        self._peers.tell(topic)
+
+    def _ringing(self, topic: Topic, bell: asyncio.Event) -> asyncio.Event:
+        self._peers.on(topic, lambda _: bell.set())
+        return bell
 
 
 @asynccontextmanager
 async def join_cluster(config: AppConfig, store: SqlRunStore) -> AsyncIterator[Member]:
-    database, seconds = store.database, config.server.lease_seconds
-    poll_seconds = min(seconds / BEATS_PER_LEASE, config.server.sweep_seconds)
+    database = store.database
     queue = await database.awrite(Queue.install)
     listen_url = parse_url(config.database.listen_url or config.database_url)
     peers = Peers(queue, conninfo(database.url), conninfo(listen_url))
-    lease = store.holds.crew = Lease(database, queue, seconds)
-    async with AsyncExitStack() as stack:
-        stack.enter_context(lease.kept())
-        await stack.enter_async_context(peers.connected())
-        yield Member(SharedEventLog(store.events, peers, seconds), store, lease, peers, poll_seconds)
+    lease = store.holds.crew = Lease(database, queue, config.server.lease_seconds)
+    with lease.kept():
+        async with peers.connected():
+            yield Member(config.server, store, lease, peers)

@@ -37,7 +37,7 @@ class CronService:
 
     def __init__(self, database: Database, launcher: RunLauncher) -> None:
         self.store = CronStore(database)
-        self._changed = asyncio.Event()
+        self.changed = asyncio.Event()
         self._threads = SqlThreadMetaStore(database)
         self._launcher = launcher
 
@@ -50,7 +50,7 @@ class CronService:
         elif draft.new_thread:
             await self._threads.create(draft.new_thread)
         await self.store.create(cron)
-        self._changed.set()
+        self.changed.set()
         return cron
 
     async def update(
@@ -71,12 +71,12 @@ class CronService:
         if options or "on_run_completed" in changes:
             await self._check(change(await self.store.get(cron_id)))
         cron = await self.store.update(cron_id, change)
-        self._changed.set()
+        self.changed.set()
         return cron
 
     def scheduling(self, poll_seconds: float) -> AbstractAsyncContextManager[None]:
-        """Fire crons on time. Those that another process makes are seen within `poll_seconds`."""
-        return repeating(self.fire_due, poll_seconds, self._changed)
+        """Fire crons on time. Another process's changes are seen within `poll_seconds`."""
+        return repeating(self.fire_due, poll_seconds, self.changed)
 
     async def fire_due(self) -> datetime | None:
         """Start a run for crons that are due, and return when the next one is."""

@@ -5,11 +5,13 @@ from collections.abc import Sequence
 from contextlib import suppress
 from typing import Self
 
+from deerflow.errors import DatabaseUnavailableError
 from deerflow.persistence.events import Event, EventStore
 from deerflow.runtime.events.names import GAP, THREAD_DELETED
 
 #: A reader that falls further behind than this goes back to the table.
 _MAX_BUFFERED = 2000
+_OUTAGE_PAUSE_SECONDS = 0.25
 
 
 class EventLog:
@@ -39,6 +41,9 @@ class EventLog:
         """Whether some reader wants each event as soon as it can be had."""
         return any(reader.eager for reader in self._readers.get(thread_id, ()))
 
+    async def outlast_followers(self, seconds: float) -> None:
+        """Wait up to `seconds` for the clients of runs that other processes execute."""
+
     def close(self) -> None:
         """End every subscription, once it has read what is committed."""
         self.closed = True
@@ -63,6 +68,12 @@ class Subscription:
         self.cursor = 0
         #: False for a reader that only waits for a run to end.
         self.eager = True
+        #: Whether it ends with one run.
+        self.follows_run = False
+        #: Whether `seek` has been called.
+        self.is_placed = False
+        #: How often the thread has been deleted under this reader.
+        self.deletions = 0
         self._log = log
         self._newest = 0
         self._buffer: list[Event] = []
@@ -81,6 +92,11 @@ class Subscription:
         self._log.unsubscribe(self)
 
     @property
+    def newest(self) -> int:
+        """The number of the last event known to be committed."""
+        return self._newest_again if self._deleted else self._newest
+
+    @property
     def is_current(self) -> bool:
         """Whether every event known to be committed has been read."""
         return self.cursor >= self._newest
@@ -88,10 +104,20 @@ class Subscription:
     def seek(self, after: int, newest: int) -> None:
         """Read on from `after`, in a log that is known to reach `newest`."""
         self.cursor, self._newest = after, max(self._newest, newest)
+        self.is_placed = True
+
+    def reach(self, newest: int) -> None:
+        """Take note that the table has events up to `newest`."""
+        if self._deleted:
+            self._newest_again = max(self._newest_again, newest)
+        elif newest > self._newest:
+            self._newest = newest
+            self._arrived.set()
 
     def receive(self, batch: Sequence[Event] | None) -> None:
         if batch is None:
             self._deleted, self._newest_again = True, 0
+            self.deletions += 1
         elif batch and self._deleted:
             self._newest_again = batch[-1].seq
         elif batch:
@@ -111,7 +137,10 @@ class Subscription:
         if events := self._from_buffer():
             return events
         if not (self.is_current or self._deleted):
-            return await self._from_table()
+            try:
+                return await self._from_table()
+            except DatabaseUnavailableError:  # the stream stays open, and goes on afterwards
+                await asyncio.sleep(_OUTAGE_PAUSE_SECONDS)
         if self._deleted:  # a thread made again under this id starts a new log
             self.cursor, self._newest = 0, self._newest_again
             self._buffer, self._deleted = [], False

@@ -13,10 +13,17 @@ from langgraph.types import StateSnapshot
 
 from deerflow.checkpoint.held import HeldSaver
 from deerflow.config.app_config import CheckpointMode, ServerConfig
-from deerflow.errors import DeerflowError, HoldLostError, RunTimeoutError, describe
+from deerflow.errors import (
+    DatabaseUnavailableError,
+    DeerflowError,
+    HoldLostError,
+    RunTimeoutError,
+    describe,
+)
 from deerflow.langgraph_private import server_runtime
 from deerflow.persistence.columns import now
 from deerflow.persistence.journal import Journal
+from deerflow.persistence.retrying import until_stored
 from deerflow.runtime.checkpoint_state import CheckpointStateAccessor, thread_config
 from deerflow.runtime.events.log import EventLog
 from deerflow.runtime.events.translation import Translator
@@ -27,7 +34,6 @@ from deerflow.runtime.observing.traces import note_ending, run_span
 from deerflow.runtime.runs.breakpoints import is_at_breakpoint
 from deerflow.runtime.runs.conclusion import conclude
 from deerflow.runtime.runs.invocation import run_config, stream_graph
-from deerflow.runtime.runs.manager import until_stored
 from deerflow.runtime.runs.model import Cancel, Ending, LateRollbackError, Run, error_of
 from deerflow.runtime.runs.recorder import Recorder
 from deerflow.runtime.runs.store.sql import SqlRunStore
@@ -60,7 +66,7 @@ class Attempt:
     def __init__(self, workshop: Workshop, run: Run) -> None:
         self._shop = workshop
         self._run = run
-        self._journal = Journal(workshop.runs.events, run.thread_id, run.holder)
+        self._journal = Journal(workshop.runs.events, run.thread_id, run.holder, patient=True)
         wait = run.options.durability == "sync"
         self._saver = saver_for(workshop.checkpointer, self._journal, wait=wait)
         self._accessor = CheckpointStateAccessor.without_graph(
@@ -155,6 +161,11 @@ class Attempt:
             return Ending("timeout", error_of(RunTimeoutError(limit)))
         if self._stopping:
             return Ending("interrupted" if self._cancel else "pending")
+        if isinstance(failure, DatabaseUnavailableError | HoldLostError) and (
+            self._run.attempt < self._shop.settings.max_run_attempts
+        ):
+            logger.warning("run is broken off, to be resumed", cause=str(failure))
+            return Ending("pending")
         logger.error("run failed", exc_info=failure)
         return Ending(
             "error", error_of(failure), harmless=isinstance(failure, UnknownInterruptError)
@@ -229,7 +240,9 @@ class Attempt:
                     return  # the graph could not be built, so the state is as it was
                 async with AsyncExitStack() as resources:
                     await self._bind(resources)
-            self._state = await conclude(run, ending, self._accessor, self._journal, self._recorder)
+            self._state = await until_stored(
+                lambda: conclude(run, ending, self._accessor, self._journal, self._recorder)
+            )
         except Exception as error:  # noqa: BLE001 - whatever it is, the run has to end
             logger.warning("state after the run is unreadable", cause=describe(error))
             if ending.status == "success":

@@ -11,6 +11,7 @@ import structlog
 from deerflow.errors import UnavailableError
 from deerflow.persistence.columns import now
 from deerflow.runtime.runs.model import Cancel, Run
+from deerflow.runtime.runs.store.holds import Holder, free_threads_with_due_runs
 from deerflow.runtime.runs.store.sql import SqlRunStore
 
 logger = structlog.get_logger(__name__)
@@ -48,25 +49,50 @@ class LocalDispatcher:
         self._open = True
         self._waiting: dict[str, None] = {}
         self._timers: dict[str, asyncio.TimerHandle] = {}
-        self._executions: dict[str, Execution] = {}
+        self._executions: dict[str, tuple[Run, Execution]] = {}
+        #: Holds in this process's name that the last sweep found no execution for.
+        self._strays: set[tuple[str, Holder]] = set()
         #: Cancels that overtook the start of their run.
         self._early_cancels: dict[str, Cancel] = {}
         self._tasks: set[asyncio.Task[None]] = set()
 
     async def start(self) -> None:
         """Take over the runs that the last server left."""
-        await self._store.release_all()
+        await self._store.holds.take_all()
         for thread_id in await self._store.threads_with_runs(["pending"]):
             self.wake(thread_id)
 
     async def sweep(self) -> None:
         """Catch up on what a failure of the database has left undone."""
-        for thread_id in await self._store.threads_with_due_runs():
+        await self.check_holds()
+        for thread_id in await self._store.database.aread(free_threads_with_due_runs):
             self.wake(thread_id)
+        await self.check_cancels()
+
+    async def check_cancels(self) -> None:
         cancelled = await self._store.cancelled_runs()
         self._early_cancels.clear()
         for run_id, cancel in cancelled.items():
-            self.abort(run_id, cancel)
+            self._stop(run_id, cancel)
+
+    async def check_holds(self, *, everywhere: bool = False) -> dict[str, Holder]:
+        """Stop executions without a hold, free holds without an execution, and return all."""
+        holds, going = self._store.holds, list(self._executions.values())
+        held = await holds.current(everywhere=everywhere)
+        for run, execution in going:
+            if held.get(run.thread_id) != run.holder:
+                execution.stop(None)
+        # A connection that breaks in a COMMIT can leave a run started, and nobody told of it.
+        executed = {run.holder for run, _ in (*going, *self._executions.values())}
+        strays = {
+            (thread_id, holder)
+            for thread_id, holder in held.items()
+            if holder.process == holds.crew.process and not (holder.is_edit or holder in executed)
+        }
+        confirmed, self._strays = strays & self._strays, strays
+        for thread_id, holder in confirmed:
+            await holds.take_back(thread_id, holder)
+        return held
 
     async def drain(self, seconds: float) -> None:
         """Start nothing more, wait for the runs, and hand back those that take too long."""
@@ -75,7 +101,7 @@ class LocalDispatcher:
             timer.cancel()
         if self._tasks:
             await asyncio.wait(self._tasks, timeout=seconds)
-        for execution in self._executions.values():
+        for _, execution in self._executions.values():
             execution.stop(None)
         if self._tasks:
             await asyncio.wait(self._tasks, timeout=5)
@@ -96,8 +122,11 @@ class LocalDispatcher:
         self._fill()
 
     def abort(self, run_id: str, cancel: Cancel) -> None:
-        if execution := self._executions.get(run_id):
-            execution.stop(cancel)
+        self._stop(run_id, cancel)
+
+    def _stop(self, run_id: str, cancel: Cancel) -> None:
+        if going := self._executions.get(run_id):
+            going[1].stop(cancel)
         else:
             self._early_cancels[run_id] = cancel
 
@@ -136,14 +165,18 @@ class LocalDispatcher:
             await self._execute(found)
 
     async def _execute(self, run: Run) -> None:
-        execution = self._executions[run.run_id] = self._begin(run)
+        if earlier := self._executions.get(run.run_id):  # an attempt that has lost its hold
+            earlier[1].stop(None)
+        execution = self._begin(run)
+        going = self._executions[run.run_id] = run, execution
         if cancel := self._early_cancels.pop(run.run_id, None):
             execution.stop(cancel)
         try:
             if await execution.execute():
                 self.wake(run.thread_id)
         finally:
-            del self._executions[run.run_id]
+            if self._executions.get(run.run_id) is going:
+                del self._executions[run.run_id]
 
     def _wake_at(self, thread_id: str, due: datetime) -> None:
         def ring() -> None:

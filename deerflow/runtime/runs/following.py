@@ -33,6 +33,9 @@ class Follower:
     #: Whether the run's last event, or its thread's deletion, has been read.
     ended: bool = False
 
+    def __post_init__(self) -> None:
+        self.subscription.follows_run = True
+
     @classmethod
     async def launch(cls, launcher: RunLauncher, draft: Draft, *, eager: bool) -> "Follower":
         """Launch a run, and follow it from its first event."""

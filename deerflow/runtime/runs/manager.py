@@ -1,15 +1,15 @@
 """Who may write to a thread: one run at a time, or one edit."""
 
 import asyncio
-from collections.abc import AsyncIterator, Awaitable, Callable, Collection
-from contextlib import asynccontextmanager
+import time
+from collections.abc import AsyncIterator, Awaitable, Collection
+from contextlib import asynccontextmanager, suppress
 from typing import Any, TypeVar
 from weakref import WeakValueDictionary
 
-import structlog
-
-from deerflow.errors import DatabaseUnavailableError
+from deerflow.errors import ConflictError, DatabaseUnavailableError, HoldLostError
 from deerflow.persistence.journal import Journal, Step
+from deerflow.persistence.retrying import until_stored
 from deerflow.persistence.thread_meta.base import NewThread
 from deerflow.runtime.events.log import EventLog
 from deerflow.runtime.events.names import RUN_ENDED, THREAD_DELETED
@@ -18,19 +18,9 @@ from deerflow.runtime.runs.model import Admission, Cancel, Run, RunStatus
 from deerflow.runtime.runs.store.sql import SqlRunStore
 
 T = TypeVar("T")
-logger = structlog.get_logger(__name__)
 
-
-async def until_stored(write: Callable[[], Awaitable[T]]) -> T:
-    """Repeat a write that frees a thread for as long as the database is away."""
-    pause = 0.1
-    while True:
-        try:
-            return await write()
-        except DatabaseUnavailableError as error:
-            logger.warning("write will be tried again", cause=str(error))
-            await asyncio.sleep(pause)
-            pause = min(2 * pause, 5)
+#: How long an edit waits for one in another process. That outlasts the lease of a dead one.
+_EDIT_PATIENCE_SECONDS = 30
 
 
 class RunManager:
@@ -87,15 +77,33 @@ class RunManager:
         What is put in the journal is stored at the end of the block, all or nothing.
         """
         async with self._edits.setdefault(thread_id, asyncio.Lock()):
-            journal = await self.store.acquire(thread_id)
+            journal = await self._acquire(thread_id)
             try:
                 yield journal
                 await self._release(journal)
             except BaseException:
-                journal.discard()
-                freeing = self._detach(until_stored(lambda: self._release(journal)))
-                await asyncio.wait([freeing], timeout=1)
+                await asyncio.wait([self._detach(self._abandon(journal))], timeout=1)
                 raise
+
+    async def _acquire(self, thread_id: str) -> Journal:
+        journal = self.store.new_edit(thread_id)
+        pause, deadline = 0.005, time.monotonic() + _EDIT_PATIENCE_SECONDS
+        while time.monotonic() < deadline:
+            acquiring = self._detach(self.store.acquire(journal))
+            try:
+                if await asyncio.shield(acquiring):
+                    return journal
+            except (asyncio.CancelledError, DatabaseUnavailableError):
+                self._detach(self._abandon(journal, acquiring))  # it may commit all the same
+                raise
+            await asyncio.sleep(pause := min(2 * pause, 0.2))
+        raise ConflictError(f"Thread {thread_id} is being changed by another process. Try again.")
+
+    async def _abandon(self, journal: Journal, *after: Awaitable[bool]) -> None:
+        await asyncio.gather(*after, return_exceptions=True)
+        journal.discard()
+        with suppress(HoldLostError):
+            await until_stored(lambda: self._release(journal))
 
     async def _release(self, journal: Journal) -> None:
         if await self.store.release(journal) and self._dispatcher:

@@ -54,6 +54,8 @@ class Run:
     started_at: datetime | None = None
     #: The span of the request that made it, if that was traced.
     traceparent: str | None = None
+    #: The process that executes this attempt. It is stored only as a part of `holder`.
+    process: int = 0
     cancel: Cancel | None = None
     error: RunError | None = None
     #: Its tokens and messages. They are counted at its end only if it starts with counters.
@@ -66,7 +68,7 @@ class Run:
     @property
     def holder(self) -> str:
         """The name under which this attempt holds the thread."""
-        return f"{self.run_id}:{self.attempt}"
+        return f"{self.process}/{self.run_id}:{self.attempt}"
 
     @property
     def settings(self) -> dict[str, Any]:

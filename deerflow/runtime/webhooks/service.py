@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager, suppress
+from contextlib import AbstractAsyncContextManager, asynccontextmanager, nullcontext, suppress
 from datetime import datetime
 from typing import Any
 
@@ -60,6 +60,11 @@ class Webhooks:
         if run.options.webhook:
             add_delivery(transaction, run.run_id, run.options.webhook, self._payload(run, ending))
             transaction.on_commit(lambda: self._loop.call_soon_threadsafe(self.changed.set))
+
+    def sending(self, poll_seconds: float) -> AbstractAsyncContextManager[None]:
+        if not self._enabled:
+            return nullcontext()
+        return repeating(self.send_due, poll_seconds, self.changed)
 
     async def send_due(self) -> datetime | None:
         """Begin the deliveries that are due, and return when the next one is."""
@@ -121,20 +126,15 @@ class Webhooks:
 
 
 @asynccontextmanager
-async def open_webhooks(
-    project: Project, runs: SqlRunStore, sweep_seconds: float
-) -> AsyncIterator[Webhooks]:
+async def open_webhooks(project: Project, runs: SqlRunStore) -> AsyncIterator[Webhooks]:
     enabled = not project.http.disable_webhooks
     try:
         webhooks = Webhooks(project.webhooks, runs.database, enabled=enabled)
     except ConfigError as error:
         raise ConfigError(f"{project.file}: {error}") from None
-    if not enabled:
-        yield webhooks
-        return
-    runs.on_end.append(webhooks.on_end)
+    if enabled:
+        runs.on_end.append(webhooks.on_end)
     try:
-        async with repeating(webhooks.send_due, sweep_seconds, webhooks.changed):
-            yield webhooks
+        yield webhooks
     finally:
         await webhooks.close()

@@ -1,14 +1,12 @@
 """Runs in the database."""
 
-import uuid
 from collections.abc import Callable, Sequence
-from datetime import datetime
+from datetime import datetime, timedelta
 from typing import TypeVar
 
 import sqlalchemy as sa
 
 from deerflow.errors import ConflictError, NotFoundError, ThreadBusyError
-from deerflow.persistence.columns import now
 from deerflow.persistence.database import Database
 from deerflow.persistence.events import EventStore
 from deerflow.persistence.journal import Journal, Step
@@ -26,6 +24,7 @@ from deerflow.persistence.values.objects import collect_garbage
 from deerflow.persistence.values.workspace import Workspace
 from deerflow.runtime.runs.model import Admission, Cancel, Ending, Run, RunStatus
 from deerflow.runtime.runs.store import rows
+from deerflow.runtime.runs.store.holds import Holder, Holds
 from deerflow.runtime.runs.store.transitions import EndHook, Transitions
 
 T = TypeVar("T")
@@ -43,6 +42,7 @@ class SqlRunStore:
     def __init__(self, database: Database) -> None:
         self.database = database
         self.events = EventStore(database)
+        self.holds = Holds(database)
         self.on_end: list[EndHook] = []
         #: How many runs may wait on one thread.
         self.max_queued: int | None = None
@@ -58,19 +58,23 @@ class SqlRunStore:
             thread = lock_thread(transaction, run.thread_id)
             if also:
                 also(transaction, thread)
-            changes = self._transitions(transaction, thread)
-            return changes.admit(run, record, new_thread, start=start)
+            changes = self.transitions(transaction, thread)
+            run.process = self.holds.crew.process
+            admission = changes.admit(run, record, new_thread, start=start)
+            if delay := timedelta(seconds=run.options.after_seconds):
+                self.holds.crew.hand_over(transaction, run.thread_id, run.created_at + delay)
+            elif not thread.holder:  # or else the holder hands the thread over as it leaves
+                self.holds.crew.hand_over(transaction, run.thread_id)
+            return admission
 
         return await self.database.awrite(work)
 
     async def start_next(self, thread_id: str) -> Run | datetime | None:
-        return await self._change(thread_id, Transitions.start_next)
+        return await self._change(thread_id, lambda t: t.start_next(self.holds.crew.process))
 
     async def end(self, run: Run, ending: Ending, hold: Journal) -> bool:
         """Store the rest of the journal and the ending together, and release the thread."""
-        return await hold.close(
-            lambda transaction, thread: self._transitions(transaction, thread).end(run, ending)
-        )
+        return await self._close(hold, lambda changes: changes.end(run, ending))
 
     async def cancel(
         self, thread_id: str, cancel: Cancel, which: Callable[[Run], bool]
@@ -85,24 +89,26 @@ class SqlRunStore:
 
         return await self._change(thread_id, work) or []
 
-    async def acquire(self, thread_id: str) -> Journal:
-        """Take the thread for an edit."""
-        holder = f"edit:{uuid.uuid4()}"
+    def new_edit(self, thread_id: str) -> Journal:
+        return Journal(self.events, thread_id, Holder.for_edit(self.holds.crew.process))
 
-        def work(transaction: Transaction) -> None:
-            thread = lock_thread(transaction, thread_id)
-            if thread.holder or self._transitions(transaction, thread).has_live_run():
-                raise ThreadBusyError(thread_id)
-            thread.set_holder(transaction, holder)
+    async def acquire(self, edit: Journal) -> bool:
+        """Take the thread for an edit. Returns False while another process is editing it."""
 
-        await self.database.awrite(work)
-        return Journal(self.events, thread_id, holder)
+        def work(transaction: Transaction) -> bool:
+            thread = lock_thread(transaction, edit.thread_id)
+            if self.transitions(transaction, thread).has_live_run():
+                raise ThreadBusyError(edit.thread_id)
+            if thread.holder and not self.holds.crew.has_left(transaction, Holder(thread.holder)):
+                return False
+            thread.set_holder(transaction, edit.holder)
+            return True
+
+        return await self.database.awrite(work)
 
     async def release(self, hold: Journal) -> bool:
         """End an edit. Returns whether a run has been queued meanwhile."""
-        return await hold.close(
-            lambda transaction, thread: self._transitions(transaction, thread).has_live_run()
-        )
+        return await self._close(hold, Transitions.has_live_run)
 
     async def get(self, thread_id: str | None, run_id: str) -> tuple[Run, int]:
         """Return a run, and the number of its thread's newest event at that moment."""
@@ -135,7 +141,7 @@ class SqlRunStore:
     async def queued(self, thread_id: str) -> int:
         def work(transaction: Transaction) -> int:
             thread = find_thread(transaction, thread_id)
-            return self._transitions(transaction, thread).queued() if thread else 0
+            return self.transitions(transaction, thread).queued() if thread else 0
 
         return await self.database.aread(work)
 
@@ -152,10 +158,9 @@ class SqlRunStore:
         await self.database.awrite(work)
 
     async def threads_with_runs(self, statuses: Sequence[RunStatus]) -> list[str]:
-        return await self._threads(runs.c.status.in_(statuses))
-
-    async def threads_with_due_runs(self) -> list[str]:
-        return await self._threads(runs.c.due_at <= now(), thread_keys.c.holder.is_(None))
+        query = _LIVE.where(runs.c.status.in_(statuses)).order_by(runs.c.due_at)
+        found = await self.database.aread(lambda transaction: transaction.execute(query).all())
+        return list(dict.fromkeys(row.thread_id for row in found))
 
     async def cancelled_runs(self) -> dict[str, Cancel]:
         """Return the running runs that have been asked to stop."""
@@ -163,28 +168,20 @@ class SqlRunStore:
         found = await self.database.aread(lambda transaction: transaction.execute(query).all())
         return {row.run_id: row.cancel for row in found}
 
-    async def release_all(self) -> None:
-        """Take every thread from the server that held it, which must have stopped."""
-        orphans = sa.update(runs).where(runs.c.due_at.is_not(None), runs.c.status == "running")
-        held = sa.update(thread_keys).where(thread_keys.c.holder.is_not(None))
-
-        def work(transaction: Transaction) -> None:
-            transaction.execute(held.values(holder=None))
-            transaction.execute(orphans.values(status="pending"))
-
-        await self.database.awrite(work)
-
-    def _transitions(self, transaction: Transaction, thread: ThreadKey) -> Transitions:
+    def transitions(self, transaction: Transaction, thread: ThreadKey) -> Transitions:
         return Transitions(self.events, self.on_end, transaction, thread, self.max_queued)
 
-    async def _threads(self, *conditions: sa.ColumnElement[bool]) -> list[str]:
-        query = _LIVE.where(*conditions).order_by(runs.c.due_at)
-        found = await self.database.aread(lambda transaction: transaction.execute(query).all())
-        return list(dict.fromkeys(row.thread_id for row in found))
+    async def _close(self, hold: Journal, change: Callable[[Transitions], bool]) -> bool:
+        def last(transaction: Transaction, thread: ThreadKey) -> bool:
+            if has_more := change(self.transitions(transaction, thread)):
+                self.holds.crew.hand_over(transaction, thread.thread_id)
+            return has_more
+
+        return await hold.close(last)
 
     async def _change(self, thread_id: str, change: Callable[[Transitions], T]) -> T | None:
         def work(transaction: Transaction) -> T | None:
             thread = lock_existing_thread(transaction, thread_id)
-            return change(self._transitions(transaction, thread)) if thread else None
+            return change(self.transitions(transaction, thread)) if thread else None
 
         return await self.database.awrite(work)

@@ -91,7 +91,7 @@ class Transitions:
         insert_rows(transaction, thread, space, [rows.to_row(started or run, record)])
         return Admission(after_seq, started, superseded)
 
-    def start_next(self) -> Run | datetime | None:
+    def start_next(self, process: int) -> Run | datetime | None:
         """Start the thread's next run. If that is not due yet, return when it will be."""
         if self._thread.holder:
             return None
@@ -99,6 +99,7 @@ class Transitions:
         if found is None or found["due_at"] > now():
             return found["due_at"] if found else None
         run = self._decode(found)
+        run.process = process
         first_seq = run.first_seq or self._thread.last_seq + 1
         changes = {"status": "running", "attempt": run.attempt + 1, "first_seq": first_seq}
         rows.update(self._transaction, run, **changes, started_at=run.started_at or now())
