@@ -13,6 +13,7 @@ from in_process import Gateway, without_logs
 from langgraph.config import get_config, get_store
 from langgraph.graph import START, StateGraph
 from langgraph_sdk.runtime import ServerRuntime
+from langsmith import RunTree
 from pydantic import BaseModel, ConfigDict
 
 from deerflow import jsonio
@@ -92,6 +93,17 @@ def test_a_context_class_is_built_with_its_defaults(within):
     within(scenario, **graphs)
 
 
+def test_a_context_may_have_keys_that_the_server_sets_in_configurable(within):
+    def tells_both(state, config, runtime):
+        return {"seen": [runtime.context["thread_id"], config["configurable"]["thread_id"]]}
+
+    async def scenario(gateway):
+        options = {"if_not_exists": "create", "context": {"thread_id": "mine"}}
+        assert await seen(gateway, "g", "/threads/t/runs/wait", **options) == ["mine", "t"]
+
+    within(scenario, g=graph_of(tells_both))
+
+
 def test_a_factory_has_the_store_and_knows_a_run_from_a_read(within):
     calls = []
 
@@ -144,6 +156,41 @@ def test_a_graph_that_cannot_be_drawn_says_why(within):
 
     state = Annotated[list, lambda old, new: [*old, (new or {})["id"]]]
     within(scenario, g=graph_of(lambda _: {"id": 1}, state=state))
+
+
+def test_a_batch_takes_options_as_the_javascript_client_spells_them(within):
+    async def scenario(gateway):
+        send = {"lg_name": "Send", "node": "node", "args": {"seen": "sent"}}
+        await seen(gateway, "g", "/threads/t/runs/wait", if_not_exists="create")
+        batch = [
+            {"assistantId": "g", "input": {"seen": 1}, "interruptBefore": "*"},
+            {"assistantId": "g", "threadId": "t", "command": {"goto": send}},
+        ]
+        results = [
+            await gateway.json(f"/threads/{run['thread_id']}/runs/{run['run_id']}/join")
+            for run in await gateway.json("/runs/batch", batch)
+        ]
+        assert results == [{"seen": 1}, {"seen": ["sent"]}]
+
+    within(scenario, g=graph_of(lambda state: {"seen": [state["seen"]]}))
+
+
+def test_a_callers_trace_reaches_the_graph(within):
+    def tells_trace(state, config):
+        return {"seen": {k: v for k, v in config["configurable"].items() if "langsmith" in k}}
+
+    async def scenario(gateway):
+        parent = RunTree(name="a", session_name="my app", tags=["x", "y"])
+        parent.add_metadata({"note": "a,b=c"})
+        gateway._http.headers.update(parent.to_headers())
+        assert await seen(gateway, "g") == {
+            "langsmith-trace": parent.dotted_order,
+            "langsmith-project": "my app",
+            "langsmith-tags": ["x", "y"],
+            "langsmith-metadata": {"note": "a,b=c"},
+        }
+
+    within(scenario, g=graph_of(tells_trace))
 
 
 def test_a_threads_metadata_reaches_its_runs_below_their_own(within):

@@ -5,7 +5,7 @@ from typing import Any, Literal, Self
 from pydantic import field_validator, model_validator
 from starlette.requests import HTTPConnection
 
-from app.gateway.header_settings import settings_from_headers
+from app.gateway.header_settings import settings_from_headers, trace_from_headers
 from app.gateway.services import runtime_of
 from deerflow.runtime.ids import Name
 from deerflow.runtime.runs.launcher import Draft
@@ -54,5 +54,5 @@ class CreateRun(RunOptions):
             self,
             create_thread=self.if_not_exists == "create",
             keep_thread=self.on_completion == "keep",
-            from_headers=settings_from_headers(request),
+            from_headers=settings_from_headers(request) | trace_from_headers(request),
         )

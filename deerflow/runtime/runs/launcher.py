@@ -63,7 +63,7 @@ class RunLauncher:
         *,
         create_thread: bool = False,
         keep_thread: bool = False,
-        from_headers: Mapping[str, str] | None = None,
+        from_headers: Mapping[str, Any] | None = None,
     ) -> Draft:
         """Check a request. Without `thread_id` it gets a thread that lasts only if it is kept.
 
@@ -109,7 +109,7 @@ def _layered(
     assistant: Assistant,
     thread_metadata: dict[str, Any],
     options: RunOptions,
-    extra: dict[str, str],
+    extra: dict[str, Any],
 ) -> RunOptions:
     """Lay the run's settings over the assistant's, key by key. The thread's metadata is between."""
     base, given = assistant.definition, options.config.plain()
@@ -127,7 +127,10 @@ def _layered(
     config["tags"] = list(dict.fromkeys([*base.config.get("tags", ()), *given.get("tags", ())]))
     config["metadata"] = without_marker(base.config.get("metadata", {}) | given.get("metadata", {}))
     fields = {name: getattr(options, name) for name in RunOptions.model_fields}
-    fields["config"], fields["context"] = GraphConfig.model_validate(config), settings
+    fields["config"] = GraphConfig.model_validate(config)
+    # The server sets no key in `context`, so there a graph may have a `thread_id` of its own.
+    own = {key: options.context[key] for key in options.context.keys() & _SERVER_KEYS}
+    fields["context"] = settings | own
     fields["checkpoint"] = checkpoint
     inherited = {
         key: value

@@ -5,7 +5,15 @@ from typing import Annotated, Any, Literal, Self
 
 from langgraph.graph import END
 from langgraph.types import Command, Send
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, field_validator, model_validator
+from pydantic import (
+    AliasChoices,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    field_validator,
+    model_validator,
+)
 
 from deerflow.runtime.ids import Name
 
@@ -84,7 +92,8 @@ class CheckpointAddress(Fields):
 
 class SendTarget(Fields):
     node: str
-    input: Any = None
+    #: LangGraph's `Send` in JavaScript calls it `args`.
+    input: Any = Field(None, validation_alias=AliasChoices("input", "args"))
 
 
 class RunCommand(Fields):

@@ -1,12 +1,13 @@
 """Runs, on a thread or without one."""
 
 import re
-from typing import Annotated, Literal, Self, get_args
+from typing import Annotated, Any, Literal, Self, get_args
 from urllib.parse import urlencode
 
 from fastapi import Body, Header, Query, Request, Response
 from langgraph_sdk.schema import RunSelectField
 from pydantic import Field, model_validator
+from pydantic.alias_generators import to_snake
 
 from app.gateway.fields import MAX_PAGE, selected, thread_path
 from app.gateway.responses import LiveResponse, json_response
@@ -31,6 +32,14 @@ Modes = Annotated[list[str] | None, Query()]
 
 class BatchRun(CreateRun):
     thread_id: Id | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _from_camel_case(cls, data: Any) -> Any:
+        """In a batch, the JavaScript client sends its options under their names in JavaScript."""
+        if not isinstance(data, dict):
+            return data
+        return {to_snake(key): value for key, value in data.items() if value is not None}
 
 
 class CancelRuns(Fields):
