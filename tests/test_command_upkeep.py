@@ -100,38 +100,53 @@ def test_damage_is_named_by_every_command_and_over_http(serve, database_url, tmp
     server = serve("commands", mode="delta", database=database_url)
     sound, damaged = converse(server, "plain", "one"), converse(server, "delta", "one")
     server.sdk.runs.wait(damaged, "delta", input=message(secrets.token_hex(500)))
-    latest = server.sdk.threads.get_state(damaged)["checkpoint"]["checkpoint_id"]
+    cut = converse(server, "plain", "one", "ask")
+    latest, lost = (server.sdk.threads.get_state(t)["checkpoint_id"] for t in (damaged, cut))
     report = command(tmp_path, database_url, "doctor")
-    assert "every reference of 2 threads" in report
+    assert "every reference of 3 threads" in report
     assert report.endswith("\n\n0 errors\n")
     assert "a server in full mode refuses 1 delta thread" in report
     assert [line.split()[:2] for line in report.splitlines() if line[:4] in ("full", "delt")] == [
-        ["full", "1"],
+        ["full", "2"],
         ["delta", "1"],
     ]
 
     lose_largest_object(database_url, damaged)
+    with connected(database_url) as connection:
+        connection.execute(sa.delete(tables.checkpoints).filter_by(checkpoint_id=lost))
     server.restart()
     stored = contents(database_url)
 
-    named = f"of thread {damaged} is damaged"
-    for answer in (
-        server.http.get(f"/threads/{damaged}/state"),
-        server.http.post(f"/threads/{damaged}/history", json={}),
-        server.http.post(f"/api/threads/{damaged}/convert", json={"to": "full"}),
-    ):
-        assert answer.status_code == 500
-        assert named in answer.json()["detail"]
     report = command(tmp_path, database_url, "doctor", project=None, fails=True)
-    assert f"Checkpoint {latest} {named}" in report
     assert f"thread {sound} is damaged" not in report
-    for arguments in (
-        ["threads", "show", damaged],
-        ["prune", "--keep-last", "1", damaged],
-        ["export", "--to", "sqlite:///stock.db", damaged],
-    ):
-        assert named in command(tmp_path, database_url, *arguments, project=None, fails=True)
+    for thread_id, checkpoint_id in [(damaged, latest), (cut, lost)]:
+        named = f"Checkpoint {checkpoint_id} of thread {thread_id} is damaged"
+        assert report.count(named) == 1
+        pruning = {"thread_ids": [thread_id], "strategy": "keep_latest"}
+        for answer in (
+            server.http.get(f"/threads/{thread_id}"),
+            server.http.get(f"/threads/{thread_id}/state"),
+            server.http.post(f"/threads/{thread_id}/history", json={}),
+            server.http.post(f"/threads/{thread_id}/copy"),
+            server.http.post("/threads/prune", json=pruning),
+        ):
+            assert answer.status_code == 500
+            assert named in answer.json()["detail"]
+        answer = server.http.post(f"/api/threads/{thread_id}/convert", json={"to": "full"})
+        assert f"of thread {thread_id} is damaged" in answer.json()["detail"]
+        for arguments in (
+            ["threads", "show"],
+            ["prune", "--keep-last", "1"],
+            ["export", "--to", "sqlite:///stock.db"],
+        ):
+            output = command(
+                tmp_path, database_url, *arguments, thread_id, project=None, fails=True
+            )
+            assert f"of thread {thread_id} is damaged" in output
     assert contents(database_url) == stored
+    for thread_id in (damaged, cut):
+        server.sdk.threads.delete(thread_id)
+    assert "0 errors" in command(tmp_path, database_url, "doctor", project=None)
 
 
 def test_doctor_reports_a_broken_graph_and_a_newer_schema(tmp_path):
@@ -183,6 +198,8 @@ def test_threads_are_inspected_without_a_graph(shared_server, tmp_path, database
     state = json.loads(view("show", delta, earlier, "--json"))["state"]
     assert "log" not in state["values"], "a value that is not whole must not pass for one"
     assert state["unmerged"]["log"]["writes"][-1] == ["agent"]
+    changes = json.loads(view("diff", delta, "--json"))["changes"]
+    assert {(change["change"], change["path"][0]) for change in changes} == {("added", "log")}
 
 
 @pytest.mark.parametrize(

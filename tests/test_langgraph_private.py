@@ -22,8 +22,10 @@ THREAD = {"configurable": {"thread_id": "t"}}
 
 
 def logging_graph(every):
-    state = TypedDict("State", {"log": delta(list, operator.add, every)})
-    return chain(state, lambda _: {"log": ["a"]}).compile(InMemorySaver())
+    class State(TypedDict):
+        log: delta(list, operator.add, every)
+
+    return chain(State, lambda _: {"log": ["a"]}).compile(InMemorySaver())
 
 
 def test_counters_name_a_channel_whose_value_must_be_replayed():
@@ -101,8 +103,10 @@ def test_written_messages_become_objects_with_ids():
 
 
 def test_a_strict_resume_refuses_an_unknown_interrupt():
-    state = TypedDict("State", {"log": Annotated[list, operator.add]})
-    graph = chain(state, lambda _: {"log": [interrupt("?")]}).compile(InMemorySaver())
+    class State(TypedDict):
+        log: Annotated[list, operator.add]
+
+    graph = chain(State, lambda _: {"log": [interrupt("?")]}).compile(InMemorySaver())
     graph.invoke({"log": []}, THREAD)
     strict = {"configurable": {"thread_id": "t", private.STRICT_RESUME_KEY: True}}
     with pytest.raises(UnknownInterruptError):

@@ -329,9 +329,11 @@ def test_a_graph_may_count_on_langgraph_to_make_its_messages(observe, mode):
         state = await client.run({"messages": [RECORD]})
         assert [message["content"] for message in state["values"]["messages"]] == ["hi", "HI"]
 
-    state = TypedDict("State", {"messages": delta(list, operator.add)})
+    class State(TypedDict):
+        messages: delta(list, operator.add)
+
     shout = calling(lambda state: {"messages": [AIMessage(state["messages"][0].content.upper())]})
-    observe(chain(state, shout), mode, play)
+    observe(chain(State, shout), mode, play)
 
 
 def conversation(state, overwriting=RECORD):

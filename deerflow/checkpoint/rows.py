@@ -1,5 +1,6 @@
 """The queries on `checkpoints` and `writes`."""
 
+import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -11,7 +12,7 @@ from deerflow.checkpoint.records import CheckpointRecord, Place, Saved, WriteBat
 from deerflow.errors import DamagedDataError
 from deerflow.persistence.journal import Row
 from deerflow.persistence.statements import Prepared
-from deerflow.persistence.tables import checkpoints, objects, thread_keys, writes
+from deerflow.persistence.tables import checkpoints, objects, thread_keys, threads, writes
 from deerflow.persistence.thread_keys import ThreadKey
 from deerflow.persistence.transaction import Transaction, Upsert
 from deerflow.persistence.values.nodes import Node
@@ -30,7 +31,29 @@ _ROWS = sa.select(thread_keys, _c.ns, _c.checkpoint_id, _c.parent_id, _c.run_id,
 _IN_NAMESPACE = _ROWS.where(
     thread_keys.c.thread_id == sa.bindparam("thread_id"), _c.ns == sa.bindparam("ns")
 )
-_LATEST = Prepared(_IN_NAMESPACE.order_by(_c.checkpoint_id.desc()).limit(1))
+_others = checkpoints.alias()
+_NEWEST_ID = (
+    sa.select(_others.c.checkpoint_id)
+    .where(_others.c.thread_key == thread_keys.c.key, _others.c.ns == sa.bindparam("ns"))
+    .order_by(_others.c.checkpoint_id.desc())
+    .limit(1)
+    .scalar_subquery()
+)
+#: The latest checkpoint, or nulls, and then the id of the one that the thread's row knows of.
+_LATEST = Prepared(
+    sa.select(*_ROWS.selected_columns, threads.c.checkpoint_id.label("known_id"))
+    .select_from(thread_keys)
+    .outerjoin(threads, threads.c.thread_key == thread_keys.c.key)
+    .outerjoin(
+        checkpoints,
+        sa.and_(
+            _c.thread_key == thread_keys.c.key,
+            _c.ns == sa.bindparam("ns"),
+            _c.checkpoint_id == _NEWEST_ID,
+        ),
+    )
+    .where(thread_keys.c.thread_id == sa.bindparam("thread_id"))
+)
 _BY_ID = Prepared(_IN_NAMESPACE.where(_c.checkpoint_id == sa.bindparam("checkpoint_id")))
 _CHILDREN = _IN_NAMESPACE.where(_c.parent_id.is_not_distinct_from(sa.bindparam("checkpoint_id")))
 _WRITES = Prepared(
@@ -95,7 +118,14 @@ class Found:
 
 def find(transaction: Transaction, spaces: SpaceCache, place: Place) -> Found | None:
     rows = transaction.fetch(_BY_ID if place.checkpoint_id else _LATEST, place._asdict())
-    return Found.of(transaction, spaces, rows[0]) if rows else None
+    if not rows or place.checkpoint_id:
+        return Found.of(transaction, spaces, rows[0]) if rows else None
+    *row, known_id = rows[0]
+    latest_id = row[-4]
+    if known_id and not place.ns and (latest_id or "") < known_id:
+        with _naming(place.at(known_id)):
+            raise DamagedDataError("its row is missing")
+    return Found.of(transaction, spaces, row) if latest_id else None
 
 
 def read(transaction: Transaction, spaces: SpaceCache, place: Place) -> Saved | None:
@@ -181,11 +211,11 @@ def delete_runs(transaction: Transaction, thread: ThreadKey, run_ids: Sequence[s
 
 def keep_latest(transaction: Transaction, thread: ThreadKey) -> None:
     """Delete all but the latest checkpoint of each namespace."""
-    other = checkpoints.alias()
+    read(transaction, SpaceCache(sys.maxsize), Place(thread.thread_id))  # what stays must be sound
     has_newer = sa.exists().where(
-        other.c.thread_key == _c.thread_key,
-        other.c.ns == _c.ns,
-        other.c.checkpoint_id > _c.checkpoint_id,
+        _others.c.thread_key == _c.thread_key,
+        _others.c.ns == _c.ns,
+        _others.c.checkpoint_id > _c.checkpoint_id,
     )
     _delete(transaction, thread, has_newer)
 
@@ -203,19 +233,38 @@ def copy_thread(transaction: Transaction, source: ThreadKey, target: ThreadKey) 
         rows = sa.select(sa.literal(target.key), *(table.c[name] for name in names))
         rows = rows.where(table.c.thread_key == source.key, condition).order_by(*order)
         transaction.execute(sa.insert(table).from_select(["thread_key", *names], rows))
-    collect_garbage(transaction, target)
+    with _tracing_damage(transaction, source):
+        collect_garbage(transaction, target)
 
 
 def _delete(transaction: Transaction, thread: ThreadKey, which: sa.ColumnElement[bool]) -> None:
     """Delete checkpoints, the writes that lose their checkpoint, and the objects that they free."""
-    transaction.execute(sa.delete(checkpoints).where(_c.thread_key == thread.key, which))
+    these = sa.and_(_c.thread_key == thread.key, which)
+    doomed = sa.select(_c.checkpoint_id).where(these)
+    known = threads.c.thread_key == thread.key, threads.c.checkpoint_id.in_(doomed)
+    transaction.execute(sa.update(threads).where(*known).values(checkpoint_id=None))
+    transaction.execute(sa.delete(checkpoints).where(these))
     has_checkpoint = sa.exists().where(
         _c.thread_key == writes.c.thread_key,
         _c.ns == writes.c.ns,
         _c.checkpoint_id == writes.c.checkpoint_id,
     )
     transaction.execute(sa.delete(writes).where(writes.c.thread_key == thread.key, ~has_checkpoint))
-    collect_garbage(transaction, thread)
+    with _tracing_damage(transaction, thread):
+        collect_garbage(transaction, thread)
+
+
+@contextmanager
+def _tracing_damage(transaction: Transaction, thread: ThreadKey) -> Iterator[None]:
+    """Name the checkpoint that a damaged object belongs to, or else just its thread."""
+    try:
+        yield
+    except DamagedDataError as error:
+        spaces = SpaceCache(sys.maxsize)
+        query = _ROWS.where(thread_keys.c.key == thread.key).order_by(_c.checkpoint_id.desc())
+        for row in transaction.execute(query).all():
+            Found.of(transaction, spaces, row).load()
+        raise DamagedDataError(f"Thread {thread.thread_id} is damaged: {error}") from None
 
 
 @contextmanager

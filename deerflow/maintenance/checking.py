@@ -6,6 +6,7 @@ import sqlalchemy as sa
 from langgraph.checkpoint.serde.jsonplus import JsonPlusSerializer
 
 from deerflow.checkpoint import rows
+from deerflow.checkpoint.records import Place
 from deerflow.errors import DamagedDataError
 from deerflow.maintenance.history import History, places_of
 from deerflow.maintenance.merging import check_complete
@@ -18,13 +19,15 @@ from deerflow.persistence.values.objects import open_record
 def problems_of(transaction: Transaction, thread: ThreadKey) -> Iterator[str]:
     """Follow every reference of a thread to an object that matches its hash."""
     history = History(thread.thread_id, JsonPlusSerializer())
-    places = places_of(transaction, thread)
-    for place in places:
+    named: set[str] = set()
+    for place in [*places_of(transaction, thread), Place(thread.thread_id)]:
         try:
             if saved := rows.read(transaction, history.spaces, place):
                 check_complete(saved)
         except DamagedDataError as error:
-            yield str(error)
+            if str(error) not in named:  # the latest is read twice, the second time as such
+                named.add(str(error))
+                yield str(error)
     for column in tables.RECORD_COLUMNS:
         if column.table in (tables.checkpoints, tables.writes):
             continue

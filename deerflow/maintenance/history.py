@@ -64,6 +64,7 @@ class History:
 
     def load(self, transaction: Transaction, thread: ThreadKey) -> "History":
         """Read every checkpoint and write, checking each object against its hash."""
+        rows.find(transaction, self.spaces, Place(self.thread_id))  # notices a lost latest one
         for place in places_of(transaction, thread):
             if saved := rows.read(transaction, self.spaces, place):
                 self.add(saved)

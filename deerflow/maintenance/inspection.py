@@ -154,12 +154,11 @@ def _unwrapped(value: Any) -> Any:
 
 
 def _comparable(state: Document) -> Document:
-    """Lay an unmerged channel out as its base's items and then its writes."""
+    """Lay an unmerged channel out as the items of its base, and then those of its writes."""
     values = dict(state["values"])
     for name, channel in state["unmerged"].items():
-        base = channel["base"]
-        items = base if isinstance(base, list) else [] if base is None else [base]
-        values[name] = [*items, *({"unmerged_write": write} for write in channel["writes"])]
+        parts = [part for part in (channel["base"], *channel["writes"]) if part is not None]
+        values[name] = [item for p in parts for item in (p if isinstance(p, list) else [p])]
     return values
 
 

@@ -51,6 +51,7 @@ async def describe_latest(history: History, graph: Graph | None) -> Summary:
         {} if graph is None and record.deltas else templates,
         interrupts_of(state),
         checkpoint_metadata_uses_delta(record.metadata(history.serde)),
+        record.place.checkpoint_id,
     )
 
 

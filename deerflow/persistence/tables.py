@@ -110,6 +110,8 @@ threads = Table(
     Column("error", Document),
     # The latest values and interrupts, by reference, for search. Null for a thread without any.
     Column("summary", LargeBinary),
+    # The checkpoint that the summary describes, by which the loss of the latest one is noticed.
+    Column("checkpoint_id", Name),
     _required("uses_delta", Boolean),
     Column("ttl", Document),
     Column("expires_at", Instant),

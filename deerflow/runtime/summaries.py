@@ -55,6 +55,7 @@ async def summarize(
     if snapshot.created_at is None:
         return Summary("idle", None, {}, uses_delta=False)
     values = snapshot.values if isinstance(snapshot.values, dict) else {ROOT_KEY: snapshot.values}
+    is_held = isinstance(reader.checkpointer, HeldSaver)
 
     def templates(encoder: Encoder) -> dict[str, Template]:
         return {key: make_template(encoder, value, key) for key, value in values.items()}
@@ -64,4 +65,5 @@ async def summarize(
         await encode_soon(workspace_for(reader.checkpointer, hold), templates),
         interrupts_of(snapshot),
         checkpoint_metadata_uses_delta(await read_metadata(reader.checkpointer, config)),
+        snapshot.config["configurable"]["checkpoint_id"] if is_held else None,
     )

@@ -71,6 +71,8 @@ class Summary:
     values: Mapping[str, Template] | None
     interrupts: Mapping[str, Any]
     uses_delta: bool
+    #: None if there is no checkpoint, or another database holds it.
+    checkpoint_id: str | None = None
 
 
 @dataclass(slots=True)

@@ -92,6 +92,7 @@ def summary_changes(
         "rest_status": summary.status,
         "error": None,
         "summary": data,
+        "checkpoint_id": summary.checkpoint_id,
         "uses_delta": summary.uses_delta,
         "state_updated_at": now(),
     }

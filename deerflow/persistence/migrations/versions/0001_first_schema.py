@@ -175,6 +175,7 @@ def upgrade() -> None:
         sa.Column("settings", sa.Text(), nullable=True),
         sa.Column("error", sa.Text(), nullable=True),
         sa.Column("summary", sa.LargeBinary(), nullable=True),
+        sa.Column("checkpoint_id", NAME, nullable=True),
         sa.Column("uses_delta", sa.Boolean(), nullable=False),
         sa.Column("ttl", sa.Text(), nullable=True),
         sa.Column("expires_at", sa.BigInteger(), nullable=True),
