@@ -100,7 +100,7 @@ def test_damage_is_named_by_every_command_and_over_http(serve, database_url, tmp
     server = serve("commands", mode="delta", database=database_url)
     sound, damaged = converse(server, "plain", "one"), converse(server, "delta", "one")
     server.sdk.runs.wait(damaged, "delta", input=message(secrets.token_hex(500)))
-    cut = converse(server, "plain", "one", "ask")
+    cut = converse(server, "plain", "one", "two")
     latest, lost = (server.sdk.threads.get_state(t)["checkpoint_id"] for t in (damaged, cut))
     report = command(tmp_path, database_url, "doctor")
     assert "every reference of 3 threads" in report

@@ -46,4 +46,4 @@ async def _summary_at_rest(accessor: CheckpointStateAccessor, thread_id: str) ->
     if (values := values_at_rest(accessor.graph, saved)) is None:
         return None
     uses_delta = checkpoint_metadata_uses_delta(saved.record.metadata(saver.serde))
-    return Summary("idle", values, {}, uses_delta)
+    return Summary("idle", values, {}, uses_delta, saved.record.place.checkpoint_id)
