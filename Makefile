@@ -3,7 +3,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 
-.PHONY: run test bench lint format constraints
+.PHONY: run test bench chaos lint format constraints
 
 run: .venv/run-installed ## Serve the example project. Add flags with ARGS="--port 8000".
 	$(BIN)/deerflow serve $(ARGS)
@@ -13,6 +13,9 @@ test: .venv/dev-installed ## Run the tests. With POSTGRES_URL set, also those on
 
 bench: .venv/dev-installed ## Measure this server and its peers. See benchmarks/README.md.
 	$(BIN)/python -m benchmarks $(ARGS)
+
+chaos: .venv/dev-installed ## Kill and freeze processes, crash their Postgres, and count the turns.
+	$(BIN)/python -m benchmarks.chaos $(ARGS)
 
 lint: .venv/dev-installed
 	$(BIN)/ruff check

@@ -54,8 +54,29 @@ class Postgres:
             raise SetupError(f"Postgres: {error}") from None
 
 
+@dataclass(frozen=True)
+class Cluster(Postgres):
+    """A server of our own, which may therefore be stopped."""
+
+    folder: Path
+    user: str | None
+
+    def start(self) -> None:
+        options = f"-h 127.0.0.1 -p {urlsplit(self.url).port} -k '' -c max_connections=300"
+        self._control("--log", self.folder / "log", "--options", options, "start")
+
+    def crash(self) -> None:
+        """Stop at once and without a checkpoint, so that the next start has to recover."""
+        if (self.folder / "data" / "postmaster.pid").exists():
+            self._control("--mode=immediate", "stop")
+
+    def _control(self, *arguments: str | Path) -> None:
+        data = self.folder / "data"
+        run(_programs() / "pg_ctl", "--pgdata", data, "--wait", *arguments, user=self.user)
+
+
 @contextmanager
-def throwaway_cluster(scratch: Path) -> Iterator[Postgres]:
+def throwaway_cluster(scratch: Path) -> Iterator[Cluster]:
     """Run a cluster with the default durability, on loopback."""
     programs, port, password = _programs(), free_port(), secrets.token_hex(16)
     user = "nobody" if os.geteuid() == 0 else None  # Postgres refuses to run as root
@@ -68,13 +89,12 @@ def throwaway_cluster(scratch: Path) -> Iterator[Postgres]:
             shutil.chown(secret, user)
         access = ["--username=bench", "--auth=scram-sha-256", f"--pwfile={secret}"]
         run(programs / "initdb", data, "--encoding=UTF8", "--no-locale", *access, user=user)
-        options = f"-h 127.0.0.1 -p {port} -k '' -c max_connections=300"
-        control: list[str | Path] = [programs / "pg_ctl", "--pgdata", data, "--wait"]
-        run(*control, "--log", folder / "log", "--options", options, "start", user=user)
+        cluster = Cluster(f"postgresql://bench:{password}@127.0.0.1:{port}/postgres", folder, user)
+        cluster.start()
         try:
-            yield Postgres(f"postgresql://bench:{password}@127.0.0.1:{port}/postgres")
+            yield cluster
         finally:
-            run(*control, "--mode=immediate", "stop", user=user)
+            cluster.crash()
 
 
 def _programs() -> Path:

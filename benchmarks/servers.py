@@ -28,6 +28,7 @@ class Server(ABC):
     """A server on a copy of the project, which finds its data again after a restart."""
 
     health = "/ok"
+    keeps_port = False
 
     def __init__(self, folder: Path, postgres: Postgres | None) -> None:
         self.folder = folder
@@ -104,7 +105,7 @@ class Server(ABC):
         return [root, *root.children(recursive=True)]
 
     def _spawn(self) -> None:
-        self.port = free_port()
+        self.port = self.port if self.keeps_port else free_port()
         with (self.folder / "server.log").open("ab") as log:
             self._process = subprocess.Popen(
                 [*self.command(), "--host", "127.0.0.1", "--port", str(self.port)],

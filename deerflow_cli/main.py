@@ -1,6 +1,7 @@
 """The commands. Each imports what it needs when it runs, so that `--help` is quick."""
 
 import sys
+from contextlib import nullcontext
 from typing import Annotated
 
 import typer
@@ -35,6 +36,9 @@ def serve(
     checkpoint_mode: options.Mode = None,
     host: Annotated[str | None, typer.Option(help="Default: 127.0.0.1.")] = None,
     port: Annotated[int | None, typer.Option(help="Default: 2024.")] = None,
+    no_worker: Annotated[
+        bool, typer.Option("--no-worker", help="Only answer, and leave runs to other processes.")
+    ] = False,
     reload: Annotated[
         bool, typer.Option("--reload", help="Restart when the project's source changes.")
     ] = False,
@@ -46,6 +50,7 @@ def serve(
         "database.checkpoint_channel_mode": checkpoint_mode,
         "server.host": host,
         "server.port": port,
+        "server.worker": False if no_worker else None,
     }
     if reload:
         from deerflow_cli.reload import serve_with_reload
@@ -54,13 +59,48 @@ def serve(
         return
 
     from deerflow_cli.listener import bind
-    from deerflow_cli.settings import load_settings
+    from deerflow_cli.settings import load_settings, require_postgres
 
     settings, loaded = load_settings(config, flags)
+    if not settings.server.worker:
+        require_postgres(settings, "A server that executes no runs")
     with bind(settings.server) as listener:
         from deerflow_cli.serve import serve_project  # slow, so mistakes are reported before it
 
         serve_project(settings, loaded, listener)
+
+
+@cli.command()
+def worker(
+    config: options.ConfigFile = None,
+    project: options.ProjectFile = None,
+    database: options.DatabaseUrl = None,
+    checkpoint_mode: options.Mode = None,
+    host: Annotated[str | None, typer.Option(help="For --port. Default: 127.0.0.1.")] = None,
+    port: Annotated[
+        int | None, typer.Option(help="Answer /ok, /ready and /metrics here. Default: nowhere.")
+    ] = None,
+) -> None:
+    """Execute the runs that servers on the same Postgres accept."""
+    from deerflow_cli.listener import bind
+    from deerflow_cli.settings import load_settings, require_postgres
+
+    if host and port is None:
+        raise typer.BadParameter("a worker listens only if it is given --port", param_hint="--host")
+    flags = {
+        "project": project,
+        "database.url": database,
+        "database.checkpoint_channel_mode": checkpoint_mode,
+        "server.host": host,
+        "server.port": port,
+        "server.worker": True,
+    }
+    settings, loaded = load_settings(config, flags)
+    require_postgres(settings, "`deerflow worker`")
+    with nullcontext() if port is None else bind(settings.server) as listener:
+        from deerflow_cli.serve import serve_project
+
+        serve_project(settings, loaded, listener, role="worker")
 
 
 maintenance.add_commands(cli)

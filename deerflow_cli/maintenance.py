@@ -27,7 +27,7 @@ _UNITS = {"s": "seconds", "m": "minutes", "h": "hours", "d": "days", "w": "weeks
 def add_commands(cli: typer.Typer) -> None:
     cli.command()(convert)
     cli.command("import")(import_)
-    for command in (export, prune, doctor):
+    for command in (export, prune, backup, doctor):
         cli.command()(command)
     threads = typer.Typer(no_args_is_help=True, help="Inspect threads. No graph is needed.")
     threads.command("list")(list_)
@@ -114,6 +114,23 @@ def prune(
 
     keep = Retention(keep_last or 1, since)
     jobs.prune(_bench(config, project, database), named, keep, compact=compact, dry_run=dry_run)
+
+
+def backup(
+    file: Annotated[Path, typer.Argument(metavar="FILE", help="Where the copy goes.")],
+    force: Annotated[bool, typer.Option("--force", help="Replace FILE if it exists.")] = False,
+    config: ConfigFile = None,
+    project: ProjectFile = None,
+    database: DatabaseUrl = None,
+) -> None:
+    """Copy a SQLite database, also while a server is using it."""
+    from deerflow.maintenance.backup import back_up
+
+    bench, target = _bench(config, project, database), file.expanduser().absolute()
+    back_up(bench.config.database_url, target, replace=force)
+    typer.echo(f"Wrote {target} ({target.stat().st_size:,} bytes).")
+    if bench.project and bench.project.checkpointer.path:
+        typer.echo("The project keeps its checkpoints elsewhere, so they are not in the copy.")
 
 
 def doctor(

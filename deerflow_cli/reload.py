@@ -120,7 +120,7 @@ def _serve(path: Path | None, flags: Mapping[str, Any], listener: socket.socket)
     try:
         from deerflow_cli.serve import serve_project
 
-        serve_project(*load_settings(path, flags), listener)
+        serve_project(*load_settings(path, flags), listener, role="reloading")
     except DeerflowError as error:
         sys.exit(f"error: {error}")
     except KeyboardInterrupt:

@@ -1,4 +1,4 @@
-"""`deerflow serve`."""
+"""`deerflow serve` and `deerflow worker`."""
 
 import asyncio
 import gc
@@ -6,11 +6,12 @@ import os
 import socket
 import threading
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any
+from typing import Any, Literal
 
 import typer
 import uvicorn
 from starlette.applications import Starlette
+from starlette.types import ASGIApp, Receive, Scope, Send
 from uvicorn.loops.auto import auto_loop_factory
 
 from deerflow import __version__
@@ -29,7 +30,12 @@ from deerflow_cli.own_app import own_app_package, prefer_projects_app
 with own_app_package():
     from app.gateway.application import attach, create_app
     from app.gateway.custom_app import load_custom_app
+    from app.gateway.responses import json_response
+    from app.gateway.routers.operations import PATHS
     from app.gateway.site import create_site
+
+#: One that is `reloading` leaves its port to a successor.
+Role = Literal["server", "reloading", "worker"]
 
 _CLOSE_SECONDS = 3
 #: How long exit handlers, such as a tracer's last upload, may take.
@@ -39,25 +45,29 @@ _EXIT_SECONDS = 5
 class _Server(uvicorn.Server):
     """Drains the runs before it waits for connections, which are waiting for those runs."""
 
-    def __init__(self, config: uvicorn.Config, runtime: Runtime, state: dict[str, Any]) -> None:
+    def __init__(
+        self, config: uvicorn.Config, runtime: Runtime, state: dict[str, Any], role: Role
+    ) -> None:
         super().__init__(config)
-        self._runtime, self._state = runtime, state
+        self._runtime, self._state, self._role = runtime, state, role
         self._signals: set[int] = set()
 
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
         self.lifespan.state = self._state
         await super().startup(sockets)
-        if self.started and sockets:
+        if self.started:
             # What the imports made never becomes garbage, so the collector need not look at it.
             gc.collect()
             gc.freeze()
             # Long threads keep many objects alive, and a turn leaves few cycles.
             gc.set_threshold(20_000, 20, 20)
-            _announce(self._runtime, sockets[0])
+            _announce(self._runtime, sockets[0] if sockets else None, self._role)
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
-        for server in self.servers:
-            server.close()
+        # Others go on answering, so that /ready can say why. What they accept is stored.
+        if self._role == "reloading":
+            for server in self.servers:
+                server.close()
         await self._runtime.drain()
         await super().shutdown(sockets)
 
@@ -69,7 +79,9 @@ class _Server(uvicorn.Server):
         self.should_exit = True
 
 
-def serve_project(config: AppConfig, project: Project, listener: socket.socket) -> None:
+def serve_project(
+    config: AppConfig, project: Project, listener: socket.socket | None, role: Role = "server"
+) -> None:
     configure_logging(config.log)
     configure_tracing(config.telemetry)
     allow_open_files(config.server.max_open_streams)
@@ -85,7 +97,7 @@ def serve_project(config: AppConfig, project: Project, listener: socket.socket) 
         # No loop is running yet, so a module may call `asyncio.run` as it is imported.
         graphs = GraphRegistry.load(project)
         custom = load_custom_app(project)
-        runner.run(_serve(config, project, graphs, custom, loopback, listener))
+        runner.run(_serve(config, project, graphs, custom, loopback, listener, role))
         # A thread cannot be cancelled, and the run of a node that still blocks is handed back.
         deadline = threading.Timer(_EXIT_SECONDS, os._exit, [0])
         deadline.daemon = True
@@ -98,12 +110,13 @@ async def _serve(
     graphs: GraphRegistry,
     custom: Starlette | None,
     loopback: Loopback,
-    listener: socket.socket,
+    listener: socket.socket | None,
+    role: Role,
 ) -> None:
     api = create_app(project.http)
     site = create_site(api, custom, project.http, config.server)
     settings = uvicorn.Config(
-        site,
+        _only_probes(site, project) if role == "worker" else site,
         http=BoundedHttp,
         ws_max_size=config.server.max_body_bytes,
         lifespan="off",
@@ -123,22 +136,37 @@ async def _serve(
             runtime.webhooks.own_app = loopback
             loopback.open(site, lifespan.state)
             await lifespan.started()
-            await _Server(settings, runtime, lifespan.state).serve([listener])
+            await _Server(settings, runtime, lifespan.state, role).serve(
+                [listener] if listener else []
+            )
             await lifespan.end()
     finally:
         await lifespan.end()
 
 
-def _announce(runtime: Runtime, listener: socket.socket) -> None:
+def _only_probes(site: ASGIApp, project: Project) -> ASGIApp:
+    """A worker's graphs and webhooks reach the whole site from within, and nobody else does."""
+    paths = {prefix + path for path in PATHS for prefix in ("", project.http.mount_prefix)}
+    refusal = json_response({"detail": f"This is a worker, with only {', '.join(PATHS)}"}, 404)
+
+    async def probes(scope: Scope, receive: Receive, send: Send) -> None:
+        await (site if scope["path"] in paths else refusal)(scope, receive, send)
+
+    return probes
+
+
+def _announce(runtime: Runtime, listener: socket.socket | None, role: Role) -> None:
     http, failed = runtime.project.http, runtime.graphs.failures
-    url = url_of(listener) + http.mount_prefix
+    url = listener and url_of(listener) + http.mount_prefix
     graphs = [
         f"{name} (failed to import)" if name in failed else name for name in runtime.graphs.ids
     ]
+    answering = None if runtime.config.server.worker else "answers only, and executes no runs"
     facts = {
         "URL": url,
-        "API docs": None if http.disable_meta else f"{url}/docs",
+        "API docs": None if http.disable_meta or role == "worker" else f"{url}/docs",
         "Graphs": ", ".join(graphs),
+        "Role": "worker" if role == "worker" else answering,
         "Mode": runtime.threads.mode,
         "Database": runtime.database.name,
     }

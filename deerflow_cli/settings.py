@@ -15,6 +15,7 @@ from deerflow.config.app_config import (
 )
 from deerflow.config.files import unknown_keys
 from deerflow.config.project import Project, load_project
+from deerflow.errors import ConfigError
 
 _DEFAULT_CONFIG = Path("config.yaml")
 
@@ -33,6 +34,14 @@ def read_settings(path: Path | None, flags: Mapping[str, Any]) -> tuple[AppConfi
     project = load_project(find_project(path, flags))
     project.apply_environment()
     return load_app_config(path, {**flags, "project": project.file}), project
+
+
+def require_postgres(config: AppConfig, what: str) -> None:
+    if config.database_url.startswith("sqlite"):
+        raise ConfigError(
+            f"{what} needs a database that processes can share, and a SQLite file has one server. "
+            "Give --database postgresql://…, or run `deerflow serve` alone."
+        )
 
 
 def load_settings(path: Path | None, flags: Mapping[str, Any]) -> tuple[AppConfig, Project]:

@@ -15,6 +15,8 @@ _ROLES = (["serve"], ["serve", "--no-worker"], ["worker"])
 
 
 class Process(Deerflow):
+    keeps_port = True
+
     def __init__(self, folder: Path, cluster: Cluster, role: list[str], mode: str) -> None:
         super().__init__(folder, cluster)
         self.role, self.mode = role, mode
