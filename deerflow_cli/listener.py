@@ -1,9 +1,11 @@
 """The socket that the server listens on."""
 
+import ipaddress
 import os
 import socket
 
 from deerflow.config.app_config import ServerConfig
+from deerflow.config.project import Project
 from deerflow.errors import ConfigError
 
 
@@ -22,6 +24,22 @@ def bind(server: ServerConfig) -> socket.socket:
         ) from None
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     return listener
+
+
+def check_exposure(server: ServerConfig, project: Project, listener: socket.socket) -> None:
+    """Refuse to serve other machines without authentication. The address decides, not its name."""
+    if project.auth and server.api_keys:
+        raise ConfigError(
+            f"server.api_keys is set, and {project.file} has `auth`. Use one of the two: "
+            "the project's `authenticate` can check keys too."
+        )
+    is_local = ipaddress.ip_address(listener.getsockname()[0]).is_loopback
+    if not (is_local or project.auth or server.api_keys or server.allow_anonymous):
+        raise ConfigError(
+            f"Will not listen on {server.host} without authentication: whoever reaches the port "
+            "could read and run everything. Set DEERFLOW_SERVER_API_KEYS, add `auth` to "
+            "langgraph.json, or pass --allow-anonymous."
+        )
 
 
 def url_of(listener: socket.socket) -> str:

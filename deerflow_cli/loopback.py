@@ -9,10 +9,14 @@ from typing import Any, TypeVar
 
 from starlette.types import ASGIApp, Receive, Scope, Send
 
+from deerflow.runtime.auth.users import IN_PROCESS_KEY, current_user
+
 T = TypeVar("T")
 
 #: Where the SDK looks for the application of the server that it runs in.
 _SDK_LOOKUP = "langgraph_api.server"
+#: The root path of the SDK's calls. A webhook, whose path a client has chosen, lacks it.
+_SDK_ROOT = "/noauth"
 
 
 class Loopback:
@@ -35,6 +39,8 @@ class Loopback:
         if not self._loop.is_running():
             raise RuntimeError("get_client() cannot reach the server while it imports the project")
         caller = asyncio.get_running_loop()
+        if scope.get("root_path") == _SDK_ROOT:
+            scope = {**scope, IN_PROCESS_KEY: current_user.get()}
 
         async def serve() -> None:
             if not self.wanted.done():

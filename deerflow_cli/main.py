@@ -39,6 +39,10 @@ def serve(
     no_worker: Annotated[
         bool, typer.Option("--no-worker", help="Only answer, and leave runs to other processes.")
     ] = False,
+    allow_anonymous: Annotated[
+        bool,
+        typer.Option("--allow-anonymous", help="Listen beyond loopback without authentication."),
+    ] = False,
     reload: Annotated[
         bool, typer.Option("--reload", help="Restart when the project's source changes.")
     ] = False,
@@ -51,6 +55,7 @@ def serve(
         "server.host": host,
         "server.port": port,
         "server.worker": False if no_worker else None,
+        "server.allow_anonymous": allow_anonymous or None,
     }
     if reload:
         from deerflow_cli.reload import serve_with_reload
@@ -58,13 +63,14 @@ def serve(
         serve_with_reload(config, flags)
         return
 
-    from deerflow_cli.listener import bind
+    from deerflow_cli.listener import bind, check_exposure
     from deerflow_cli.settings import load_settings, require_postgres
 
     settings, loaded = load_settings(config, flags)
     if not settings.server.worker:
         require_postgres(settings, "A server that executes no runs")
     with bind(settings.server) as listener:
+        check_exposure(settings.server, loaded, listener)
         from deerflow_cli.serve import serve_project  # slow, so mistakes are reported before it
 
         serve_project(settings, loaded, listener)

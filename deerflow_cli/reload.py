@@ -18,7 +18,7 @@ import watchfiles
 
 from deerflow.config.app_config import ServerConfig
 from deerflow.errors import DeerflowError
-from deerflow_cli.listener import bind
+from deerflow_cli.listener import bind, check_exposure
 from deerflow_cli.settings import config_file, load_settings, read_settings
 
 _POLL_MILLISECONDS = 200
@@ -120,7 +120,9 @@ def _serve(path: Path | None, flags: Mapping[str, Any], listener: socket.socket)
     try:
         from deerflow_cli.serve import serve_project
 
-        serve_project(*load_settings(path, flags), listener, role="reloading")
+        config, project = load_settings(path, flags)
+        check_exposure(config.server, project, listener)
+        serve_project(config, project, listener, role="reloading")
     except DeerflowError as error:
         sys.exit(f"error: {error}")
     except KeyboardInterrupt:

@@ -18,6 +18,7 @@ from deerflow import __version__
 from deerflow.config.app_config import AppConfig
 from deerflow.config.project import Project
 from deerflow.runtime.assembly import Runtime, open_runtime
+from deerflow.runtime.auth.policy import load_policy
 from deerflow.runtime.graphs.importing import add_import_paths
 from deerflow.runtime.graphs.registry import GraphRegistry
 from deerflow_cli.connections import BoundedHttp, allow_open_files
@@ -26,6 +27,7 @@ from deerflow_cli.listener import url_of
 from deerflow_cli.logs import configure_logging, configure_tracing
 from deerflow_cli.loopback import Loopback
 from deerflow_cli.own_app import own_app_package, prefer_projects_app
+from deerflow_cli.settings import warn
 
 with own_app_package():
     from app.gateway.application import attach, create_app
@@ -96,6 +98,9 @@ def serve_project(
         loopback.offer_to_sdk()
         # No loop is running yet, so a module may call `asyncio.run` as it is imported.
         graphs = GraphRegistry.load(project)
+        if policy := load_policy(project):
+            for problem in policy.warnings():
+                warn(f"{project.file}: {problem}")
         custom = load_custom_app(project)
         runner.run(_serve(config, project, graphs, custom, loopback, listener, role))
         # A thread cannot be cancelled, and the run of a node that still blocks is handed back.
@@ -162,11 +167,13 @@ def _announce(runtime: Runtime, listener: socket.socket | None, role: Role) -> N
         f"{name} (failed to import)" if name in failed else name for name in runtime.graphs.ids
     ]
     answering = None if runtime.config.server.worker else "answers only, and executes no runs"
+    keyed = "by API key" if runtime.config.server.api_keys else None
     facts = {
         "URL": url,
         "API docs": None if http.disable_meta or role == "worker" else f"{url}/docs",
         "Graphs": ", ".join(graphs),
         "Role": "worker" if role == "worker" else answering,
+        "Access": "by the project's auth" if runtime.authority else keyed,
         "Mode": runtime.threads.mode,
         "Database": runtime.database.name,
     }

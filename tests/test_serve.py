@@ -141,7 +141,7 @@ def manifest(**keys):
         ("config.yaml", "database:\n  url: $NOT_SET", "database.url: the variable NOT_SET is not"),
         ("langgraph.json", '{"graphs": {},}', "not valid JSON"),
         ("langgraph.json", manifest(graphs={"a": "a.py"}), "graphs.a.path: expected ./file.py:"),
-        ("langgraph.json", manifest(auth={"path": "./a.py:auth"}), "auth: custom authentication"),
+        ("langgraph.json", manifest(auth={"pth": "./a.py:auth"}), "auth.path: Field required"),
         ("langgraph.json", manifest(encryption={"path": "./a.py:e"}), "encryption: encryption at"),
     ],
 )

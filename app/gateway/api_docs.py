@@ -10,6 +10,10 @@ from fastapi import APIRouter, FastAPI, Request, Response
 from fastapi.openapi.docs import get_swagger_ui_html
 from fastapi.responses import FileResponse, RedirectResponse
 
+from app.gateway.access import (
+    public,
+)
+from app.gateway.api_security import with_security
 from app.gateway.responses import json_response
 
 _ASSETS = ("swagger-ui-bundle.js", "swagger-ui.css", "favicon-32x32.png")
@@ -18,6 +22,7 @@ router = APIRouter(include_in_schema=False)
 
 
 @router.get("/")
+@public
 async def home(request: Request) -> Response:
     if "text/html" in request.headers.get("accept", ""):
         return RedirectResponse("docs")
@@ -25,6 +30,7 @@ async def home(request: Request) -> Response:
 
 
 @router.get("/docs")
+@public
 async def page(request: Request) -> Response:
     script, style, icon = (f"docs/assets/{name}" for name in _ASSETS)
     return get_swagger_ui_html(
@@ -39,6 +45,7 @@ async def page(request: Request) -> Response:
 
 
 @router.get("/docs/assets/{name}")
+@public
 async def asset(name: str) -> Response:
     if name not in _ASSETS:
         return json_response({"detail": "Not Found"}, 404)
@@ -46,12 +53,13 @@ async def asset(name: str) -> Response:
 
 
 @router.get("/openapi.json")
+@public
 def document(request: Request) -> Response:  # not async: the first one takes a while to make
     schema = request.app.openapi()
     custom = getattr(request.app.state, "custom_app", None)
     if isinstance(custom, FastAPI) and custom.openapi_url:
         schema = _merged(schema, custom.openapi())
-    return json_response(schema | {"servers": [{"url": "."}]})
+    return json_response(with_security(schema, request.app) | {"servers": [{"url": "."}]})
 
 
 def _merged(ours: dict[str, Any], theirs: dict[str, Any]) -> dict[str, Any]:

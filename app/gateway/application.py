@@ -5,6 +5,7 @@ from fastapi.routing import iter_route_contexts
 from starlette.types import Receive, Scope, Send
 
 from app.gateway import api_docs, services
+from app.gateway.guard import install_guard
 from app.gateway.observer import Observer
 from app.gateway.routers import conversion, meta, operations, thread_runs, threads
 from app.gateway.routers.sdk import assistants, crons, protocol, runs, state, store, thread_streams
@@ -92,3 +93,4 @@ def attach(app: FastAPI, runtime: Runtime) -> None:
     app.state.run_manager = runtime.runs
     app.state.run_event_store = runtime.runs.store.events
     app.state.graph_cache = runtime.threads.graph_cache
+    install_guard(app, runtime)

@@ -43,8 +43,8 @@ def load_custom_app(project: Project) -> Starlette | None:
 def embed(api: FastAPI, custom: Starlette) -> None:
     """Serve `api` from within `custom`, whose middleware then sees every request."""
     reserved = [route for route in api.routes if getattr(route, "path", None) in _RESERVED]
-    custom.router.routes.insert(0, _Handover(api, reserved))
-    custom.router.routes.append(_Handover(api, api.routes))
+    custom.router.routes.insert(0, Handover(api, reserved))
+    custom.router.routes.append(Handover(api, api.routes))
     api.state.custom_app = custom
 
 
@@ -60,7 +60,7 @@ def cors_of(custom: Starlette) -> CorsConfig | None:
     return None
 
 
-class _Handover(BaseRoute):
+class Handover(BaseRoute):
     """Hands a request that one of `routes` matches to `api`, with its own state and handlers."""
 
     def __init__(self, api: FastAPI, routes: Sequence[BaseRoute]) -> None:

@@ -148,7 +148,7 @@ def refusal(document: Any, error: Exception) -> dict[str, Any]:
     code = "unknown_error"
     if isinstance(error, CommandError):
         code = error.code
-    elif isinstance(error, errors.ForbiddenError):
+    elif isinstance(error, errors.ForbiddenError | errors.UnauthenticatedError):
         code = "permission_denied"
     elif isinstance(
         error, errors.InvalidInputError | errors.NotFoundError | errors.ImpossibleRequestError

@@ -10,7 +10,12 @@ from fastapi import WebSocket, WebSocketDisconnect, status
 from pydantic import Field
 from starlette.websockets import WebSocketState
 
+from app.gateway.access import (
+    access_of,
+    watch_of,
+)
 from app.gateway.bodies import parse_json
+from app.gateway.guard import guard_of
 from app.gateway.protocol_commands import CommandError, Commands, Params, execute, refusal
 from app.gateway.services import runtime_of
 from deerflow import jsonio
@@ -44,6 +49,7 @@ class ProtocolSocket:
         self._socket = socket
         self._thread_id = thread_id
         self._runtime = runtime_of(socket)
+        self._watch = watch_of(socket, thread_id)
         self._commands = Commands(socket, thread_id)
         self._reader = ChannelReader(self._runtime.runs, thread_id)
         self._selections: dict[str, Selection] = {}
@@ -85,6 +91,7 @@ class ProtocolSocket:
         document = None
         try:
             document = parse_json(frame)
+            await self._check_caller()
             return await execute(document, self._handlers)
         except DeerflowError as error:
             return refusal(document, error)
@@ -92,6 +99,13 @@ class ProtocolSocket:
             logger.exception("command failed", thread_id=self._thread_id)
             cause = f"Internal error ({type(error).__name__}); see the log"
             return refusal(document, DeerflowError(cause))
+
+    async def _check_caller(self) -> None:
+        """Since the handshake, credentials may have run out, or the thread changed hands."""
+        if guard := guard_of(self._socket.app):
+            await guard.sign_in_again(self._socket)
+        if access := access_of(self._socket):
+            await access.thread(self._thread_id, "read", may_be_new=True)
 
     async def _relay(self, log: Subscription) -> None:
         while (events := await log.read()) is not None:
@@ -113,6 +127,12 @@ class ProtocolSocket:
         self._selections |= joining
 
     async def _offer(self, event: Event, selections: dict[str, Selection]) -> None:
+        verdict = await self._watch.judge(event) if self._watch else "send"
+        if verdict == "stop" and self._socket.application_state is WebSocketState.CONNECTED:
+            await self._socket.close(status.WS_1008_POLICY_VIOLATION)
+            raise WebSocketDisconnect
+        if verdict != "send":
+            return
         due = [selection for selection in selections.values() if event.seq > (selection.since or 0)]
         if envelope := await self._reader.envelope(event, due):
             await self._send(envelope.json)

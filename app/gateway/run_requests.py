@@ -5,6 +5,7 @@ from typing import Any, Literal, Self
 from pydantic import field_validator, model_validator
 from starlette.requests import HTTPConnection
 
+from app.gateway.access import user_of_request
 from app.gateway.header_settings import settings_from_headers, trace_from_headers
 from app.gateway.services import runtime_of
 from deerflow.runtime.ids import Name
@@ -55,4 +56,5 @@ class CreateRun(RunOptions):
             create_thread=self.if_not_exists == "create",
             keep_thread=self.on_completion == "keep",
             from_headers=settings_from_headers(request) | trace_from_headers(request),
+            user=user_of_request(request),
         )

@@ -20,6 +20,7 @@ from deerflow import jsonio
 from deerflow.errors import DeerflowError
 from deerflow.persistence.events import Event
 from deerflow.runtime.assembly import Runtime
+from deerflow.runtime.auth.watching import Watch
 from deerflow.runtime.checkpoint_state import thread_config
 from deerflow.runtime.events import names
 from deerflow.runtime.events.translation import mode_of
@@ -119,8 +120,10 @@ async def endless_response(
     start: Callable[[int], Awaitable[int | None]],
     frame: Callable[[Event], Awaitable[bytes | None]],
     headers: Mapping[str, str] | None = None,
+    *,
+    watch: Watch | None,
 ) -> LiveResponse:
-    """Send the frame of each event of a thread, until one is None.
+    """Send the frame of each event of a thread, until one is None or `watch` has had enough.
 
     `start` is told the newest event's number. It returns the cursor, or None if that is unknown.
     """
@@ -132,7 +135,10 @@ async def endless_response(
         while (events := await subscription.read(seconds / 4)) is not None:
             chunk = bytearray()
             for event in events:
-                if (data := await frame(event)) is None:
+                verdict = await watch.judge(event) if watch else "send"
+                if verdict == "skip":
+                    continue
+                if verdict == "stop" or (data := await frame(event)) is None:
                     yield bytes(chunk)
                     return
                 chunk += data

@@ -11,6 +11,7 @@ from starlette.websockets import WebSocketClose
 from app.gateway.browsers import BrowserGuard
 from app.gateway.compression import Compression
 from app.gateway.custom_app import cors_of, embed
+from app.gateway.custom_auth import guard_custom_app
 from app.gateway.responses import json_response
 from app.gateway.routers import operations
 from deerflow.config.app_config import ServerConfig
@@ -25,6 +26,7 @@ def create_site(
 ) -> ASGIApp:
     if custom:
         embed(api, custom)
+        guard_custom_app(api, custom, http)
     site: ASGIApp = custom or api
     if http.mount_prefix:
         site = _Prefixed(site, http.mount_prefix, api)

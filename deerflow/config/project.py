@@ -8,6 +8,7 @@ from typing import Annotated, Any
 from dotenv import dotenv_values
 from pydantic import BeforeValidator, Field
 
+from deerflow.config.auth import AuthConfig
 from deerflow.config.checkpointer import CheckpointerConfig
 from deerflow.config.files import ImportPath, Section, read_json, unknown_keys, validate
 from deerflow.config.http import HttpConfig
@@ -35,7 +36,6 @@ _BUILD_KEYS = frozenset(
 
 #: Keys that protect something. Serving without them would expose it.
 _REFUSED_KEYS = {
-    "auth": "custom authentication is not supported, so every route would be open",
     "encryption": "encryption at rest is not supported, so data would be stored in the clear",
 }
 
@@ -61,6 +61,7 @@ class Project(Section):
     graphs: dict[str, Annotated[GraphEntry, BeforeValidator(_entry)]] = Field(min_length=1)
     dependencies: list[str] = []
     env: str | dict[str, str | int | float | bool] = {}
+    auth: AuthConfig | None = None
     http: HttpConfig = Field(default_factory=lambda: HttpConfig.model_validate({}))
     checkpointer: CheckpointerConfig = Field(
         default_factory=lambda: CheckpointerConfig.model_validate({})
@@ -79,6 +80,7 @@ class Project(Section):
     def source_folders(self) -> list[Path]:
         """Return the folders that hold the project's code."""
         paths = [entry.path for entry in self.graphs.values()] + [self.http.app or ""]
+        paths += [self.auth.path] if self.auth else []
         files = [self.folder / path.rpartition(":")[0] for path in paths]
         parents = [file.resolve().parent for file in files if file.is_file()]
         return list(dict.fromkeys([*self.import_paths(), *parents]))
@@ -114,6 +116,7 @@ class Project(Section):
     def _problems(self) -> Iterator[str]:
         yield from unknown_keys(self)
         yield from self.http.warnings()
+        yield from self.auth.warnings() if self.auth else ()
         if self.env_file and not self.env_file.is_file():
             yield f"env: {self.env} does not exist, so it sets no variables"
         for name in self.dependencies:

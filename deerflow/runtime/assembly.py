@@ -18,6 +18,9 @@ from deerflow.persistence.database import Database
 from deerflow.persistence.thread_meta.base import ThreadRecord, Ttl
 from deerflow.persistence.thread_meta.sql import SqlThreadMetaStore
 from deerflow.runtime.assistants import AssistantService
+from deerflow.runtime.auth.access import Authority
+from deerflow.runtime.auth.policy import Policy, load_policy
+from deerflow.runtime.auth.store import ScopedStore
 from deerflow.runtime.chores import interval, repeating
 from deerflow.runtime.crons.service import CronService
 from deerflow.runtime.gate import Saver
@@ -59,6 +62,8 @@ class Runtime:
     dispatcher: LocalDispatcher
     crons: CronService
     webhooks: Webhooks
+    #: None for a project without `auth`.
+    authority: Authority | None
     streams: Slots
     health: Health
     metrics: Metrics
@@ -152,15 +157,20 @@ def _assemble(
     run_store.max_queued = config.server.max_queued_runs
     streams, health = Slots(config.server.max_open_streams), Health(database)
     thread_store = SqlThreadMetaStore(database)
+    policy = load_policy(project)
+    authority = Authority(policy, thread_store, checkpointer) if policy else None
+    store, graph_store = _scoped_stores(project, policy, store)
     assistants = AssistantService(AssistantStore(database), graphs)
     log = member.log
-    workshop = Workshop(run_store, log, graphs, checkpointer, store, mode, config.server)
+    workshop = Workshop(run_store, log, graphs, checkpointer, graph_store, mode, config.server)
     limit = config.server.max_concurrent_runs if config.server.worker else 0
     dispatcher = member.dispatcher(partial(Attempt, workshop), limit)
     runs = RunManager(run_store, dispatcher, log)
     ttl = project.checkpointer.ttl
     default_ttl = Ttl(ttl=ttl.default_ttl, strategy=ttl.strategy) if ttl.default_ttl else None
-    launcher = RunLauncher(runs, assistants, thread_store, graphs, checkpointer, mode, default_ttl)
+    launcher = RunLauncher(
+        runs, assistants, thread_store, graphs, checkpointer, mode, default_ttl, authority
+    )
 
     async def lookup_assistant(name: str) -> tuple[str, dict[str, Any]]:
         definition = (await assistants.get(name)).definition
@@ -178,7 +188,7 @@ def _assemble(
         threads=ThreadService(
             thread_store,
             checkpointer,
-            store,
+            graph_store,
             mode,
             graphs.factory,
             GraphCache(),
@@ -190,7 +200,20 @@ def _assemble(
         dispatcher=dispatcher,
         crons=CronService(database, launcher),
         webhooks=webhooks,
+        authority=authority,
         streams=streams,
         health=health,
         metrics=Metrics(run_store, health, streams),
+    )
+
+
+def _scoped_stores(
+    project: Project, policy: Policy | None, store: BaseStore
+) -> tuple[BaseStore, BaseStore]:
+    """Return the store for requests, and the one for graphs."""
+    if policy is None or project.auth is None:
+        return store, store
+    for_graphs = ScopedStore(store, policy, in_graph=True)
+    return ScopedStore(store, policy, in_graph=False), (
+        for_graphs if project.auth.scope_graph_store else store
     )

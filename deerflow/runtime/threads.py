@@ -220,14 +220,18 @@ class ThreadService:
             await self.checkpointer.adelete_thread(hold.thread_id)
         await self.threads.delete(hold.thread_id, hold)
 
-    async def copy(self, source: Thread) -> Thread:
-        """Copy a thread with its whole history."""
+    async def copy(
+        self, source: Thread, claim: Callable[[NewThread], Awaitable[None]] | None = None
+    ) -> Thread:
+        """Copy a thread with its whole history. `claim` may change the copy's row, or refuse."""
         savers.require(self.checkpointer, "copy")
         await self._without_graph(self.checkpointer, "").agate(thread_config(source.thread_id))
         thread_id, record = str(uuid.uuid4()), source.record
-        await self.checkpointer.acopy_thread(source.thread_id, thread_id)
         same: dict[str, Any] = {key: record.get(key) for key in ("graph_id", "settings", "ttl")}
         new = NewThread(thread_id, record["metadata"], record["assistant_id"], **same)
+        if claim:
+            await claim(new)
+        await self.checkpointer.acopy_thread(source.thread_id, thread_id)
         await self.refresh(Thread((await self.threads.create(new))[0]))
         return await self.get(thread_id)
 

@@ -4,6 +4,9 @@ from importlib.metadata import version
 
 from fastapi import Request, Response
 
+from app.gateway.access import (
+    signed_in,
+)
 from app.gateway.responses import json_response
 from app.gateway.routing import make_router
 from app.gateway.services import runtime_of
@@ -16,6 +19,7 @@ router = make_router("Server")
 
 
 @router.get("/info")
+@signed_in
 async def info(request: Request) -> Response:
     runtime = runtime_of(request)
     return json_response(

@@ -4,6 +4,10 @@ from fastapi import Request, Response
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
 from starlette.types import Scope
 
+from app.gateway.access import (
+    public,
+    signed_in,
+)
 from app.gateway.responses import json_response
 from app.gateway.routing import make_router
 from app.gateway.services import runtime_of
@@ -19,6 +23,7 @@ def is_probe(scope: Scope) -> bool:
 
 @router.head("/ok", include_in_schema=False)
 @router.get("/ok")
+@public
 async def health(request: Request, check_db: bool = False) -> Response:
     """Say that the process is alive. With `check_db` this is `/ready`."""
     return await readiness(request) if check_db else json_response({"ok": True})
@@ -26,6 +31,7 @@ async def health(request: Request, check_db: bool = False) -> Response:
 
 @router.head("/ready", include_in_schema=False)
 @router.get("/ready")
+@public
 async def readiness(request: Request) -> Response:
     """Answer 503 while the database does not answer, or the process is stopping."""
     if problem := await runtime_of(request).health.problem():
@@ -34,6 +40,7 @@ async def readiness(request: Request) -> Response:
 
 
 @router.get("/metrics")
+@signed_in
 async def metrics(request: Request) -> Response:
     """Return the metrics of this process, in Prometheus's text format."""
     text = await runtime_of(request).metrics.render()

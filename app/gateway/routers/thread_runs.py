@@ -5,6 +5,12 @@ from typing import Annotated, Any, Literal
 from fastapi import Header, Request, Response
 from pydantic import BeforeValidator, ConfigDict, field_validator
 
+from app.gateway.access import (
+    access_of,
+    check_cancel,
+    checks_itself,
+    reads_thread,
+)
 from app.gateway.fields import thread_path
 from app.gateway.responses import LiveResponse, json_response, sse_frame
 from app.gateway.routers.sdk.runs import by_client
@@ -60,6 +66,7 @@ class StartRun(CreateRun):
 
 
 @router.post("")
+@checks_itself
 async def create_run(request: Request, thread_id: Id, body: StartRun) -> Response:
     draft = await _draft(request, thread_id, body)
     await runtime_of(request).launcher.launch(draft)
@@ -67,6 +74,7 @@ async def create_run(request: Request, thread_id: Id, body: StartRun) -> Respons
 
 
 @router.post("/stream")
+@checks_itself
 async def stream_run(request: Request, thread_id: Id, body: StartRun) -> Response:
     runtime, draft = runtime_of(request), await _draft(request, thread_id, body)
     follower = await Follower.launch(runtime.launcher, draft, eager=True)
@@ -74,6 +82,7 @@ async def stream_run(request: Request, thread_id: Id, body: StartRun) -> Respons
 
 
 @router.post("/wait")
+@checks_itself
 async def wait_run(request: Request, thread_id: Id, body: StartRun) -> Response:
     """Return the final values, or `{status, error}`."""
     runtime, draft = runtime_of(request), await _draft(request, thread_id, body)
@@ -100,6 +109,7 @@ async def get_run(request: Request, thread_id: Id, run_id: Id) -> Response:
 
 
 @router.post("/{run_id}/cancel", status_code=202)
+@checks_itself
 async def cancel_run(
     request: Request,
     thread_id: Id,
@@ -107,6 +117,7 @@ async def cancel_run(
     action: CancelAction = "interrupt",
     wait: bool = False,
 ) -> Response:
+    await check_cancel(request, thread_id, action)
     runs, cancel = runtime_of(request).runs, by_client(request, action)
     if not await runs.cancel(thread_id, cancel, run_ids=[run_id], wait=wait):
         run, _ = await runs.store.get(thread_id, run_id)
@@ -126,6 +137,7 @@ async def join_run(
 
 @router.get("/{run_id}/stream")
 @router.post("/{run_id}/stream")
+@reads_thread
 async def cancel_and_join_run(
     request: Request,
     thread_id: Id,
@@ -136,6 +148,7 @@ async def cancel_and_join_run(
 ) -> Response:
     """Like `join`. With `action` the run is cancelled first, and with `wait` that is all."""
     if action:
+        await check_cancel(request, thread_id, action)
         cancel = by_client(request, action)
         runs = runtime_of(request).runs
         if await runs.cancel(thread_id, cancel, run_ids=[run_id], wait=wait) and wait:
@@ -144,6 +157,8 @@ async def cancel_and_join_run(
 
 
 async def _draft(request: Request, thread_id: str, body: StartRun) -> Draft:
+    if not body.assistant_id and (access := access_of(request)):
+        await access.thread(thread_id, "read", may_be_new=True)
     body.assistant_id = body.assistant_id or await _assistant_of(runtime_of(request), thread_id)
     draft = await body.draft(request, thread_id)
     draft.run.survives_rollback, draft.run.usage = True, usage.count()

@@ -9,6 +9,13 @@ from langgraph.types import StateSnapshot
 from pydantic import AfterValidator, Field, field_validator
 
 from app.gateway import services
+from app.gateway.access import (
+    checked_patch,
+    checks_itself,
+    create_own_thread,
+    narrowed,
+    reads_thread,
+)
 from app.gateway.fields import Limit, Offset
 from app.gateway.responses import json_response, read_response
 from app.gateway.routing import make_router
@@ -75,18 +82,18 @@ class ReadHistory(Fields):
 
 
 @router.post("")
+@checks_itself
 async def create_thread(request: Request, body: CreateThread) -> Response:
     """Make a thread with an empty first checkpoint. A known id returns the stored thread."""
     runtime = getattr(request.app.state, "runtime", None)
     new = NewThread(body.thread_id or str(uuid.uuid4()), body.metadata, body.assistant_id)
     new.ttl = runtime.launcher.default_ttl if runtime else None
-    thread = await services.thread_service(request).create(
-        new, exist_ok=True, first_checkpoint=True
-    )
+    thread = await create_own_thread(request, new, exist_ok=True, first_checkpoint=True)
     return json_response(_thread(thread.record))
 
 
 @router.post("/search")
+@checks_itself
 async def search_threads(request: Request, body: SearchThreads) -> Response:
     service = services.thread_service(request)
     query = ThreadQuery(
@@ -99,7 +106,7 @@ async def search_threads(request: Request, body: SearchThreads) -> Response:
         delta_values=service.mode == "delta",
     )
     found = []
-    for record in (await service.threads.search(query)).threads:
+    for record in (await service.threads.search(await narrowed(request, query))).threads:
         title = jsonio.loads((record.get("values") or {}).get("title", b"null"))
         found.append(_thread(record, {"title": title} if title else {}))
     return json_response(found)
@@ -121,8 +128,10 @@ async def get_thread(request: Request, thread_id: Id) -> Response:
 
 
 @router.patch("/{thread_id}")
+@checks_itself
 async def patch_thread(request: Request, thread_id: Id, body: PatchThread) -> Response:
-    thread = await services.thread_service(request).update(thread_id, body.metadata)
+    metadata = await checked_patch(request, thread_id, body.metadata)
+    thread = await services.thread_service(request).update(thread_id, metadata)
     return json_response(_thread(thread.record))
 
 
@@ -152,6 +161,7 @@ async def replace_state(request: Request, thread_id: Id, body: ReplaceState) -> 
 
 
 @router.post("/{thread_id}/history")
+@reads_thread
 async def get_history(request: Request, thread_id: Id, body: ReadHistory) -> Response:
     service = services.thread_service(request)
     if not (thread := await service.find(thread_id)):

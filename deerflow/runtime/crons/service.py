@@ -16,6 +16,7 @@ from deerflow.persistence.database import Database
 from deerflow.persistence.thread_keys import ThreadKey
 from deerflow.persistence.thread_meta.sql import SqlThreadMetaStore
 from deerflow.persistence.transaction import Transaction
+from deerflow.runtime.auth.callers import user_of
 from deerflow.runtime.chores import repeating
 from deerflow.runtime.crons.schedule import next_tick
 from deerflow.runtime.runs.launcher import Draft, RunLauncher
@@ -86,7 +87,7 @@ class CronService:
     async def _fire(self, cron: Cron) -> None:
         following = None
 
-        def claim(transaction: Transaction, _: ThreadKey | None = None) -> None:
+        def claim(transaction: Transaction) -> None:
             if not advance(transaction, cron, following):
                 raise _TickTakenError
 
@@ -95,7 +96,13 @@ class CronService:
             if cron.end_time and now() - _GRACE > cron.end_time:
                 raise TimeoutError("The cron ended while no server was running")
             draft = await self._draft(cron)
-            await self._launcher.manager.submit(draft.run, draft.new_thread, also=claim)
+
+            def admit(transaction: Transaction, thread: ThreadKey) -> None:
+                claim(transaction)
+                if draft.check:
+                    draft.check(transaction, thread)
+
+            await self._launcher.manager.submit(draft.run, draft.new_thread, also=admit)
         except _TickTakenError:
             pass
         except DatabaseUnavailableError:
@@ -118,7 +125,8 @@ class CronService:
             RunOptions.model_validate(cron.options | {"metadata": cron.metadata | stamp}),
             create_thread=create_thread,
             keep_thread=cron.on_run_completed == "keep",
-            from_headers=cron.from_headers | stamp,
+            from_headers=cron.from_headers | (cron.caller or {}).get("headers", {}) | stamp,
+            user=user_of(cron.caller),
         )
 
 

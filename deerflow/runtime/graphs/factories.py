@@ -25,6 +25,8 @@ from deerflow import jsonio
 from deerflow.config.app_config import CheckpointMode
 from deerflow.errors import GraphUnavailableError, describe
 from deerflow.langgraph_private import RUNTIME_KEY
+from deerflow.runtime.auth.store import for_user
+from deerflow.runtime.auth.users import current_user, stored, user_settings
 from deerflow.runtime.channels import Graph
 from deerflow.runtime.checkpoint_mode import inject_checkpoint_mode
 from deerflow.runtime.graphs.context import typed_context
@@ -84,6 +86,9 @@ async def build_graph(
         return
     prepared: dict[str, Any] = {"tags": [], "callbacks": None, **config}
     inject_checkpoint_mode(prepared, mode)
+    if user := current_user.get():
+        runtime = replace(runtime, user=user, store=for_user(runtime.store, user))
+        prepared["configurable"] |= user_settings(user)
     is_run = runtime.execution_runtime is not None
     prepared["configurable"] |= {_RUNTIME_KEY: runtime, _FOR_RUN_KEY: is_run}
     async with AsyncExitStack() as stack:
@@ -141,7 +146,8 @@ class GraphCache:
     ) -> Graph:
         if isinstance(factory, Prebuilt):
             return factory.graph
-        key = factory, mode, jsonio.dumps(config)
+        user = current_user.get()
+        key = factory, mode, jsonio.dumps([config, user and stored(user)])
         if key not in self._graphs:
             async with build_graph(factory, config, mode, runtime) as graph:
                 pass

@@ -24,6 +24,9 @@ from deerflow.langgraph_private import server_runtime
 from deerflow.persistence.columns import now
 from deerflow.persistence.journal import Journal
 from deerflow.persistence.retrying import until_stored
+from deerflow.runtime.auth.callers import user_of
+from deerflow.runtime.auth.store import for_user
+from deerflow.runtime.auth.users import current_user
 from deerflow.runtime.checkpoint_state import CheckpointStateAccessor, thread_config
 from deerflow.runtime.events.log import EventLog
 from deerflow.runtime.events.translation import Translator
@@ -99,6 +102,7 @@ class Attempt:
 
     async def execute(self) -> bool:
         run = self._run
+        current_user.set(user_of(run.caller))  # not that of the request which woke the thread
         structlog.contextvars.bind_contextvars(thread_id=run.thread_id, run_id=run.run_id)
         with run_span(run):
             return await self._see_through()
@@ -190,7 +194,7 @@ class Attempt:
         )
         graph = await resources.enter_async_context(building)
         self._accessor = CheckpointStateAccessor.bind(
-            graph, self._saver, mode=shop.mode, store=shop.store
+            graph, self._saver, mode=shop.mode, store=for_user(shop.store, current_user.get())
         )
 
     async def _prepare(self) -> bool:

@@ -10,6 +10,7 @@ from langgraph.constants import TAG_HIDDEN
 from langgraph.types import StateSnapshot
 
 from deerflow.langgraph_private import STRICT_RESUME_KEY
+from deerflow.runtime.auth.callers import with_caller
 from deerflow.runtime.channels import Graph
 from deerflow.runtime.events.names import Outgoing
 from deerflow.runtime.events.translation import Translator
@@ -26,6 +27,8 @@ def run_config(run: Run, *, resuming: bool = False) -> RunnableConfig:
     options, config = run.options, run.options.config.plain()
     ids = {name: getattr(run, name) for name in ("thread_id", "run_id", "assistant_id", "graph_id")}
     configurable = config.get("configurable", {}) | ids
+    if run.caller:
+        configurable = with_caller(configurable, run.caller)
     if options.checkpoint and not resuming:
         configurable |= options.checkpoint.configurable()
     if options.strict_resume:

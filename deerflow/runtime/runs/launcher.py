@@ -8,9 +8,14 @@ from typing import Any
 from deerflow.config.app_config import CheckpointMode
 from deerflow.errors import InvalidInputError
 from deerflow.persistence.assistants import Assistant
+from deerflow.persistence.journal import Step
 from deerflow.persistence.thread_meta.base import NewThread, ThreadMetaStore, Ttl
 from deerflow.runtime import savers
 from deerflow.runtime.assistants import AssistantService, mirrored
+from deerflow.runtime.auth.access import Authority
+from deerflow.runtime.auth.callers import caller_of, harmless
+from deerflow.runtime.auth.runs import grant_run
+from deerflow.runtime.auth.users import User
 from deerflow.runtime.checkpoint_mode import without_marker
 from deerflow.runtime.checkpoint_state import CheckpointStateAccessor
 from deerflow.runtime.gate import Saver
@@ -43,6 +48,8 @@ class Draft:
     run: Run
     #: The thread to make for it, if it has none.
     new_thread: NewThread | None
+    #: Must be done in the transaction that stores it, and may refuse it there.
+    check: Step | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -54,6 +61,7 @@ class RunLauncher:
     checkpointer: Saver
     mode: CheckpointMode
     default_ttl: Ttl | None = None
+    authority: Authority | None = None
 
     async def draft(
         self,
@@ -64,39 +72,50 @@ class RunLauncher:
         create_thread: bool = False,
         keep_thread: bool = False,
         from_headers: Mapping[str, Any] | None = None,
+        user: User | None = None,
     ) -> Draft:
         """Check a request. Without `thread_id` it gets a thread that lasts only if it is kept.
 
-        `from_headers` is added to the run's `configurable`.
+        `from_headers` is added to the run's `configurable`. A `user` must be allowed to run it.
         """
         if options.multitask_strategy == "rollback":
             savers.require(self.checkpointer, "rollback")
         assistant = await self.assistants.for_run(assistant_id)
+        run_id, grant, headers = str(uuid.uuid4()), None, from_headers or {}
+        if self.authority and (access := self.authority.access(user)):
+            grant = await grant_run(
+                access, assistant, thread_id, run_id, options, create_thread=create_thread
+            )
+            options = grant.options
         thread = await self.threads.get(thread_id) if thread_id else None
         own_metadata = without_marker(options.metadata)
         inherited = thread["metadata"] if thread else {}
-        options = _layered(assistant, inherited, options, dict(from_headers or {}))
+        options = _layered(assistant, inherited, options, harmless(headers))
         stateless = thread_id is None and not keep_thread
         run = Run(
-            run_id=str(uuid.uuid4()),
+            run_id=run_id,
             thread_id=thread_id or str(uuid.uuid4()),
             assistant_id=assistant.assistant_id,
             graph_id=assistant.definition.graph_id,
             options=options,
             stateless=stateless,
+            caller=caller_of(user, headers),
             traceparent=current_traceparent(),
         )
         if thread_id is None and options.checkpoint:
             raise InvalidInputError("checkpoint: a run without a thread has none to start from")
         has_checkpoints = thread_id is not None and await self._gate(run)
         self.graphs.factory(run.graph_id)
+        new = None
         if thread_id is None or create_thread or has_checkpoints:
             new = NewThread(run.thread_id, own_metadata, ttl=self.default_ttl, listed=not stateless)
+        if grant is None:
             return Draft(run, new)
-        return Draft(run, None)
+        # A thread that is deleted meanwhile must not come back as nobody's.
+        return Draft(run, await grant.claim(new) if new and not thread else None, grant.check)
 
     async def launch(self, draft: Draft) -> Admission:
-        return await self.manager.submit(draft.run, draft.new_thread)
+        return await self.manager.submit(draft.run, draft.new_thread, also=draft.check)
 
     async def _gate(self, run: Run) -> bool:
         """Refuse a thread that this mode cannot read. Returns whether it has checkpoints."""

@@ -6,6 +6,7 @@ from typing import Any, Literal, TypedDict
 
 from deerflow.persistence.columns import now
 from deerflow.persistence.thread_meta.base import Summary
+from deerflow.runtime.auth.callers import Caller
 from deerflow.runtime.runs.options import RunOptions
 
 RunStatus = Literal["pending", "running", "error", "success", "timeout", "interrupted"]
@@ -60,6 +61,8 @@ class Run:
     error: RunError | None = None
     #: Its tokens and messages. They are counted at its end only if it starts with counters.
     usage: dict[str, int] | None = None
+    #: Its user and secret headers, for as long as it is live.
+    caller: Caller | None = field(default=None, repr=False)
 
     @property
     def is_live(self) -> bool:

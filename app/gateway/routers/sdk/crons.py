@@ -9,6 +9,11 @@ from fastapi import Request, Response
 from langgraph_sdk.schema import CronSelectField, CronSortBy
 from pydantic import AfterValidator
 
+from app.gateway.access import (
+    access_of,
+    checks_itself,
+    user_of_request,
+)
 from app.gateway.fields import Limit, Offset, SortOrder, selected
 from app.gateway.header_settings import settings_from_headers
 from app.gateway.responses import json_response, page_response
@@ -18,6 +23,8 @@ from app.gateway.services import runtime_of
 from deerflow.errors import NotFoundError
 from deerflow.persistence.columns import now
 from deerflow.persistence.crons import Cron, CronQuery
+from deerflow.runtime.auth.callers import caller_of, harmless, user_of
+from deerflow.runtime.auth.crons import check_cron, claim_cron, cron_patch, narrow_crons, patcher
 from deerflow.runtime.ids import Id, Name
 from deerflow.runtime.runs.options import Fields, RunOptions
 
@@ -66,20 +73,25 @@ class SearchCrons(CountCrons):
 
 
 @router.post("/runs/crons")
+@checks_itself
 async def create_cron(request: Request, body: CreateCron) -> Response:
     return await _create(request, None, body)
 
 
 @router.post("/threads/{thread_id}/runs/crons")
+@checks_itself
 async def create_thread_cron(request: Request, thread_id: Id, body: CreateCron) -> Response:
     return await _create(request, thread_id, body)
 
 
 @router.post("/runs/crons/search")
+@checks_itself
 async def search_crons(request: Request, body: SearchCrons) -> Response:
     query = await _query(request, body)
     query.sort_by, query.descending = body.sort_by, body.sort_order == "desc"
     query.limit, query.offset = body.limit, body.offset
+    if access := access_of(request):
+        await narrow_crons(access, query)
     found, total = await runtime_of(request).crons.store.search(query)
     clock = {"now": now()} if "now" in (body.select or ()) else {}
     page = [selected(_cron(cron) | clock, body.select) for cron in found]
@@ -87,29 +99,47 @@ async def search_crons(request: Request, body: SearchCrons) -> Response:
 
 
 @router.post("/runs/crons/count")
+@checks_itself
 async def count_crons(request: Request, body: CountCrons) -> Response:
-    _, total = await runtime_of(request).crons.store.search(await _query(request, body))
+    query = await _query(request, body)
+    if access := access_of(request):
+        await narrow_crons(access, query)
+    _, total = await runtime_of(request).crons.store.search(query)
     return json_response(total)
 
 
 @router.get("/runs/crons/{cron_id}")
+@checks_itself
 async def get_cron(request: Request, cron_id: Id) -> Response:
-    return json_response(_cron(await runtime_of(request).crons.store.get(cron_id)))
+    cron = await runtime_of(request).crons.store.get(cron_id)
+    if access := access_of(request):
+        await check_cron(access, cron, "read")
+    return json_response(_cron(cron))
 
 
 @router.patch("/runs/crons/{cron_id}")
+@checks_itself
 async def patch_cron(request: Request, cron_id: Id, body: PatchCron) -> Response:
     runtime = runtime_of(request)
     await runtime.webhooks.check(body.webhook)
     changes = body.timing()
     if "end_time" in await request.json():
         changes["end_time"] = body.end_time
-    return json_response(_cron(await runtime.crons.update(cron_id, changes, _options(body))))
+    options = _options(body)
+    if access := access_of(request):
+        cron = await runtime.crons.store.get(cron_id)
+        options = await cron_patch(access, cron, changes, options)
+        changes["caller"] = patcher(access, cron, options)
+    return json_response(_cron(await runtime.crons.update(cron_id, changes, options)))
 
 
 @router.delete("/runs/crons/{cron_id}", status_code=204)
+@checks_itself
 async def delete_cron(request: Request, cron_id: Id) -> Response:
-    await runtime_of(request).crons.store.delete(cron_id)
+    crons = runtime_of(request).crons.store
+    if access := access_of(request):
+        await check_cron(access, await crons.get(cron_id), "delete")
+    await crons.delete(cron_id)
     return Response(status_code=204)
 
 
@@ -118,14 +148,18 @@ async def _create(request: Request, thread_id: str | None, body: CreateCron) -> 
     await runtime.webhooks.check(body.webhook)
     if thread_id is None and body.on_completion == "keep":
         body.on_run_completed = body.on_run_completed or "keep"
+    headers = settings_from_headers(request)
     cron = Cron(
         str(uuid.uuid4()),
         body.assistant_id,
         thread_id,
         options=_options(body),
-        from_headers=dict(settings_from_headers(request)),
+        from_headers=harmless(headers),
+        caller=caller_of(user_of_request(request), headers),
         **body.timing(),
     )
+    if access := access_of(request):
+        await claim_cron(access, cron)
     cron = await runtime.crons.create(cron, create_thread=body.if_not_exists == "create")
     return json_response(_cron(cron))
 
@@ -144,11 +178,12 @@ def _options(body: RunOptions) -> dict[str, Any]:
 
 
 def _cron(cron: Cron) -> dict[str, Any]:
+    user = user_of(cron.caller)
     return {
         "cron_id": cron.cron_id,
         "assistant_id": cron.assistant_id,
         "thread_id": cron.thread_id,
-        "user_id": None,
+        "user_id": user and user.identity,
         "schedule": cron.schedule,
         "timezone": cron.timezone,
         "end_time": cron.end_time,

@@ -4,6 +4,10 @@ from typing import Annotated, Any
 
 from fastapi import Body, Header, Request, Response, WebSocket
 
+from app.gateway.access import (
+    awaits_thread,
+    watch_of,
+)
 from app.gateway.errors import error_response, status_of
 from app.gateway.protocol_commands import CommandError, Commands, execute, gate, refusal
 from app.gateway.protocol_socket import ProtocolSocket
@@ -21,6 +25,7 @@ router = make_router("Thread protocol", "/threads/{thread_id}")
 
 
 @router.post("/commands")
+@awaits_thread
 async def send_command(request: Request, thread_id: Id, body: Annotated[Any, Body()]) -> Response:
     """Carry out `{id, method, params}`. A refusal is a 200 too, of the type `error`."""
     try:
@@ -34,6 +39,7 @@ async def send_command(request: Request, thread_id: Id, body: Annotated[Any, Bod
 
 
 @router.post("/stream/events")
+@awaits_thread
 async def stream_events(
     request: Request,
     thread_id: Id,
@@ -53,10 +59,13 @@ async def stream_events(
         since = parse_cursor(last_event_id, newest) if last_event_id else body.since
         return await reader.replay_start(since, newest)
 
-    return await endless_response(runtime, thread_id, start, frame)
+    return await endless_response(
+        runtime, thread_id, start, frame, watch=watch_of(request, thread_id)
+    )
 
 
 @router.websocket("/stream/events")
+@awaits_thread
 async def open_socket(socket: WebSocket, thread_id: Id) -> None:
     slots = runtime_of(socket).streams
     try:

@@ -9,6 +9,12 @@ from langgraph_sdk.schema import RunSelectField
 from pydantic import Field, model_validator
 from pydantic.alias_generators import to_snake
 
+from app.gateway.access import (
+    access_of,
+    check_cancel,
+    checks_itself,
+    is_allowed,
+)
 from app.gateway.fields import MAX_PAGE, selected, thread_path
 from app.gateway.responses import LiveResponse, json_response
 from app.gateway.routing import make_router
@@ -18,6 +24,7 @@ from app.gateway.services import runtime_of
 from deerflow.errors import InvalidInputError, NotFoundError, ThreadBusyError
 from deerflow.runtime import savers
 from deerflow.runtime.assembly import Runtime
+from deerflow.runtime.auth.policy import as_uuid
 from deerflow.runtime.ids import Id
 from deerflow.runtime.runs.following import Follower
 from deerflow.runtime.runs.model import Cancel, CancelAction, Run, RunStatus
@@ -55,36 +62,43 @@ class CancelRuns(Fields):
 
 
 @router.post("/threads/{thread_id}/runs")
+@checks_itself
 async def create_run(request: Request, thread_id: Id, body: CreateRun) -> Response:
     return await _create(request, thread_id, body)
 
 
 @router.post("/threads/{thread_id}/runs/wait")
+@checks_itself
 async def wait_run(request: Request, thread_id: Id, body: CreateRun) -> Response:
     return await _wait(request, thread_id, body)
 
 
 @router.post("/threads/{thread_id}/runs/stream")
+@checks_itself
 async def stream_run(request: Request, thread_id: Id, body: CreateRun) -> Response:
     return await _stream(request, thread_id, body)
 
 
 @router.post("/runs")
+@checks_itself
 async def create_stateless_run(request: Request, body: CreateRun) -> Response:
     return await _create(request, None, body)
 
 
 @router.post("/runs/wait")
+@checks_itself
 async def wait_stateless_run(request: Request, body: CreateRun) -> Response:
     return await _wait(request, None, body)
 
 
 @router.post("/runs/stream")
+@checks_itself
 async def stream_stateless_run(request: Request, body: CreateRun) -> Response:
     return await _stream(request, None, body)
 
 
 @router.post("/runs/batch")
+@checks_itself
 async def create_runs(
     request: Request, body: Annotated[list[BatchRun], Body(min_length=1, max_length=MAX_PAGE)]
 ) -> Response:
@@ -107,6 +121,7 @@ async def create_runs(
 
 
 @router.post("/runs/cancel", status_code=204)
+@checks_itself
 async def cancel_runs(
     request: Request, body: CancelRuns, action: CancelAction = "interrupt"
 ) -> Response:
@@ -116,6 +131,8 @@ async def cancel_runs(
     threads = [body.thread_id] if body.thread_id else await runs.store.threads_with_runs(statuses)
     cancel, found = by_client(request, action), False
     for thread_id in threads:
+        if not await is_allowed(check_cancel(request, thread_id, action)):
+            continue
         found |= bool(await runs.cancel(thread_id, cancel, run_ids=body.run_ids, statuses=statuses))
     if body.run_ids and not found:
         raise NotFoundError("A pending or running run among", ", ".join(body.run_ids))
@@ -153,6 +170,7 @@ async def delete_run(request: Request, thread_id: Id, run_id: Id) -> Response:
 
 
 @router.post("/threads/{thread_id}/runs/{run_id}/cancel", status_code=202)
+@checks_itself
 async def cancel_run(
     request: Request,
     thread_id: Id,
@@ -160,6 +178,7 @@ async def cancel_run(
     wait: bool = False,
     action: CancelAction = "interrupt",
 ) -> Response:
+    await check_cancel(request, thread_id, action)
     cancel = by_client(request, action)
     if not await runtime_of(request).runs.cancel(thread_id, cancel, run_ids=[run_id], wait=wait):
         raise NotFoundError("Pending or running run", run_id)
@@ -171,6 +190,8 @@ async def join_run(
     request: Request, thread_id: Id, run_id: Id, cancel_on_disconnect: bool = False
 ) -> Response:
     runtime = runtime_of(request)
+    if cancel_on_disconnect:
+        await check_cancel(request, thread_id)
     follower = await Follower.join(runtime.runs, thread_id, run_id, "-1")
     follower.subscription.eager = False
     return _result_response(runtime, follower, cancels=cancel_on_disconnect)
@@ -188,11 +209,14 @@ async def join_run_stream(
     """Stream a run's events from now, or from after `Last-Event-ID`; -1 is its start."""
     runtime = runtime_of(request)
     modes = listed("stream_mode", stream_mode, get_args(StreamMode))
+    if cancel_on_disconnect:
+        await check_cancel(request, thread_id)
     follower = await Follower.join(runtime.runs, thread_id, run_id, last_event_id)
     return _stream_response(request, follower, modes, cancels=cancel_on_disconnect)
 
 
 @router.get("/runs/{run_id}/stream")
+@checks_itself
 async def join_stateless_run_stream(
     request: Request,
     run_id: Id,
@@ -201,6 +225,11 @@ async def join_stateless_run_stream(
     cancel_on_disconnect: bool = False,
 ) -> Response:
     run, _ = await runtime_of(request).runs.store.get(None, run_id)
+    access = access_of(request)
+    if access and not await is_allowed(
+        access.thread(run.thread_id, "read", run_id=as_uuid(run_id))
+    ):
+        raise NotFoundError("Run", run_id)
     return await join_run_stream(
         request, run.thread_id, run_id, last_event_id, stream_mode, cancel_on_disconnect
     )

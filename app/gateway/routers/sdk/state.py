@@ -9,6 +9,11 @@ from langgraph_sdk.schema import ThreadStateSelectField
 from pydantic import AfterValidator, Field
 
 from app.gateway import services
+from app.gateway.access import (
+    checked_patch,
+    checks_itself,
+    reads_thread,
+)
 from app.gateway.responses import json_response, read_response
 from app.gateway.routing import make_router
 from deerflow.runtime.checkpoint_state import CheckpointStateAccessor
@@ -87,6 +92,7 @@ async def get_state_by_id(
 
 
 @router.post("/state/checkpoint")
+@reads_thread
 async def get_state(request: Request, thread_id: Id, body: ReadState) -> Response:
     accessor, _ = await services.build_thread_checkpoint_state_accessor(
         request, thread_id=thread_id
@@ -108,9 +114,11 @@ async def update_state(request: Request, thread_id: Id, body: UpdateState) -> Re
 
 
 @router.patch("/state", status_code=204)
+@checks_itself
 async def patch_state(request: Request, thread_id: Id, body: PatchState) -> Response:
     """Merge keys into the thread's metadata, as the JavaScript client's `patchState` asks."""
-    await services.thread_service(request).update(thread_id, body.metadata)
+    metadata = await checked_patch(request, thread_id, body.metadata)
+    await services.thread_service(request).update(thread_id, metadata)
     return Response(status_code=204)
 
 
@@ -128,6 +136,7 @@ async def get_recent_history(
 
 
 @router.post("/history")
+@reads_thread
 async def get_history(request: Request, thread_id: Id, body: ReadHistory) -> Response:
     """Return states, newest first. `before` is exclusive."""
     accessor, _ = await services.build_thread_checkpoint_state_accessor(

@@ -6,9 +6,14 @@ from fastapi import Request, Response
 from langgraph.store.base import NOT_PROVIDED, BaseStore
 from pydantic import AfterValidator, Field, field_validator
 
+from app.gateway.access import (
+    checks_itself,
+    user_of_request,
+)
 from app.gateway.fields import Offset
 from app.gateway.responses import json_response
 from app.gateway.routing import make_router
+from deerflow.runtime.auth.store import for_user
 from deerflow.runtime.runs.options import Fields
 
 router = make_router("Store", "/store")
@@ -65,6 +70,7 @@ class ListNamespaces(Fields):
 
 
 @router.put("/items", status_code=204)
+@checks_itself
 async def put_item(request: Request, body: PutItem) -> Response:
     ttl = NOT_PROVIDED if body.ttl is None else body.ttl
     await _store(request).aput(body.namespace, body.key, body.value, body.index, ttl=ttl)
@@ -72,6 +78,7 @@ async def put_item(request: Request, body: PutItem) -> Response:
 
 
 @router.get("/items")
+@checks_itself
 async def get_item(
     request: Request,
     namespace: Annotated[str, AfterValidator(_check_dotted)],
@@ -83,12 +90,14 @@ async def get_item(
 
 
 @router.delete("/items", status_code=204)
+@checks_itself
 async def delete_item(request: Request, body: ItemAddress) -> Response:
     await _store(request).adelete(body.namespace, body.key)
     return Response(status_code=204)
 
 
 @router.post("/items/search")
+@checks_itself
 async def search_items(request: Request, body: SearchItems) -> Response:
     options = body.model_dump(exclude={"namespace_prefix"})
     found = await _store(request).asearch(body.namespace_prefix, **options)
@@ -96,10 +105,10 @@ async def search_items(request: Request, body: SearchItems) -> Response:
 
 
 @router.post("/namespaces")
+@checks_itself
 async def list_namespaces(request: Request, body: ListNamespaces) -> Response:
     return json_response({"namespaces": await _store(request).alist_namespaces(**dict(body))})
 
 
 def _store(request: Request) -> BaseStore:
-    store: BaseStore = request.app.state.store
-    return store
+    return for_user(request.app.state.store, user_of_request(request))

@@ -7,6 +7,9 @@ from typing import get_args
 from fastapi import Request, Response
 from langgraph_sdk.schema import ThreadStreamMode
 
+from app.gateway.access import (
+    watch_of,
+)
 from app.gateway.fields import thread_path
 from app.gateway.protocol_commands import gate
 from app.gateway.responses import sse_frame
@@ -49,7 +52,9 @@ async def join_thread_stream(
 
     frame = partial(_frame, runtime, thread_id, set(modes))
     location = f"{thread_path(thread_id)}/stream?stream_mode={','.join(modes)}"
-    return await endless_response(runtime, thread_id, start, frame, {"Location": location})
+    return await endless_response(
+        runtime, thread_id, start, frame, {"Location": location}, watch=watch_of(request, thread_id)
+    )
 
 
 async def _frame(

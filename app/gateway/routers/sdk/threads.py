@@ -11,6 +11,14 @@ from langgraph.types import StateUpdate
 from pydantic import Field, field_validator
 
 from app.gateway import services
+from app.gateway.access import (
+    access_of,
+    checked_patch,
+    checks_itself,
+    create_own_thread,
+    narrowed,
+    reads_thread,
+)
 from app.gateway.fields import MAX_PAGE, Limit, Offset, SortOrder, TtlBody, selected
 from app.gateway.responses import json_response, page_response, read_response
 from app.gateway.routing import make_router
@@ -113,18 +121,20 @@ class PruneThreads(Fields):
 
 
 @router.post("")
+@checks_itself
 async def create_thread(request: Request, body: CreateThread) -> Response:
     ttl = body.ttl.plain() if body.ttl else services.runtime_of(request).launcher.default_ttl
     new = NewThread(body.thread_id or str(uuid.uuid4()), body.metadata, ttl=ttl)
     steps = [[update.build() for update in step.updates] for step in body.supersteps]
     exist_ok = body.if_exists == "do_nothing"
-    thread = await services.thread_service(request).create(new, exist_ok=exist_ok, supersteps=steps)
+    thread = await create_own_thread(request, new, exist_ok=exist_ok, supersteps=steps)
     if steps or exist_ok:
         return await _with_stored_values(request, thread.record)
     return json_response(_thread(thread.record))
 
 
 @router.post("/search")
+@checks_itself
 async def search_threads(request: Request, body: SearchThreads) -> Response:
     paths = {alias: _steps(path) for alias, path in body.extract.items()}
     query = body.query(request)
@@ -133,7 +143,7 @@ async def search_threads(request: Request, body: SearchThreads) -> Response:
     query.value_keys = _value_keys(body.select, paths.values())
     wanted = [*(body.select or ["interrupts"]), *(path[0] for path in paths.values())]
     query.interrupts = "interrupts" in wanted
-    page = await services.thread_service(request).threads.search(query)
+    page = await services.thread_service(request).threads.search(await narrowed(request, query))
     found = []
     for record in page.threads:
         thread = _thread(record)
@@ -145,16 +155,21 @@ async def search_threads(request: Request, body: SearchThreads) -> Response:
 
 
 @router.post("/count")
+@checks_itself
 async def count_threads(request: Request, body: CountThreads) -> Response:
-    return json_response(await services.thread_service(request).threads.count(body.query(request)))
+    query = await narrowed(request, body.query(request))
+    return json_response(await services.thread_service(request).threads.count(query))
 
 
 @router.post("/prune")
+@checks_itself
 async def prune_threads(request: Request, body: PruneThreads) -> Response:
     """Unknown threads, and with `keep_latest` busy ones, are passed over and not counted."""
-    service, count = services.thread_service(request), 0
+    service, access, count = services.thread_service(request), access_of(request), 0
     for thread_id in dict.fromkeys(body.thread_ids):
         with suppress(NotFoundError, ThreadBusyError):
+            if access:
+                await access.thread(thread_id, "delete")
             await service.require(thread_id)
             await service.prune(thread_id, body.strategy)
             count += 1
@@ -179,11 +194,13 @@ async def get_thread(request: Request, thread_id: Id, include: str = "") -> Resp
 
 
 @router.patch("/{thread_id}")
+@checks_itself
 async def patch_thread(
     request: Request, thread_id: Id, body: PatchThread, prefer: Annotated[str, Header()] = ""
 ) -> Response:
     ttl = body.ttl.plain() if body.ttl else None
-    thread = await services.thread_service(request).update(thread_id, body.metadata, ttl=ttl)
+    metadata = await checked_patch(request, thread_id, body.metadata)
+    thread = await services.thread_service(request).update(thread_id, metadata, ttl=ttl)
     if "return=minimal" in prefer:
         return Response(status_code=204)
     return await _with_stored_values(request, thread.record)
@@ -199,9 +216,11 @@ async def delete_thread(request: Request, thread_id: Id) -> Response:
 
 
 @router.post("/{thread_id}/copy")
+@reads_thread
 async def copy_thread(request: Request, thread_id: Id) -> Response:
     service = services.thread_service(request)
-    copy = await service.copy(await service.get(thread_id))
+    access = access_of(request)
+    copy = await service.copy(await service.get(thread_id), access.new_thread if access else None)
     return await _with_stored_values(request, copy.record)
 
 

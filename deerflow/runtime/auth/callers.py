@@ -1,0 +1,38 @@
+"""What a run needs of the request that made it, and no client may see."""
+
+from collections.abc import Mapping
+from typing import Any, TypedDict
+
+from deerflow.config.http import is_credential
+from deerflow.runtime.auth.users import User, stored, user_settings
+
+
+class Caller(TypedDict, total=False):
+    """Kept in a column of its own, until its run ends or its cron is deleted."""
+
+    user: dict[str, Any]
+    #: The headers with credentials that the project hands to its graphs.
+    headers: dict[str, str]
+
+
+def caller_of(user: User | None, headers: Mapping[str, str]) -> Caller | None:
+    caller = Caller(user=stored(user)) if user else Caller()
+    if secret := {name: value for name, value in headers.items() if is_credential(name)}:
+        caller["headers"] = secret
+    return caller or None
+
+
+def harmless(headers: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the headers that `caller_of` leaves, which may be stored where clients see them."""
+    return {name: value for name, value in headers.items() if not is_credential(name)}
+
+
+def user_of(caller: Caller | None) -> User | None:
+    return User(caller["user"]) if caller and "user" in caller else None
+
+
+def with_caller(configurable: dict[str, Any], caller: Caller) -> dict[str, Any]:
+    configurable = configurable | caller.get("headers", {})
+    if user := user_of(caller):
+        return {"user_id": user.identity} | configurable | user_settings(user)
+    return configurable

@@ -1,0 +1,137 @@
+"""A user, as handlers and graphs see one."""
+
+import dataclasses
+from collections.abc import Iterator, KeysView, Mapping
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import Any, Self
+
+from pydantic import BaseModel
+
+from deerflow import jsonio
+
+#: In the scope of a call that the project's own code makes to its server: the user, or None.
+IN_PROCESS_KEY = "deerflow.in_process"
+
+_BASICS = ("identity", "display_name", "permissions", "is_authenticated")
+
+
+class User:
+    """What `authenticate` returned. Its fields can be read as attributes and by key.
+
+    They may hold tokens. So this is no mapping, dataclass or model, which serializers and tracers
+    would take apart, and it prints only its identity.
+    """
+
+    __slots__ = ("_fields", "original")
+
+    def __init__(self, fields: Mapping[str, Any], original: object = None) -> None:
+        self._fields = fields
+        #: The object that the fields came from, until the user is stored.
+        self.original = original
+
+    @classmethod
+    def of(cls, returned: object) -> Self:
+        """Take an id, a mapping or an object. Raises `ValueError` if it has no identity."""
+        is_object = not isinstance(returned, str | Mapping)
+        fields = _fields_of(returned)
+        identity, permissions = fields.get("identity"), fields.get("permissions") or ()
+        if not isinstance(identity, str) or not identity or "\0" in identity:
+            raise ValueError("its `identity` must be a string that is not empty and has no NUL")
+        fields["permissions"] = [permissions] if isinstance(permissions, str) else [*permissions]
+        fields["display_name"] = fields.get("display_name") or identity
+        fields["is_authenticated"] = bool(fields.get("is_authenticated", True))
+        return cls(fields, returned if is_object else None)
+
+    @property
+    def identity(self) -> str:
+        return str(self._fields["identity"])
+
+    @property
+    def display_name(self) -> str:
+        return str(self._fields["display_name"])
+
+    @property
+    def permissions(self) -> list[str]:
+        return list(self._fields["permissions"])
+
+    @property
+    def is_authenticated(self) -> bool:
+        return bool(self._fields["is_authenticated"])
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        if name in self._fields:
+            return self._fields[name]
+        if self.original is None:
+            raise AttributeError(f"The user has no field {name!r}")
+        return getattr(self.original, name)
+
+    def __getitem__(self, key: str) -> Any:
+        return self._fields[key]
+
+    def __contains__(self, key: object) -> bool:
+        return key in self._fields
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._fields)
+
+    def __repr__(self) -> str:
+        return f"User({self.identity!r})"
+
+    def keys(self) -> KeysView[str]:
+        return self._fields.keys()
+
+    def items(self) -> list[tuple[str, Any]]:
+        return list(self._fields.items())
+
+    def get(self, key: str, default: Any = None) -> Any:
+        return self._fields.get(key, default)
+
+
+#: On whose behalf this request or run works.
+current_user: ContextVar[User | None] = ContextVar("current_user", default=None)
+
+
+@contextmanager
+def acting_as(user: User | None) -> Iterator[None]:
+    token = current_user.set(user)
+    try:
+        yield
+    finally:
+        current_user.reset(token)
+
+
+def stored(user: User) -> dict[str, Any]:
+    """Return every field, as JSON has it."""
+    fields: dict[str, Any] = jsonio.loads(jsonio.dumps(dict(user)))
+    return fields
+
+
+def without_secrets(user: User) -> dict[str, Any]:
+    """Return the fields that every user has, which may be kept for good."""
+    return {name: user[name] for name in _BASICS}
+
+
+def user_settings(user: User) -> dict[str, Any]:
+    """Return the keys of `configurable` in which LangGraph and graphs look for the user."""
+    return {
+        "langgraph_auth_user": user,
+        "langgraph_auth_user_id": user.identity,
+        "langgraph_auth_permissions": user.permissions,
+    }
+
+
+def _fields_of(returned: Any) -> dict[str, Any]:
+    if isinstance(returned, str):
+        return {"identity": returned}
+    if isinstance(returned, Mapping | BaseModel):
+        fields = dict(returned)
+    elif dataclasses.is_dataclass(returned):
+        fields = {each.name: getattr(returned, each.name) for each in dataclasses.fields(returned)}
+    elif hasattr(returned, "_asdict"):
+        fields = returned._asdict()
+    else:
+        fields = {k: v for k, v in getattr(returned, "__dict__", {}).items() if k[0] != "_"}
+    return fields | {name: getattr(returned, name) for name in _BASICS if hasattr(returned, name)}
