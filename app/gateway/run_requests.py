@@ -7,6 +7,7 @@ from starlette.requests import HTTPConnection
 
 from app.gateway.access import user_of_request
 from app.gateway.header_settings import settings_from_headers, trace_from_headers
+from app.gateway.idempotency import key_of
 from app.gateway.services import runtime_of
 from deerflow.runtime.ids import Name
 from deerflow.runtime.runs.launcher import Draft
@@ -47,6 +48,11 @@ class CreateRun(RunOptions):
         return self
 
     async def draft(self, request: HTTPConnection, thread_id: str | None) -> Draft:
+        draft = await self.unkeyed_draft(request, thread_id)
+        draft.key = await key_of(request, thread_id)
+        return draft
+
+    async def unkeyed_draft(self, request: HTTPConnection, thread_id: str | None) -> Draft:
         runtime = runtime_of(request)
         await runtime.webhooks.check(self.webhook)
         return await runtime.launcher.draft(

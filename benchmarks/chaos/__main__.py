@@ -52,6 +52,8 @@ async def drive(fleet: Fleet, arguments: argparse.Namespace) -> list[str]:
                 found = await asyncio.gather(*(talker.problems() for talker in talkers))
         except* TimeoutError:
             raise SetupError(f"A thread is stuck, after {crowd.tally['turns']} turns") from None
+        except* SetupError as errors:
+            raise errors.exceptions[0] from None
     fleet.require_alive()
     counts = ", ".join(f"{count} {name}" for name, count in sorted(crowd.tally.items()))
     print(f"{arguments.faults} faults, {counts}, in {time.monotonic() - started:.0f} s")

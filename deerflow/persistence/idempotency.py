@@ -42,6 +42,10 @@ class IdempotencyKey:
         """The same `key` in another `scope` is another key."""
         return cls(_hash([*scope, key]), _hash(request))
 
+    def part(self, index: int) -> "IdempotencyKey":
+        """Return the key for one of the runs of a request that makes several."""
+        return IdempotencyKey(_hash([self.digest.hex(), index]), self.request)
+
     def claim(self, transaction: Transaction, run_id: str) -> None:
         """Tie the key to a new run. Of several transactions that try at once, one succeeds."""
         row = {"digest": self.digest, "request": self.request, "run_id": run_id}

@@ -249,6 +249,17 @@ deliveries = Table(
     Index("df_deliveries_by_time", "due_at"),
 )
 
+#: The run that each `Idempotency-Key` has made. Both the key and the request are hashed.
+idempotency_keys = Table(
+    "df_idempotency_keys",
+    metadata,
+    Column("digest", LargeBinary, primary_key=True),
+    _required("request", LargeBinary),
+    _required("run_id", Name),
+    _required("expires_at", Instant),
+    sqlite_with_rowid=False,
+)
+
 #: The columns whose records refer to objects. An object that none of them reaches is garbage.
 RECORD_COLUMNS = (
     checkpoints.c.record,

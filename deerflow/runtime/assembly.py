@@ -15,6 +15,7 @@ from deerflow.config.project import Project
 from deerflow.errors import DatabaseUnavailableError, ThreadBusyError
 from deerflow.persistence.assistants import AssistantStore
 from deerflow.persistence.database import Database
+from deerflow.persistence.idempotency import expire_keys
 from deerflow.persistence.thread_meta.base import ThreadRecord, Ttl
 from deerflow.persistence.thread_meta.sql import SqlThreadMetaStore
 from deerflow.runtime.assistants import AssistantService
@@ -137,6 +138,7 @@ async def open_runtime(
         if config.server.worker:
             await enter(runtime.crons.scheduling(sweep))
             await enter(repeating(run_store.events.expire, sweep))
+            await enter(repeating(partial(expire_keys, database), 3600))
             expiry = interval(project.checkpointer.ttl.sweep_interval_minutes, sweep)
             await enter(repeating(runtime.expire_threads, expiry))
         yield runtime

@@ -42,11 +42,16 @@ class Follower:
         subscription = launcher.manager.log.subscribe(draft.run.thread_id)
         subscription.eager, draft.run.awaited = eager, not eager
         try:
-            after = (await launcher.launch(draft)).after_seq
+            admission = await launcher.launch(draft)
         except BaseException:
             subscription.close()
             raise
-        subscription.seek(after, after)
+        if admission.is_repeat:
+            subscription.close()
+            follower = await cls.join(launcher.manager, draft.run.thread_id, draft.run.run_id, "-1")
+            follower.subscription.eager = eager
+            return follower
+        subscription.seek(admission.after_seq, admission.after_seq)
         return cls(draft.run, subscription)
 
     @classmethod

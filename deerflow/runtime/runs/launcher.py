@@ -6,10 +6,13 @@ from dataclasses import dataclass
 from typing import Any
 
 from deerflow.config.app_config import CheckpointMode
-from deerflow.errors import InvalidInputError
+from deerflow.errors import ConflictError, InvalidInputError, NotFoundError
 from deerflow.persistence.assistants import Assistant
+from deerflow.persistence.idempotency import IdempotencyKey, RepeatedRequestError
 from deerflow.persistence.journal import Step
+from deerflow.persistence.thread_keys import ThreadKey
 from deerflow.persistence.thread_meta.base import NewThread, ThreadMetaStore, Ttl
+from deerflow.persistence.transaction import Transaction
 from deerflow.runtime import savers
 from deerflow.runtime.assistants import AssistantService, mirrored
 from deerflow.runtime.auth.access import Authority
@@ -50,6 +53,7 @@ class Draft:
     new_thread: NewThread | None
     #: Must be done in the transaction that stores it, and may refuse it there.
     check: Step | None = None
+    key: IdempotencyKey | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -115,7 +119,30 @@ class RunLauncher:
         return Draft(run, await grant.claim(new) if new and not thread else None, grant.check)
 
     async def launch(self, draft: Draft) -> Admission:
-        return await self.manager.submit(draft.run, draft.new_thread, also=draft.check)
+        """Store the run. If its key has made one before, that becomes the draft's run."""
+        run, key, store = draft.run, draft.key, self.manager.store
+
+        def check(transaction: Transaction, thread: ThreadKey) -> None:
+            if draft.check:
+                draft.check(transaction, thread)
+            if key:
+                key.claim(transaction, run.run_id)
+
+        try:
+            return await self.manager.submit(run, draft.new_thread, also=check)
+        except RepeatedRequestError as repeat:
+            try:
+                draft.run, newest = await store.get(None, repeat.run_id)
+            except NotFoundError:
+                raise ConflictError(
+                    f"This Idempotency-Key has made run {repeat.run_id}, which has been deleted"
+                ) from None
+            first = draft.run.first_seq
+            return Admission(newest if first is None else first - 1, None, [], is_repeat=True)
+
+    async def is_repeat(self, draft: Draft) -> bool:
+        database = self.manager.store.database
+        return bool(draft.key and await database.alookup(draft.key.run_made))
 
     async def _gate(self, run: Run) -> bool:
         """Refuse a thread that this mode cannot read. Returns whether it has checkpoints."""

@@ -86,6 +86,8 @@ class Admission:
     started: Run | None
     #: Running runs that must stop for this one.
     superseded: list[Run]
+    #: Whether an earlier request with the same key had made the run.
+    is_repeat: bool = False
 
 
 @dataclass(slots=True)

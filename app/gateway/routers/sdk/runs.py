@@ -16,6 +16,7 @@ from app.gateway.access import (
     is_allowed,
 )
 from app.gateway.fields import MAX_PAGE, selected, thread_path
+from app.gateway.idempotency import key_of
 from app.gateway.responses import LiveResponse, json_response
 from app.gateway.routing import make_router
 from app.gateway.run_requests import CreateRun
@@ -104,9 +105,14 @@ async def create_runs(
 ) -> Response:
     """Create runs in the background. If one is not valid, none is made."""
     runtime = runtime_of(request)
-    drafts = [await item.draft(request, item.thread_id) for item in body]
+    drafts = [await item.unkeyed_draft(request, item.thread_id) for item in body]
+    if key := await key_of(request, None):
+        for index, draft in enumerate(drafts):
+            draft.key = key.part(index)
     taken: set[str] = set()
     for draft in drafts:
+        if await runtime.launcher.is_repeat(draft):
+            continue
         thread_id = draft.run.thread_id
         record = await runtime.thread_store.get(thread_id)
         if record is None and draft.new_thread is None:
