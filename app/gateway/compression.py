@@ -28,11 +28,13 @@ def _gzip() -> Encoder:
     )
 
 
-def _zstd() -> Encoder:
+def _zstd(length: int) -> Encoder:
+    """`length` is that of the whole body, or -1 if it is unknown."""
     # Browsers decode a window of up to 8 MB. It lets each entry of a history refer to the last.
     settings = zstandard.ZstdCompressionParameters.from_level(1, window_log=23, enable_ldm=True)
-    compressor = zstandard.ZstdCompressor(compression_params=settings)
-    return lambda chunk, _: compressor.compress(chunk)
+    stream = zstandard.ZstdCompressor(compression_params=settings).compressobj(length)
+    finish, block = zstandard.COMPRESSOBJ_FLUSH_FINISH, zstandard.COMPRESSOBJ_FLUSH_BLOCK
+    return lambda chunk, last: stream.compress(chunk) + stream.flush(finish if last else block)
 
 
 class Compression:
@@ -94,10 +96,10 @@ class _CompressingSend:
             and (length is None or int(length) >= _MIN_BYTES)
         ):
             headers.add_vary_header("Accept-Encoding")
-            # A body of unknown length is a wait, with heartbeats. It may be open for hours, and
-            # gzip keeps far less memory meanwhile.
-            if length and "zstd" in self._accepted:
-                headers["content-encoding"], self._encoder = "zstd", _zstd()
+            # A body that asks not to be buffered is a wait, with heartbeats. It may be open for
+            # hours, and gzip keeps far less memory meanwhile.
+            if "zstd" in self._accepted and "x-accel-buffering" not in headers:
+                headers["content-encoding"], self._encoder = "zstd", _zstd(int(length or -1))
             elif "gzip" in self._accepted:
                 headers["content-encoding"], self._encoder = "gzip", _gzip()
             start = {**start, "headers": headers.raw}

@@ -1,11 +1,12 @@
 """Responses: JSON at once, and those that stay open."""
 
 import asyncio
-from collections.abc import AsyncGenerator, Callable, Mapping
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Mapping
 from contextlib import aclosing
 from typing import Any
 
 from fastapi import Response
+from starlette.responses import StreamingResponse
 from starlette.types import Receive, Scope, Send
 
 from deerflow import jsonio
@@ -13,6 +14,7 @@ from deerflow.runtime.checkpoint_state import CheckpointStateAccessor
 
 HEARTBEAT = b": heartbeat\r\n\r\n"
 EVENT_STREAM = "text/event-stream"
+_ARRAY_CHUNK_BYTES = 256 * 1024
 
 
 def json_response(
@@ -23,8 +25,11 @@ def json_response(
 
 def read_response(content: Any, accessor: CheckpointStateAccessor) -> Response:
     """Answer with state, and say so if it was read without its graph."""
-    headers = {"X-Deerflow-Degraded": "true"} if accessor.has_degraded else None
-    return json_response(content, headers=headers)
+    return json_response(content, headers=read_headers(accessor))
+
+
+def read_headers(accessor: CheckpointStateAccessor) -> dict[str, str]:
+    return {"X-Deerflow-Degraded": "true"} if accessor.has_degraded else {}
 
 
 def page_response(content: list[Any], offset: int, *, more: bool, total: int | None) -> Response:
@@ -32,6 +37,34 @@ def page_response(content: list[Any], offset: int, *, more: bool, total: int | N
     if total is not None:
         headers["X-Pagination-Total"] = str(total)
     return json_response(content, headers=headers)
+
+
+async def array_response(rows: AsyncIterator[Any], headers: Mapping[str, str]) -> Response:
+    """Answer with a JSON array. A large one is rendered only as fast as the client takes it.
+
+    Each row of a history repeats the thread, so the whole may be far larger than the cache.
+    """
+
+    async def next_chunk(separator: bytes) -> tuple[bytes, bool]:
+        parts, size = [], 0
+        async for row in rows:
+            parts += separator, jsonio.dumps(row)
+            separator, size = b",", size + len(parts[-1])
+            if size > _ARRAY_CHUNK_BYTES:
+                return b"".join(parts), True
+        return b"".join([*parts, b"[]" if separator == b"[" else b"]"]), False
+
+    async def chunks(chunk: bytes, more: bool) -> AsyncIterator[bytes]:
+        yield chunk
+        while more:
+            await asyncio.sleep(0)  # leaves room for other threads' tokens
+            chunk, more = await next_chunk(b",")
+            yield chunk
+
+    first, more = await next_chunk(b"[")
+    if not more:
+        return Response(first, 200, headers, "application/json")
+    return StreamingResponse(chunks(first, more), 200, headers, "application/json")
 
 
 def sse_frame(name: str, data: bytes, event_id: int | None = None) -> bytes:

@@ -1,6 +1,7 @@
 """Putting a run's events in its journal, and deciding when the journal is flushed."""
 
 import asyncio
+import concurrent.futures
 import math
 import threading
 import time
@@ -19,6 +20,8 @@ _LINGER_SECONDS = 0.05
 _PACE_SECONDS = 0.01
 #: How long a step's output waits for the run's ending, which often follows at once.
 _STEP_SECONDS = 0.003
+#: How long the event loop may stand still for a run's first token.
+_FIRST_TOKEN_SECONDS = 0.001
 _STEP_EVENTS = ("values", "updates")
 
 
@@ -86,12 +89,19 @@ class Recorder:
             self._timer.cancel()
         if seconds > 0:
             self._due, self._timer = due, self._loop.call_later(seconds, self._flush)
-        elif self._flushed == -math.inf:  # the first token does not wait for checkpoints
-            self._due, self._flushed = math.inf, time.monotonic()
-            self._journal.flush(rows=False)
-            self._flush_within(_PACE_SECONDS)
+        elif self._flushed == -math.inf:
+            self._flush_first_token()
         else:
             self._flush()
+
+    def _flush_first_token(self) -> None:
+        """Store it ahead of the checkpoints, and let the writer have the interpreter for that.
+
+        A busy event loop takes the interpreter back at each of the writer's statements.
+        """
+        self._due, self._flushed = math.inf, time.monotonic()
+        concurrent.futures.wait([self._journal.flush(rows=False)], _FIRST_TOKEN_SECONDS)
+        self._flush_within(_PACE_SECONDS)
 
     def _flush(self) -> None:
         self._due, self._timer = math.inf, None
