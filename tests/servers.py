@@ -44,6 +44,8 @@ def eventually(check, timeout=30):
 class Server:
     """`deerflow serve` on a free port. `sdk` and `http` are its clients, new after each start."""
 
+    command = "serve"
+
     def __init__(self, project, folder, *, mode="full", database=None, env=None, arguments=()):
         self.project = PROJECTS / project  # an absolute path stays as it is
         self.folder = Path(folder)
@@ -66,7 +68,7 @@ class Server:
         return self._log.read_text()
 
     def start(self):
-        command = [sys.executable, "-P", "-m", "deerflow_cli", "serve", "--port", "0"]
+        command = [sys.executable, "-P", "-m", "deerflow_cli", self.command, "--port", "0"]
         command += ["--project", self.project, "--database", self.database]
         command += ["--checkpoint-mode", self.mode, *self.arguments]
         environment = clean_environment({"DEERFLOW_SERVER_DRAIN_SECONDS": "0.2"} | self.env)
@@ -97,3 +99,9 @@ class Server:
         self.mode = mode or self.mode
         self.project = PROJECTS / (project or self.project)
         return self.start()
+
+
+class Worker(Server):
+    """`deerflow worker`, whose port answers probes only."""
+
+    command = "worker"
