@@ -4,6 +4,7 @@ import base64
 import dataclasses
 import json
 import re
+import sys
 from collections import deque
 from collections.abc import Mapping
 from datetime import timedelta, tzinfo
@@ -97,15 +98,20 @@ def _plain(value: Any) -> Any:
     return None
 
 
+def _mend_key(key: Any) -> Any:
+    return dumps(key).decode() if type(key) is int else _mend(str(key))
+
+
 def _mend(value: Any) -> Any:
     """Copy `value` without what orjson refuses: lone surrogates, long integers and odd keys."""
     match value:
         case str():
             return value.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
         case int() if not isinstance(value, bool) and int(value) not in INTEGERS:
-            return Rendered(str(value))
+            # Past the range of floats most parsers refuse a number, so it is null, like infinity.
+            return Rendered(str(value)) if abs(value) <= sys.float_info.max else None
         case dict():
-            return {_mend(str(key)): _mend(item) for key, item in value.items()}
+            return {_mend_key(key): _mend(item) for key, item in value.items()}
         case list():
             return [_mend(item) for item in value]
     try:

@@ -182,7 +182,7 @@ def test_a_switch_removes_its_routes(switch, gone, kept):
 
 def test_no_route_escapes_the_switches():
     switches = ("assistants", "threads", "runs", "store", "meta")
-    assert paths(**{f"disable_{name}": True for name in switches}) == {"/ok"}
+    assert paths(**{f"disable_{name}": True for name in switches}) == {"/ok", "/ready"}
 
 
 def test_a_disabled_route_is_not_found(server):

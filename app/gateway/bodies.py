@@ -55,6 +55,19 @@ class _Gauge:
         if self._depth < 0:
             raise InvalidInputError("Invalid JSON: a bracket is closed that was never opened")
 
+    def checked(self, document: Any) -> Any:
+        """Hold the `metadata` of a request, a batch or a command to its own limit."""
+        if self._values > (limit := self._limits.max_metadata_values):
+            for part in document if isinstance(document, list) else [document]:
+                match part:
+                    case {"metadata": metadata} | {"params": {"metadata": metadata}}:
+                        if _count(metadata) > limit:
+                            raise TooLargeError(
+                                f"metadata: has more than {limit:,} values "
+                                "(server.max_metadata_values)"
+                            )
+        return document
+
     def _structure(self, piece: bytes) -> bytes:
         """Return the brackets and commas of `piece` that are outside strings."""
         piece = self._open_escape + piece
@@ -78,7 +91,7 @@ async def read_json(request: Request) -> Any:
             pieces.append(piece)
     body = b"".join(pieces)
     pieces.clear()
-    return _parse(body)
+    return gauge.checked(_parse(body))
 
 
 def parse_json(body: bytes) -> Any:
@@ -86,7 +99,7 @@ def parse_json(body: bytes) -> Any:
     gauge = _Gauge(get_app_config().server)
     for start in range(0, len(body), _SLICE_BYTES):
         gauge.feed(body[start : start + _SLICE_BYTES])
-    return _parse(body)
+    return gauge.checked(_parse(body))
 
 
 def _parse(body: bytes) -> Any:
@@ -95,6 +108,12 @@ def _parse(body: bytes) -> Any:
     if _LONG_NUMBER in body.translate(_DIGITS_AS_ZEROS):
         _check_integers(json.loads(body), ())
     return {} if document is None else document
+
+
+def _count(value: Any) -> int:
+    if not isinstance(value, dict | list):
+        return 0
+    return len(value) + sum(map(_count, value.values() if isinstance(value, dict) else value))
 
 
 def _check_integers(value: Any, path: Key) -> None:

@@ -1,16 +1,35 @@
 """Fields that several routes have."""
 
+from functools import partial
 from typing import Annotated, Any, Literal
 from urllib.parse import quote
 
-from pydantic import Field
+from pydantic import AfterValidator, BeforeValidator, Field
 
+from deerflow.config.app_config import get_app_config
 from deerflow.persistence.thread_meta.base import Ttl
+from deerflow.runtime.ids import Id
 from deerflow.runtime.runs.options import MAX_DELAY_SECONDS, Fields
 
-MAX_PAGE = 1000
 
-Limit = Annotated[int, Field(ge=1, le=MAX_PAGE)]
+def _within(setting: str, size: int) -> int:
+    if size > (limit := getattr(get_app_config().server, setting)):
+        raise ValueError(f"must be at most {limit:,} (server.{setting})")
+    return size
+
+
+def _is_short(items: Any) -> Any:
+    if isinstance(items, list):
+        _within("max_page_size", len(items))
+    return items
+
+
+#: For a list in a request, which may be as long as a page.
+AS_A_PAGE = BeforeValidator(_is_short)
+
+Limit = Annotated[int, Field(ge=1), AfterValidator(partial(_within, "max_page_size"))]
+StoreLimit = Annotated[int, Field(ge=1), AfterValidator(partial(_within, "max_store_page_size"))]
+Ids = Annotated[list[Id], AS_A_PAGE]
 Offset = Annotated[int, Field(ge=0, le=2**31)]
 SortOrder = Literal["asc", "desc"]
 

@@ -54,12 +54,14 @@ class ServerConfig(Section):
     """The deepest nesting in a body."""
     max_json_values: int = Field(500_000, ge=1)
     """The most values in a body."""
+    max_metadata_values: int = Field(10_000, ge=1)
+    """The most values in a request's `metadata`. A thread's are each indexed."""
     max_page_size: int = Field(10_000, ge=1, le=30_000)
     """The most entries in a page, and in a list of ids or runs in a request."""
     max_store_page_size: int = Field(100_000, ge=1, lt=2**31)
     """The same for the store, whose clients list a whole namespace with one large limit."""
     max_page_bytes: int = Field(256 * 2**20, ge=1)
-    """The most state in a page of history."""
+    """The most state in a page of history or of threads."""
     max_queued_runs: int = Field(1000, ge=1)
     """How many runs may wait on one thread."""
     max_run_seconds: float = Field(86_400, gt=0, le=10**9)

@@ -67,6 +67,8 @@ class CheckpointStateAccessor:
         self.problem = problem
         #: Whether a state has been read from its checkpoint alone.
         self.has_degraded = False
+        #: How much JSON `arender` has made.
+        self.rendered_bytes = 0
 
     @classmethod
     def bind(
@@ -250,7 +252,9 @@ class CheckpointStateAccessor:
             return values
         workspace = inner.workspace(thread_id)
         template = await encode_soon(workspace, lambda encoder: make_template(encoder, values))
-        return jsonio.Rendered(render(template, workspace.serde))
+        data = render(template, workspace.serde)
+        self.rendered_bytes += len(data)
+        return jsonio.Rendered(data)
 
     def _reads_through_graph(self, config: RunnableConfig) -> bool:
         """LangGraph would read a hidden subgraph's namespace as the root's, and so as empty."""

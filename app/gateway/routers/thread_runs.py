@@ -11,8 +11,8 @@ from app.gateway.access import (
     checks_itself,
     reads_thread,
 )
-from app.gateway.fields import thread_path
-from app.gateway.responses import LiveResponse, json_response, sse_frame
+from app.gateway.fields import Limit, Offset, thread_path
+from app.gateway.responses import LiveResponse, json_response, page_response, sse_frame
 from app.gateway.routers.sdk.runs import by_client
 from app.gateway.routing import make_router
 from app.gateway.run_requests import CreateRun
@@ -96,10 +96,15 @@ async def wait_run(request: Request, thread_id: Id, body: StartRun) -> Response:
 
 
 @router.get("")
-async def list_runs(request: Request, thread_id: Id) -> Response:
-    """Return all the thread's runs, newest first."""
-    runs = await runtime_of(request).runs.store.page(thread_id, limit=None)
-    return json_response([_run(run) for run in runs])
+async def list_runs(
+    request: Request, thread_id: Id, limit: Limit | None = None, offset: Offset = 0
+) -> Response:
+    """Return the thread's runs, newest first: by default as many as a page may have."""
+    runtime = runtime_of(request)
+    limit = limit or runtime.config.server.max_page_size
+    runs = await runtime.runs.store.page(thread_id, limit=limit + 1, offset=offset)
+    page = [_run(run) for run in runs[:limit]]
+    return page_response(page, offset, more=len(runs) > limit, total=None)
 
 
 @router.get("/{run_id}")

@@ -55,7 +55,7 @@ class PatchThread(Fields):
 class SearchThreads(Fields):
     metadata: dict[str, Any] = {}
     status: Name | None = None
-    limit: Limit = 100
+    limit: Limit = Field(100, le=1000)
     offset: Offset = 0
 
     @field_validator("metadata")
@@ -76,7 +76,7 @@ class ReplaceState(Fields):
 
 
 class ReadHistory(Fields):
-    limit: int = Field(10, ge=1, le=100)
+    limit: Limit = Field(10, le=100)
     before: Name | None = Field(None, description="The checkpoint to start with.")
     values: bool = Field(True, description="If false, only the first entry has the messages.")
 

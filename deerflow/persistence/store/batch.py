@@ -1,6 +1,7 @@
 """One batch of operations: checked, embedded, read and then written."""
 
 import json
+import sys
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -119,6 +120,9 @@ def _put(op: PutOp, index: SemanticIndex | None) -> _Put:
 def _json(field: str, value: Any) -> bytes:
     try:
         plain = dict(value) if isinstance(value, Mapping) else value
-        return pydantic_core.to_json(plain, inf_nan_mode="null")
+        data = pydantic_core.to_json(plain, inf_nan_mode="null")
+        if len(data) > sys.int_info.default_max_str_digits:
+            json.loads(data)  # an integer of that many digits could never be read again
+        return data
     except ValueError as error:
         raise UnserializableError(f"{field}: the store holds only JSON. {error}") from None

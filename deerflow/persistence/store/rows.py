@@ -10,6 +10,7 @@ from typing import Any
 import sqlalchemy as sa
 from langgraph.store.base import Item, ListNamespacesOp, SearchItem, SearchOp
 
+from deerflow.errors import UnserializableError
 from deerflow.persistence.columns import Instant, now
 from deerflow.persistence.store.filters import Test, meets
 from deerflow.persistence.store.vectors import similarities
@@ -42,7 +43,10 @@ _EXPIRED = sa.select(_c.namespace, _c.key).where(_c.expires_at <= _NOW).limit(_C
 
 
 def address_of(namespace: Iterable[str], key: str) -> Address:
-    return _packed(namespace), key.encode()
+    try:
+        return _packed(namespace), key.encode()
+    except UnicodeEncodeError as error:
+        raise UnserializableError(f"namespace and key: must be whole characters. {error}") from None
 
 
 def to_item(row: Row) -> Item:

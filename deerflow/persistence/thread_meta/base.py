@@ -86,6 +86,8 @@ class ThreadQuery:
     descending: bool = True
     limit: int = 10
     offset: int = 0
+    #: A page whose values take more than this is refused.
+    max_bytes: int | None = None
     #: The values to load: these keys, or all of them.
     value_keys: Collection[str] | Literal["all"] = ()
     interrupts: bool = False

@@ -8,7 +8,7 @@ import sqlalchemy as sa
 import structlog
 
 from deerflow import jsonio
-from deerflow.errors import DamagedDataError
+from deerflow.errors import DamagedDataError, InvalidInputError
 from deerflow.persistence.database import Database
 from deerflow.persistence.metadata_filter import MetadataFilter
 from deerflow.persistence.tables import thread_keys, thread_terms, threads
@@ -46,6 +46,7 @@ class Search:
         self._database = database
         self._transaction = transaction
         self._query = query
+        self._page_bytes = 0
         choices, is_flat = _scope_terms(query.scope)
         # What every alternative of the scope asks for narrows the search as the query's terms do.
         shared = set.intersection(*choices) if choices else set()
@@ -142,7 +143,18 @@ class Search:
         record = rows.to_record(dict(row))
         if self._query.value_keys or self._query.interrupts:
             record["values"], record["interrupts"] = self._summary(row, self._query.value_keys)
+            self._weigh(sum(map(len, (record["values"] or {}).values())))
         return record
+
+    def _weigh(self, size: int) -> None:
+        """Refuse a page that grows too large. One thread alone is always served."""
+        limit = self._query.max_bytes
+        if limit and size and self._page_bytes and self._page_bytes + size > limit:
+            raise InvalidInputError(
+                f"limit: these threads hold more than {limit:,} bytes of state "
+                "(server.max_page_bytes). Ask for fewer, or use `select`."
+            )
+        self._page_bytes += size
 
     def _summary(
         self, row: sa.RowMapping, keys: Collection[str] | Literal["all"]

@@ -22,10 +22,7 @@ _DELETE = Prepared(
 
 def terms_of(document: Any) -> set[int]:
     """Return a hash of each scalar with its path. A document has the terms of all it contains."""
-    return {
-        int.from_bytes(hashlib.sha256(jsonio.dumps(leaf)).digest()[:8], signed=True)
-        for leaf in _leaves(document, [])
-    }
+    return {int.from_bytes(leaf[:8], signed=True) for leaf in _leaves(document, b"")}
 
 
 def is_decisive(part: Any) -> bool:
@@ -43,13 +40,19 @@ def reindex(transaction: Transaction, thread_key: int, before: Any, after: Any) 
             transaction.run(statement, *rows)
 
 
-def _leaves(value: Any, path: list[str | None]) -> Iterator[list[Any]]:
+def _leaves(value: Any, path: bytes) -> Iterator[bytes]:
+    """A path is passed on as its hash, so that a long key is read once for all below it."""
     if isinstance(value, dict):
         for key, item in value.items():
-            yield from _leaves(item, [*path, key])
+            yield from _leaves(item, _hash(path, [key]))
     elif isinstance(value, list):
+        inside = _hash(path, [])
         for item in value:
-            yield from _leaves(item, [*path, None])
+            yield from _leaves(item, inside)
     else:
         is_whole = isinstance(value, float) and value.is_integer()
-        yield [path, int(value) if is_whole else value]
+        yield _hash(path, int(value) if is_whole else value)
+
+
+def _hash(path: bytes, step: Any) -> bytes:
+    return hashlib.sha256(path + jsonio.dumps(step)).digest()

@@ -28,6 +28,7 @@ LONG_TEXT = 96
 MAX_DEPTH = 8
 #: How long encoding may keep the event loop before it moves to a thread.
 _LOOP_SECONDS = 0.004
+_LOOP_ITEMS = 10_000
 
 _SCALARS = frozenset({type(None), bool, float})
 _INTEGERS = range(-(2**63), 2**64)
@@ -117,6 +118,8 @@ class Encoder:
         if known and keep == len(value) == len(known.items):
             return known.node
         added = value[keep:]
+        if len(added) > _LOOP_ITEMS and self._deadline < math.inf:
+            raise _OutOfTimeError  # scalars never look at the clock
         if len(added) > SHORT_LIST:
             self.workspace.index_lists()
         tail = [self._item(item, depth) for item in added]

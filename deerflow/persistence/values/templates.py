@@ -63,7 +63,7 @@ def render(template: Template, serde: SerializerProtocol) -> bytes:
 def json_of(ref: Ref, serde: SerializerProtocol) -> bytes:
     """Return the JSON of `ref`. That of each item of a list is kept, but not the whole list's."""
     if not isinstance(ref, Node):
-        return jsonio.dumps(ref)
+        return _compact(ref)
     if ref.json is not None:
         return ref.json
     if ref.parts[0] == Kind.LIST:
@@ -73,17 +73,21 @@ def json_of(ref: Ref, serde: SerializerProtocol) -> bytes:
         return b"[%b]" % b",".join(items)
     if ref.parts[0] == Kind.DICT:
         pairs = pairs_of(ref)
-        return jsonio.dumps({key: jsonio.Rendered(json_of(item, serde)) for key, item in pairs})
+        return _compact({key: jsonio.Rendered(json_of(item, serde)) for key, item in pairs})
     return _item_json(ref, serde)
 
 
 def _item_json(ref: Ref, serde: SerializerProtocol) -> bytes:
     if not isinstance(ref, Node):
-        return jsonio.dumps(ref)
+        return _compact(ref)
     value = _as_stored(ref, serde) or (ref.decoded[1] if ref.decoded else build(ref, serde))
-    # orjson's buffer is larger than its content, so what is kept is a copy.
-    ref.json = data = bytes(memoryview(jsonio.dumps(value)))
+    ref.json = data = _compact(value)
     return data
+
+
+def _compact(value: Any) -> bytes:
+    """orjson's buffer takes kilobytes however short its content, so what is kept is a copy."""
+    return bytes(memoryview(jsonio.dumps(value)))
 
 
 def _as_stored(node: Node, serde: SerializerProtocol) -> dict[str, Any] | None:

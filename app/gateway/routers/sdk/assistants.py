@@ -15,7 +15,7 @@ from app.gateway.access import (
     checks_itself,
     is_allowed,
 )
-from app.gateway.fields import MAX_PAGE, Limit, Offset, SortOrder, selected
+from app.gateway.fields import Limit, Offset, SortOrder, selected
 from app.gateway.responses import json_response, page_response
 from app.gateway.routing import make_router
 from deerflow.errors import InvalidInputError, NotFoundError
@@ -143,7 +143,7 @@ async def delete_assistant(
 ) -> Response:
     runtime = services.runtime_of(request)
     assistant_id = (await _allowed(request, assistant_id, "delete")).assistant_id
-    query = ThreadQuery(metadata={"assistant_id": assistant_id}, limit=MAX_PAGE)
+    query = ThreadQuery(metadata={"assistant_id": assistant_id}, limit=1000)
     access = access_of(request)
     while delete_threads and (page := (await runtime.thread_store.search(query)).threads):
         for record in page:

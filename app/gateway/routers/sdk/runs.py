@@ -6,7 +6,7 @@ from urllib.parse import urlencode
 
 from fastapi import Body, Header, Query, Request, Response
 from langgraph_sdk.schema import RunSelectField
-from pydantic import Field, model_validator
+from pydantic import model_validator
 from pydantic.alias_generators import to_snake
 
 from app.gateway.access import (
@@ -15,14 +15,14 @@ from app.gateway.access import (
     checks_itself,
     is_allowed,
 )
-from app.gateway.fields import MAX_PAGE, selected, thread_path
+from app.gateway.fields import AS_A_PAGE, Ids, Limit, Offset, selected, thread_path
 from app.gateway.idempotency import key_of
 from app.gateway.responses import LiveResponse, json_response
 from app.gateway.routing import make_router
 from app.gateway.run_requests import CreateRun
 from app.gateway.run_streams import closer, run_result, run_stream
 from app.gateway.services import runtime_of
-from deerflow.errors import InvalidInputError, NotFoundError, ThreadBusyError
+from deerflow.errors import InvalidInputError, NotFoundError, QueueFullError, ThreadBusyError
 from deerflow.runtime import savers
 from deerflow.runtime.assembly import Runtime
 from deerflow.runtime.auth.policy import as_uuid
@@ -53,7 +53,7 @@ class BatchRun(CreateRun):
 class CancelRuns(Fields):
     status: Literal["pending", "running", "all"] | None = None
     thread_id: Id | None = None
-    run_ids: list[Id] | None = Field(None, max_length=MAX_PAGE)
+    run_ids: Ids | None = None
 
     @model_validator(mode="after")
     def _names_runs(self) -> Self:
@@ -101,7 +101,7 @@ async def stream_stateless_run(request: Request, body: CreateRun) -> Response:
 @router.post("/runs/batch")
 @checks_itself
 async def create_runs(
-    request: Request, body: Annotated[list[BatchRun], Body(min_length=1, max_length=MAX_PAGE)]
+    request: Request, body: Annotated[list[BatchRun], Body(min_length=1), AS_A_PAGE]
 ) -> Response:
     """Create runs in the background. If one is not valid, none is made."""
     runtime = runtime_of(request)
@@ -109,7 +109,8 @@ async def create_runs(
     if key := await key_of(request, None):
         for index, draft in enumerate(drafts):
             draft.key = key.part(index)
-    taken: set[str] = set()
+    limit = runtime.config.server.max_queued_runs
+    queued: dict[str, int] = {}
     for draft in drafts:
         if await runtime.launcher.is_repeat(draft):
             continue
@@ -117,10 +118,16 @@ async def create_runs(
         record = await runtime.thread_store.get(thread_id)
         if record is None and draft.new_thread is None:
             raise NotFoundError("Thread", thread_id)
-        is_busy = thread_id in taken or (record and record["status"] == "busy")
+        is_busy = thread_id in queued or (record and record["status"] == "busy")
         if is_busy and draft.run.options.multitask_strategy == "reject":
             raise ThreadBusyError(thread_id)
-        taken.add(thread_id)
+        if thread_id not in queued:
+            queued[thread_id] = await runtime.runs.store.queued(thread_id) if is_busy else 0
+        queued[thread_id] += 1
+        if draft.run.options.multitask_strategy != "enqueue":
+            queued[thread_id] = 1  # it takes the place of those that wait
+        elif queued[thread_id] > limit:
+            raise QueueFullError(thread_id, limit)
     for draft in drafts:
         await runtime.launcher.launch(draft)
     return json_response([run_payload(draft.run) for draft in drafts])
@@ -149,8 +156,8 @@ async def cancel_runs(
 async def list_runs(
     request: Request,
     thread_id: Id,
-    limit: Annotated[int, Query(ge=1, le=MAX_PAGE)] = 10,
-    offset: Annotated[int, Query(ge=0, le=2**31)] = 0,
+    limit: Limit = 10,
+    offset: Offset = 0,
     status: RunStatus | None = None,
     select: Modes = None,
 ) -> Response:

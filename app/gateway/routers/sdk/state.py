@@ -6,7 +6,7 @@ from fastapi import Query, Request, Response
 from langchain_core.runnables import RunnableConfig
 from langgraph.types import StateSnapshot
 from langgraph_sdk.schema import ThreadStateSelectField
-from pydantic import AfterValidator, Field
+from pydantic import AfterValidator
 
 from app.gateway import services
 from app.gateway.access import (
@@ -14,8 +14,11 @@ from app.gateway.access import (
     checks_itself,
     reads_thread,
 )
+from app.gateway.fields import Limit
 from app.gateway.responses import json_response, read_response
 from app.gateway.routing import make_router
+from deerflow.config.app_config import get_app_config
+from deerflow.errors import InvalidInputError
 from deerflow.runtime.checkpoint_state import CheckpointStateAccessor
 from deerflow.runtime.events.payloads import checkpoint_address, state_payload
 from deerflow.runtime.ids import Id, Name
@@ -23,7 +26,8 @@ from deerflow.runtime.runs.options import CheckpointAddress, Fields
 
 router = make_router("Thread state", "/threads/{thread_id}")
 
-MAX_HISTORY = 10_000
+#: A long history is read in parts, so that few of its states are in memory as objects.
+_STATES_AT_ONCE = 100
 _FIELDS = get_args(get_args(ThreadStateSelectField)[0])
 
 
@@ -60,7 +64,7 @@ class PatchState(Fields):
 
 
 class ReadHistory(AtCheckpoint):
-    limit: int = Field(1, ge=1, le=MAX_HISTORY)
+    limit: Limit = 1
     before: CheckpointAddress = CheckpointAddress()
     metadata: dict[str, Any] = {}
     select: Select = []
@@ -126,7 +130,7 @@ async def patch_state(request: Request, thread_id: Id, body: PatchState) -> Resp
 async def get_recent_history(
     request: Request,
     thread_id: Id,
-    limit: Annotated[int, Query(ge=1, le=MAX_HISTORY)] = 1,
+    limit: Limit = 1,
     before: Name | None = None,
     select: Annotated[Select | None, Query()] = None,
 ) -> Response:
@@ -145,10 +149,22 @@ async def get_history(request: Request, thread_id: Id, body: ReadHistory) -> Res
     config = body.config(thread_id)
     at = config["configurable"]
     at["checkpoint_ns"] = at["checkpoint_ns"] or body.before.checkpoint_ns
-    states = await accessor.ahistory(
-        config, limit=body.limit, before=body.before.checkpoint_id, filter=body.metadata
-    )
-    return read_response([await render_state(accessor, s, body.select) for s in states], accessor)
+    entries: list[dict[str, Any]] = []
+    before, max_bytes = body.before.checkpoint_id, get_app_config().server.max_page_bytes
+    while wanted := min(body.limit - len(entries), _STATES_AT_ONCE):
+        states = await accessor.ahistory(config, limit=wanted, before=before, filter=body.metadata)
+        for state in states:
+            entries.append(await render_state(accessor, state, body.select))
+            if accessor.rendered_bytes > max_bytes and len(entries) > 1:
+                raise InvalidInputError(
+                    f"limit: these states are larger than {max_bytes:,} bytes together "
+                    f"(server.max_page_bytes). Ask for {len(entries) - 1:,} at a time, "
+                    "or use `select`."
+                )
+        if len(states) < wanted:
+            break
+        before = states[-1].config["configurable"]["checkpoint_id"]
+    return read_response(entries, accessor)
 
 
 async def render_state(

@@ -10,7 +10,7 @@ from app.gateway.access import (
     checks_itself,
     user_of_request,
 )
-from app.gateway.fields import Offset
+from app.gateway.fields import Offset, StoreLimit
 from app.gateway.responses import json_response
 from app.gateway.routing import make_router
 from deerflow.runtime.auth.store import for_user
@@ -30,8 +30,6 @@ def _check_dotted(namespace: str) -> str:
 
 
 Labels = tuple[Annotated[str, AfterValidator(_check_label)], ...]
-#: Larger than other pages, since clients list a whole namespace with one large limit.
-Limit = Annotated[int, Field(ge=1, le=100_000)]
 
 
 class ItemAddress(Fields):
@@ -56,7 +54,7 @@ class SearchItems(Fields):
     namespace_prefix: Labels = ()
     filter: dict[str, Any] | None = None
     query: str | None = None
-    limit: Limit = 10
+    limit: StoreLimit = 10
     offset: Offset = 0
     refresh_ttl: bool | None = None
 
@@ -65,7 +63,7 @@ class ListNamespaces(Fields):
     prefix: Labels = ()
     suffix: Labels = ()
     max_depth: int | None = Field(None, ge=1, lt=2**31)
-    limit: Limit = 100
+    limit: StoreLimit = 100
     offset: Offset = 0
 
 

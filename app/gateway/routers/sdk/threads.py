@@ -19,10 +19,11 @@ from app.gateway.access import (
     narrowed,
     reads_thread,
 )
-from app.gateway.fields import MAX_PAGE, Limit, Offset, SortOrder, TtlBody, selected
+from app.gateway.fields import Ids, Limit, Offset, SortOrder, TtlBody, selected
 from app.gateway.responses import json_response, page_response, read_response
 from app.gateway.routing import make_router
 from deerflow import jsonio
+from deerflow.config.app_config import get_app_config
 from deerflow.errors import InvalidInputError, NotFoundError, ThreadBusyError
 from deerflow.persistence.thread_meta.base import (
     ROOT_KEY,
@@ -86,7 +87,7 @@ class CountThreads(Fields):
     metadata: dict[str, Any] = {}
     values: dict[str, Any] = {}
     status: ThreadStatus | None = None
-    ids: list[Id] | None = Field(None, max_length=MAX_PAGE)
+    ids: Ids | None = None
 
     def query(self, request: Request) -> ThreadQuery:
         delta_values = request.app.state.checkpoint_channel_mode == "delta"
@@ -116,7 +117,7 @@ class SearchThreads(CountThreads):
 
 
 class PruneThreads(Fields):
-    thread_ids: list[Id] = Field(max_length=MAX_PAGE)
+    thread_ids: Ids
     strategy: Literal["delete", "keep_latest"] = "delete"
 
 
@@ -140,6 +141,7 @@ async def search_threads(request: Request, body: SearchThreads) -> Response:
     query = body.query(request)
     query.sort_by, query.descending = body.sort_by, body.sort_order == "desc"
     query.limit, query.offset = body.limit, body.offset
+    query.max_bytes = get_app_config().server.max_page_bytes
     query.value_keys = _value_keys(body.select, paths.values())
     wanted = [*(body.select or ["interrupts"]), *(path[0] for path in paths.values())]
     query.interrupts = "interrupts" in wanted
