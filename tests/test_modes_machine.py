@@ -6,7 +6,7 @@ MODES_SEQUENCES sets how many sequences are played, MODES_STEPS how long they ar
 import asyncio
 import os
 from collections import Counter
-from contextlib import suppress
+from contextlib import ExitStack, contextmanager, suppress
 
 import pytest
 from hypothesis import HealthCheck, Phase, seed, settings
@@ -26,7 +26,7 @@ from twin_graphs import PLANS, delta, hanging, plain, workflow
 from deerflow import jsonio
 from deerflow.runtime.events.payloads import state_payload
 
-SEQUENCES = int(os.environ.get("MODES_SEQUENCES", "15"))
+SEQUENCES = int(os.environ.get("MODES_SEQUENCES", "10"))
 STEPS = int(os.environ.get("MODES_STEPS", "10"))
 SEED = int(os.environ.get("MODES_SEED", "1"))
 
@@ -328,28 +328,58 @@ def prompt(plan):
     return {"plan": plan, "messages": [{"role": "user", "content": plan}]}
 
 
-@pytest.mark.timeout(120 + 5 * SEQUENCES)
-def test_every_graph_reads_as_the_plain_graph_does_in_memory(tmp_path):
+@contextmanager
+def machines(folder, played):
+    """Yield a function that makes a machine, on new threads of the same two servers."""
     graphs = {"plain": workflow(plain), "delta": workflow(delta)}
-    gateways = [Gateway(tmp_path / mode, mode, graphs) for mode in ("full", "delta")]
-    graph, played = workflow(plain), Counter()
-    with without_logs(), asyncio.Runner() as runner:
+    gateways = [Gateway(folder / mode, mode, graphs) for mode in ("full", "delta")]
+    graph = workflow(plain)
+    with without_logs(), asyncio.Runner() as runner, ExitStack() as stack:
         for gateway in gateways:
             runner.run(gateway.__aenter__())
-        try:
-            run_state_machine_as_test(
-                seed(SEED)(lambda: Threads(runner, gateways, graph, played)),
-                settings=settings(
-                    max_examples=SEQUENCES,
-                    stateful_step_count=STEPS,
-                    deadline=None,
-                    database=None,
-                    phases=[Phase.generate],
-                    suppress_health_check=list(HealthCheck),
-                ),
-            )
-        finally:
-            for gateway in gateways:
-                runner.run(gateway.__aexit__())
+            stack.callback(lambda gateway=gateway: runner.run(gateway.__aexit__()))
+        yield lambda: Threads(runner, gateways, graph, played)
+
+
+@pytest.mark.timeout(120 + 5 * SEQUENCES)
+def test_every_graph_reads_as_the_plain_graph_does_in_memory(tmp_path):
+    played = Counter()
+    with machines(tmp_path, played) as machine:
+        run_state_machine_as_test(
+            seed(SEED)(machine),
+            settings=settings(
+                max_examples=SEQUENCES,
+                stateful_step_count=STEPS,
+                deadline=None,
+                database=None,
+                phases=[Phase.generate],
+                suppress_health_check=list(HealthCheck),
+            ),
+        )
     print(dict(played))
     assert played["sequences"] >= SEQUENCES
+
+
+def test_one_sequence_with_every_action(tmp_path):
+    """A few random sequences may leave any action out."""
+    played, overwrite = Counter(), {"log": {"__overwrite__": ["overwritten"]}}
+    with machines(tmp_path, played) as machine:
+        threads = machine()
+        threads.turn("fan", None, "async", answers=True)
+        threads.resume_late(0, {"log": ["late"]}, "sync")
+        threads.remove_message(0)
+        threads.update(overwrite, 2, "reply")
+        threads.turn("nested", 1, "exit", answers=False)
+        for action in ("copy", "convert", "restart", "change mode"):
+            threads.maintain(action)
+        threads.roll_back("chat", None, "sync")
+        threads.resume(None, "async")
+        threads.replay(1, "async")
+        threads.jump({"log": ["edit"]}, None, "sync")
+        threads.copy_or_end_checkpoint(1, "__copy__")
+        threads.turn("hidden", None, "async", answers=False)
+        threads.look_back()
+        threads.maintain("prune")
+        threads.resume(None, "exit")
+        threads.teardown()
+    assert played["rollback"] == played["resume at a named checkpoint"] == 1
