@@ -212,6 +212,25 @@ def test_large_json_is_compressed_across_a_network(server, history, offer, encod
     assert decode(body) == plain
 
 
+def test_a_long_history_is_sent_in_chunks_that_are_compressed_as_one(server):
+    thread_id = server.sdk.threads.create()["thread_id"]
+    for given in ([random.Random(1).randbytes(300_000).hex()], [], []):
+        server.sdk.runs.wait(thread_id, "agent", input={"answers": given})
+    path = f"/threads/{thread_id}/history"
+    headers, plain = raw(server, path, {})
+    assert headers["transfer-encoding"] == "chunked"
+    states = json.loads(plain)
+    assert len(states) == 9
+    for state in states:
+        assert (
+            state["values"]
+            == server.sdk.threads.get_state(thread_id, state["checkpoint"])["values"]
+        )
+    _, body = raw(server, path, {"Accept-Encoding": "zstd", **PROXIED})
+    assert len(body) < 400_000
+    assert zstandard.ZstdDecompressor().decompressobj().decompress(body) == plain
+
+
 def test_nothing_is_compressed_where_it_does_not_pay_or_is_not_wanted(server, history):
     large_run = RUN | {"input": {"answers": ["word " * 5000]}}
     for path, headers, body in [

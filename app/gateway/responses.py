@@ -14,7 +14,9 @@ from deerflow.runtime.checkpoint_state import CheckpointStateAccessor
 
 HEARTBEAT = b": heartbeat\r\n\r\n"
 EVENT_STREAM = "text/event-stream"
-_ARRAY_CHUNK_BYTES = 256 * 1024
+#: A longer array has no `Content-Length`, and goes out in chunks.
+_WHOLE_ARRAY_BYTES = 2 * 2**20
+_ARRAY_CHUNK_BYTES = 2**18
 
 
 def json_response(
@@ -25,32 +27,29 @@ def json_response(
 
 def read_response(content: Any, accessor: CheckpointStateAccessor) -> Response:
     """Answer with state, and say so if it was read without its graph."""
-    return json_response(content, headers=read_headers(accessor))
-
-
-def read_headers(accessor: CheckpointStateAccessor) -> dict[str, str]:
-    return {"X-Deerflow-Degraded": "true"} if accessor.has_degraded else {}
+    headers = {"X-Deerflow-Degraded": "true"} if accessor.has_degraded else {}
+    if isinstance(content, list):
+        return _array_response(content, headers)
+    return json_response(content, headers=headers)
 
 
 def page_response(content: list[Any], offset: int, *, more: bool, total: int | None) -> Response:
     headers = {"X-Pagination-Next": str(offset + len(content))} if more else {}
     if total is not None:
         headers["X-Pagination-Total"] = str(total)
-    return json_response(content, headers=headers)
+    return _array_response(content, headers)
 
 
-async def array_response(rows: AsyncIterator[Any], headers: Mapping[str, str]) -> Response:
-    """Answer with a JSON array. A large one is rendered only as fast as the client takes it.
+def _array_response(rows: list[Any], headers: Mapping[str, str]) -> Response:
+    """A page of long threads is too large to join and send in one turn of the event loop."""
+    remaining = iter(rows)
 
-    Each row of a history repeats the thread, so the whole may be far larger than the cache.
-    """
-
-    async def next_chunk(separator: bytes) -> tuple[bytes, bool]:
-        parts, size = [], 0
-        async for row in rows:
+    def next_chunk(separator: bytes, limit: int) -> tuple[bytes, bool]:
+        parts: list[bytes] = []
+        for row in remaining:
             parts += separator, jsonio.dumps(row)
-            separator, size = b",", size + len(parts[-1])
-            if size > _ARRAY_CHUNK_BYTES:
+            separator, limit = b",", limit - len(parts[-1])
+            if limit < 0:
                 return b"".join(parts), True
         return b"".join([*parts, b"[]" if separator == b"[" else b"]"]), False
 
@@ -58,10 +57,10 @@ async def array_response(rows: AsyncIterator[Any], headers: Mapping[str, str]) -
         yield chunk
         while more:
             await asyncio.sleep(0)  # leaves room for other threads' tokens
-            chunk, more = await next_chunk(b",")
+            chunk, more = next_chunk(b",", _ARRAY_CHUNK_BYTES)
             yield chunk
 
-    first, more = await next_chunk(b"[")
+    first, more = next_chunk(b"[", _WHOLE_ARRAY_BYTES)
     if not more:
         return Response(first, 200, headers, "application/json")
     return StreamingResponse(chunks(first, more), 200, headers, "application/json")

@@ -1,5 +1,6 @@
 """A thread's state and history."""
 
+import asyncio
 from typing import Annotated, Any, get_args
 
 from fastapi import Query, Request, Response
@@ -155,6 +156,7 @@ async def get_history(request: Request, thread_id: Id, body: ReadHistory) -> Res
         states = await accessor.ahistory(config, limit=wanted, before=before, filter=body.metadata)
         for state in states:
             entries.append(await render_state(accessor, state, body.select))
+            await asyncio.sleep(0)  # leaves room for other threads' tokens
             if accessor.rendered_bytes > max_bytes and len(entries) > 1:
                 raise InvalidInputError(
                     f"limit: these states are larger than {max_bytes:,} bytes together "
