@@ -217,6 +217,10 @@ def test_a_thread_that_a_run_makes_is_found_by_the_runs_metadata(within):
         await seen(gateway, "g", on_completion="keep", **mine)
         await seen(gateway, "g", **mine)
         assert await gateway.json("/threads/count", mine) == 2
+        claim = {"metadata": {"user_id": "ada", "topic": "a"}, "if_not_exists": "create"}
+        await seen(gateway, "g", "/api/threads/u/runs/wait", **claim)
+        kept = (await gateway.json("/api/threads/u"))["metadata"]
+        assert (kept["topic"], "user_id" in kept) == ("a", False)
 
     within(scenario, g=graph_of(tells_metadata))
 

@@ -14,6 +14,7 @@ from app.gateway.access import (
 from app.gateway.fields import Limit, Offset, thread_path
 from app.gateway.responses import LiveResponse, json_response, page_response, sse_frame
 from app.gateway.routers.sdk.runs import by_client
+from app.gateway.routers.threads import without_owner
 from app.gateway.routing import make_router
 from app.gateway.run_requests import CreateRun
 from app.gateway.run_streams import closer, run_result, run_stream
@@ -166,6 +167,8 @@ async def _draft(request: Request, thread_id: str, body: StartRun) -> Draft:
         await access.thread(thread_id, "read", may_be_new=True)
     body.assistant_id = body.assistant_id or await _assistant_of(runtime_of(request), thread_id)
     draft = await body.draft(request, thread_id)
+    if draft.new_thread and not access_of(request):  # with auth, its handlers say whose it is
+        draft.new_thread.metadata = without_owner(draft.new_thread.metadata)
     draft.run.survives_rollback, draft.run.usage = True, usage.count()
     return draft
 

@@ -34,12 +34,12 @@ _NOT_IN_HISTORY = ("source", "writes", "parents", "created_at", "updated_at", "r
 _ALWAYS_IN_HISTORY = ("title", "thread_data")
 
 
-def _without_owner(metadata: dict[str, Any]) -> dict[str, Any]:
+def without_owner(metadata: dict[str, Any]) -> dict[str, Any]:
     """A client does not get to say whose thread it is."""
     return {key: value for key, value in metadata.items() if key not in ("owner_id", "user_id")}
 
 
-Metadata = Annotated[dict[str, Any], AfterValidator(_without_owner)]
+Metadata = Annotated[dict[str, Any], AfterValidator(without_owner)]
 
 
 class CreateThread(Fields):
