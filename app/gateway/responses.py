@@ -10,6 +10,7 @@ from starlette.responses import StreamingResponse
 from starlette.types import Receive, Scope, Send
 
 from deerflow import jsonio
+from deerflow.pacing import Pacer
 from deerflow.runtime.checkpoint_state import CheckpointStateAccessor
 
 HEARTBEAT = b": heartbeat\r\n\r\n"
@@ -54,9 +55,10 @@ def _array_response(rows: list[Any], headers: Mapping[str, str]) -> Response:
         return b"".join([*parts, b"[]" if separator == b"[" else b"]"]), False
 
     async def chunks(chunk: bytes, more: bool) -> AsyncIterator[bytes]:
+        pacer = Pacer()
         yield chunk
         while more:
-            await asyncio.sleep(0)  # leaves room for other threads' tokens
+            await pacer.pause()
             chunk, more = next_chunk(b",", _ARRAY_CHUNK_BYTES)
             yield chunk
 

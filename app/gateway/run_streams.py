@@ -1,6 +1,5 @@
 """A run's events and result, on the wire."""
 
-import asyncio
 import time
 from collections.abc import (
     AsyncGenerator,
@@ -18,6 +17,7 @@ from typing import Any
 from app.gateway.responses import HEARTBEAT, LiveResponse, ResponseAbandonedError, sse_frame
 from deerflow import jsonio
 from deerflow.errors import DeerflowError
+from deerflow.pacing import Pacer
 from deerflow.persistence.events import Event
 from deerflow.runtime.assembly import Runtime
 from deerflow.runtime.auth.watching import Watch
@@ -80,13 +80,13 @@ async def with_heartbeats(
     chunks: AsyncIterator[bytes], seconds: float, beat: bytes = HEARTBEAT
 ) -> AsyncGenerator[bytes, None]:
     """Pass on `chunks`, which must yield, if only b"", four times in `seconds`."""
-    last = time.monotonic()
+    last, was_large, pacer = time.monotonic(), False, Pacer()
     async for chunk in chunks:
+        if was_large and chunk:  # as in a long replay
+            await pacer.pause()
         if chunk or time.monotonic() - last >= seconds * 0.75:
-            last = time.monotonic()
+            last, was_large = time.monotonic(), len(chunk) > _CHUNK_BYTES // 2
             yield chunk or beat
-        if len(chunk) > _CHUNK_BYTES:
-            await asyncio.sleep(0)  # a long replay leaves room for other threads' tokens
 
 
 def run_stream(

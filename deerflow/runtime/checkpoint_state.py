@@ -1,6 +1,5 @@
 """The one door to a thread's state."""
 
-import asyncio
 import copy
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
@@ -33,6 +32,7 @@ from deerflow.langgraph_private import (
     replay_channels,
     with_graph_allowlist,
 )
+from deerflow.pacing import Pacer
 from deerflow.persistence.values.encoding import encode_soon
 from deerflow.persistence.values.templates import make_template, render
 from deerflow.runtime.at_rest import state_at_rest
@@ -187,11 +187,12 @@ class CheckpointStateAccessor:
             "filter": dict(filter) if filter else None,
         }
         if self._reads_through_graph(everything):
+            pacer = Pacer()
             async with self._saver.explaining_replay():
                 async for snapshot in self.graph.aget_state_history(everything, **options):
                     if not _is_placeholder(snapshot.metadata):
                         states.append(await self._clean(snapshot))
-                    await asyncio.sleep(0)  # a long history leaves room for others' tokens
+                    await pacer.pause()
         else:
             rows = [saved async for saved in self._saver.alist(everything, **options)]
             for saved in rows:

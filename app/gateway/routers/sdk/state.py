@@ -1,6 +1,5 @@
 """A thread's state and history."""
 
-import asyncio
 from typing import Annotated, Any, get_args
 
 from fastapi import Query, Request, Response
@@ -20,6 +19,7 @@ from app.gateway.responses import json_response, read_response
 from app.gateway.routing import make_router
 from deerflow.config.app_config import get_app_config
 from deerflow.errors import InvalidInputError
+from deerflow.pacing import Pacer
 from deerflow.runtime.checkpoint_state import CheckpointStateAccessor
 from deerflow.runtime.events.payloads import checkpoint_address, state_payload
 from deerflow.runtime.ids import Id, Name
@@ -154,9 +154,10 @@ async def get_history(request: Request, thread_id: Id, body: ReadHistory) -> Res
     before, max_bytes = body.before.checkpoint_id, get_app_config().server.max_page_bytes
     while wanted := min(body.limit - len(entries), _STATES_AT_ONCE):
         states = await accessor.ahistory(config, limit=wanted, before=before, filter=body.metadata)
+        pacer = Pacer()
         for state in states:
             entries.append(await render_state(accessor, state, body.select))
-            await asyncio.sleep(0)  # leaves room for other threads' tokens
+            await pacer.pause()
             if accessor.rendered_bytes > max_bytes and len(entries) > 1:
                 raise InvalidInputError(
                     f"limit: these states are larger than {max_bytes:,} bytes together "
