@@ -22,6 +22,7 @@ from deerflow.runtime.assistants import AssistantService
 from deerflow.runtime.auth.access import Authority
 from deerflow.runtime.auth.policy import Policy, load_policy
 from deerflow.runtime.auth.store import ScopedStore
+from deerflow.runtime.auth.users import current_user
 from deerflow.runtime.chores import interval, repeating
 from deerflow.runtime.crons.service import CronService
 from deerflow.runtime.gate import Saver
@@ -175,7 +176,10 @@ def _assemble(
     )
 
     async def lookup_assistant(name: str) -> tuple[str, dict[str, Any]]:
-        definition = (await assistants.get(name)).definition
+        assistant = await assistants.get(name)
+        if authority and (access := authority.access(current_user.get())):
+            await access.use_assistant(assistant)  # any client can name one in a thread's metadata
+        definition = assistant.definition
         return definition.graph_id, {"config": definition.config}
 
     return Runtime(

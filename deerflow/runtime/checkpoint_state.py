@@ -36,6 +36,7 @@ from deerflow.pacing import Pacer
 from deerflow.persistence.values.encoding import encode_soon
 from deerflow.persistence.values.templates import make_template, render
 from deerflow.runtime.at_rest import state_at_rest
+from deerflow.runtime.auth.users import USER_PREFIX
 from deerflow.runtime.channels import Graph, fit_to_mode, has_delta_channel
 from deerflow.runtime.checkpoint_mode import check_mode, without_marker
 from deerflow.runtime.gate import GatedSaver, Saver, read_metadata
@@ -231,7 +232,9 @@ class CheckpointStateAccessor:
     async def astart(self, thread_id: str, metadata: Mapping[str, Any]) -> None:
         """Give a new thread an empty first checkpoint."""
         config = thread_config(thread_id)
-        config["metadata"] = {k: v for k, v in metadata.items() if k != "run_id"}
+        config["metadata"] = {
+            k: v for k, v in metadata.items() if k != "run_id" and not k.startswith(USER_PREFIX)
+        }
         first: CheckpointMetadata = {"source": "input", "step": -1, "parents": {}}
         await self._saver.aput(config, empty_checkpoint(), first, {})
 

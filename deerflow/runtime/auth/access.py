@@ -9,6 +9,7 @@ from deerflow.errors import AuthHandlerError, ConflictError, ForbiddenError, Not
 from deerflow.persistence.assistants import Assistant
 from deerflow.persistence.metadata_filter import MetadataFilter
 from deerflow.persistence.thread_meta.base import NewThread, ThreadMetaStore, ThreadQuery
+from deerflow.runtime.assistants import default_assistant_id
 from deerflow.runtime.auth.policy import Policy, as_uuid
 from deerflow.runtime.auth.users import User, without_secrets
 from deerflow.runtime.checkpoint_state import thread_config
@@ -107,6 +108,11 @@ class Access:
         value["ids"] = query.ids and [as_uuid(thread_id) for thread_id in query.ids]
         query.scope = await self.ask("threads", "search", value)
         query.metadata = metadata_in(value)
+
+    async def use_assistant(self, assistant: Assistant) -> None:
+        """A graph's own assistant is everyone's to run. Any other takes the right to read it."""
+        if assistant.assistant_id != default_assistant_id(assistant.definition.graph_id):
+            await self.assistant(assistant, "read", assistant.assistant_id)
 
     async def assistant(
         self, assistant: Assistant, action: str, name: str, **more: Any

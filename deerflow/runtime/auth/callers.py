@@ -15,6 +15,15 @@ class Caller(TypedDict, total=False):
     headers: dict[str, str]
 
 
+class _Secret(str):
+    """Stays out of a log or an error message that shows the whole config."""
+
+    __slots__ = ()
+
+    def __repr__(self) -> str:
+        return "'[credential]'"
+
+
 def caller_of(user: User | None, headers: Mapping[str, str]) -> Caller | None:
     caller = Caller(user=stored(user)) if user else Caller()
     if secret := {name: value for name, value in headers.items() if is_credential(name)}:
@@ -32,7 +41,7 @@ def user_of(caller: Caller | None) -> User | None:
 
 
 def with_caller(configurable: dict[str, Any], caller: Caller) -> dict[str, Any]:
-    configurable = configurable | caller.get("headers", {})
+    configurable = configurable | {k: _Secret(v) for k, v in caller.get("headers", {}).items()}
     if user := user_of(caller):
         return {"user_id": user.identity} | configurable | user_settings(user)
     return configurable

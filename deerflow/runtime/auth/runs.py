@@ -12,10 +12,9 @@ from deerflow.persistence.thread_keys import ThreadKey
 from deerflow.persistence.thread_meta import rows as thread_rows
 from deerflow.persistence.thread_meta.base import NewThread
 from deerflow.persistence.transaction import Transaction
-from deerflow.runtime.assistants import default_assistant_id
 from deerflow.runtime.auth.access import Access, claimed, metadata_in
 from deerflow.runtime.auth.policy import as_uuid
-from deerflow.runtime.auth.users import user_settings, without_secrets
+from deerflow.runtime.auth.users import USER_PREFIX, user_settings, without_secrets
 from deerflow.runtime.runs.options import RunOptions
 
 #: The options that a handler may change in `value["kwargs"]`.
@@ -72,8 +71,7 @@ async def grant_run(
         metadata = await access.authority.metadata_of(thread_id)
         if not (create_thread if metadata is None else scope.admits(metadata)):
             raise NotFoundError("Thread", thread_id)
-    if assistant.assistant_id != default_assistant_id(assistant.definition.graph_id):
-        await access.assistant(assistant, "read", assistant.assistant_id)
+    await access.use_assistant(assistant)
     return RunGrant(access, _as_left(options, value), scope)
 
 
@@ -97,7 +95,7 @@ def _as_left(options: RunOptions, value: dict[str, Any]) -> RunOptions:
         raise AuthHandlerError("The handler for threads.create_run left invalid kwargs") from None
     # The two mirror each other, and a handler changes only one of them.
     before = options.config.plain().get("configurable", {})
-    own = {k: v for k, v in left.config.configurable.items() if not k.startswith("langgraph_auth_")}
+    own = {k: v for k, v in left.config.configurable.items() if not k.startswith(USER_PREFIX)}
     if own != before or left.context != options.context:
         changes = {k: v for k, v in left.context.items() if options.context.get(k, ()) != v}
         changes |= {k: v for k, v in own.items() if before.get(k, ()) != v}

@@ -13,6 +13,9 @@ from deerflow import jsonio
 #: In the scope of a call that the project's own code makes to its server: the user, or None.
 IN_PROCESS_KEY = "deerflow.in_process"
 
+#: What the keys that name the user start with, in a config.
+USER_PREFIX = "langgraph_auth_"
+
 _BASICS = ("identity", "display_name", "permissions", "is_authenticated")
 
 

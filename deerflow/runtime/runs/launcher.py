@@ -18,7 +18,7 @@ from deerflow.runtime.assistants import AssistantService, mirrored
 from deerflow.runtime.auth.access import Authority
 from deerflow.runtime.auth.callers import caller_of, harmless
 from deerflow.runtime.auth.runs import grant_run
-from deerflow.runtime.auth.users import User
+from deerflow.runtime.auth.users import USER_PREFIX, User
 from deerflow.runtime.checkpoint_mode import without_marker
 from deerflow.runtime.checkpoint_state import CheckpointStateAccessor
 from deerflow.runtime.gate import Saver
@@ -32,7 +32,7 @@ from deerflow.runtime.runs.options import CheckpointAddress, GraphConfig, RunOpt
 _SERVER_KEYS = frozenset(
     {"thread_id", "run_id", "assistant_id", "graph_id", *CheckpointAddress.model_fields}
 )
-_SERVER_PREFIXES = ("__", "langgraph_auth_")
+_SERVER_PREFIXES = ("__", USER_PREFIX)
 
 
 def callers_settings(settings: dict[str, Any]) -> dict[str, Any]:
@@ -42,6 +42,11 @@ def callers_settings(settings: dict[str, Any]) -> dict[str, Any]:
         for key, value in settings.items()
         if key not in _SERVER_KEYS and not key.startswith(_SERVER_PREFIXES)
     }
+
+
+def _callers_metadata(metadata: dict[str, Any]) -> dict[str, Any]:
+    """It goes into checkpoints, where it must pass neither for the mode nor for the user."""
+    return {k: v for k, v in without_marker(metadata).items() if not k.startswith(USER_PREFIX)}
 
 
 @dataclass(slots=True)
@@ -92,7 +97,7 @@ class RunLauncher:
             )
             options = grant.options
         thread = await self.threads.get(thread_id) if thread_id else None
-        own_metadata = without_marker(options.metadata)
+        own_metadata = _callers_metadata(options.metadata)
         inherited = thread["metadata"] if thread else {}
         options = _layered(assistant, inherited, options, harmless(headers))
         stateless = thread_id is None and not keep_thread
@@ -171,7 +176,9 @@ def _layered(
     settings = callers_settings(base.context) | context
     config = base.config | given | {"configurable": settings | callers_settings(extra)}
     config["tags"] = list(dict.fromkeys([*base.config.get("tags", ()), *given.get("tags", ())]))
-    config["metadata"] = without_marker(base.config.get("metadata", {}) | given.get("metadata", {}))
+    config["metadata"] = _callers_metadata(
+        base.config.get("metadata", {}) | given.get("metadata", {})
+    )
     fields = {name: getattr(options, name) for name in RunOptions.model_fields}
     fields["config"] = GraphConfig.model_validate(config)
     # The server sets no key in `context`, so there a graph may have a `thread_id` of its own.
@@ -183,5 +190,5 @@ def _layered(
         for key, value in callers_settings(thread_metadata).items()
         if key not in given.get("metadata", ())
     }
-    fields["metadata"] = without_marker(base.metadata | inherited | options.metadata)
+    fields["metadata"] = _callers_metadata(base.metadata | inherited | options.metadata)
     return RunOptions.model_construct(**fields)

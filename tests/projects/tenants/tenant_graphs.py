@@ -28,6 +28,8 @@ async def reply(state):
 
 
 async def introduce(state, config, runtime):
+    if state.get("note") == "fail":
+        raise ValueError(f"Cannot go on with {config} and {runtime}")
     await asyncio.sleep(state.get("pause", 0))
     settings, user = config["configurable"], runtime.server_info.user
     answer = {
@@ -57,6 +59,8 @@ async def recall(state, runtime):
 
 def tailored(runtime):
     name = runtime.ensure_user().identity
+    if name == "unlucky":
+        raise ConnectionError("the tools are away")
     builder = StateGraph(State).add_node(f"for_{name}", lambda state: {"answer": name})
     return builder.add_edge("__start__", f"for_{name}")
 
@@ -72,6 +76,7 @@ def call(state):
 
 
 chat = single(reply, MessagesState)
+nested = StateGraph(MessagesState).add_node("inner", chat).add_edge("__start__", "inner")
 who = single(introduce)
 memory = StateGraph(State).add_sequence([remember, recall]).add_edge("__start__", "remember")
 tool = StateGraph(MessagesState).add_sequence([call, ToolNode([look])])

@@ -1,0 +1,140 @@
+"""How to call each route on what Alice owns, and what Bob must get when he does the same.
+
+A route that is not here fails `test_auth_walk.py`. In a body or a query, `{name}` stands for one
+of Alice's ids, and `{secret}` for a text that only her data has.
+"""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+
+@dataclass
+class Call:
+    body: Any = None
+    query: dict = field(default_factory=dict)
+    #: Bob's status. With a 2xx he must get nothing of Alice's, and change nothing of hers.
+    stranger: int = 404
+    #: Whether Alice, who does the same, must see something of hers in the answer.
+    shows: bool = False
+    #: Whether the path names her thread with a pending run, and that run.
+    pending: bool = False
+    #: Whether her call deletes or cancels something that later calls need.
+    spends: bool = False
+    #: Whether the response stays open.
+    endless: bool = False
+
+
+PUBLIC = {"GET /ok", "GET /ready"}
+
+RUN = {"assistant_id": "chat", "input": {"messages": ["Hello"]}}
+HER_RUN = RUN | {"assistant_id": "{assistant_id}"}
+CRON = {"schedule": "0 0 1 1 *"}
+ITEM = {"namespace": ["alice", "notes"], "key": "note"}
+TITLE = {"metadata": {"title": "Changed"}}
+CANCEL = Call(pending=True, spends=True)
+DELETE = Call(spends=True)
+
+CALLS = {
+    "GET /info": Call(stranger=200),
+    "GET /metrics": Call(stranger=200),
+    # Threads
+    "POST /threads": Call(
+        {"thread_id": "{thread_id}", "if_exists": "do_nothing"}, stranger=409, shows=True
+    ),
+    "POST /threads/search": Call({"metadata": {"owner": "alice"}}, stranger=200, shows=True),
+    "POST /threads/count": Call({"ids": ["{thread_id}"]}, stranger=200),
+    "POST /threads/prune": Call({"thread_ids": ["{thread_id}"]}, stranger=200, spends=True),
+    "GET /threads/{thread_id}": Call(shows=True),
+    "PATCH /threads/{thread_id}": Call(TITLE, shows=True),
+    "DELETE /threads/{thread_id}": DELETE,
+    "POST /threads/{thread_id}/copy": Call(shows=True),
+    "GET /threads/{thread_id}/state": Call(shows=True),
+    "POST /threads/{thread_id}/state": Call({"values": {"messages": ["More"]}}),
+    "PATCH /threads/{thread_id}/state": Call(TITLE),
+    "GET /threads/{thread_id}/state/{checkpoint_id}": Call(shows=True),
+    "POST /threads/{thread_id}/state/checkpoint": Call({}, shows=True),
+    "GET /threads/{thread_id}/history": Call(shows=True),
+    "POST /threads/{thread_id}/history": Call({}, shows=True),
+    "GET /threads/{thread_id}/stream": Call(endless=True),
+    "POST /threads/{thread_id}/stream/events": Call({"channels": ["values"]}, endless=True),
+    "POST /threads/{thread_id}/commands": Call({"id": 1, "method": "run.start", "params": RUN}),
+    # Runs
+    "GET /threads/{thread_id}/runs": Call(shows=True),
+    "POST /threads/{thread_id}/runs": Call(RUN | {"if_not_exists": "create"}),
+    "POST /threads/{thread_id}/runs/wait": Call(RUN, shows=True),
+    "POST /threads/{thread_id}/runs/stream": Call(RUN, shows=True),
+    "GET /threads/{thread_id}/runs/{run_id}": Call(shows=True),
+    "DELETE /threads/{thread_id}/runs/{run_id}": DELETE,
+    "POST /threads/{thread_id}/runs/{run_id}/cancel": CANCEL,
+    "GET /threads/{thread_id}/runs/{run_id}/join": Call(shows=True),
+    "GET /threads/{thread_id}/runs/{run_id}/stream": Call(),
+    "POST /runs": Call(HER_RUN, shows=True),
+    "POST /runs/wait": Call(HER_RUN),
+    "POST /runs/stream": Call(HER_RUN),
+    "POST /runs/batch": Call([RUN | {"thread_id": "{thread_id}"}]),
+    "POST /runs/cancel": Call({"status": "all"}, stranger=204, spends=True),
+    "GET /runs/{run_id}/stream": Call(),
+    # Assistants
+    "POST /assistants": Call(
+        {"graph_id": "chat", "assistant_id": "{assistant_id}", "if_exists": "do_nothing"},
+        stranger=409,
+        shows=True,
+    ),
+    "POST /assistants/search": Call({}, stranger=200, shows=True),
+    "POST /assistants/count": Call({"name": "{secret}"}, stranger=200),
+    "GET /assistants/{assistant_id}": Call(shows=True),
+    "PATCH /assistants/{assistant_id}": Call(TITLE, shows=True),
+    "DELETE /assistants/{assistant_id}": Call(query={"delete_threads": "true"}, spends=True),
+    "POST /assistants/{assistant_id}/versions": Call({}, shows=True),
+    "POST /assistants/{assistant_id}/latest": Call({"version": 1}, shows=True),
+    "GET /assistants/{assistant_id}/graph": Call(),
+    "GET /assistants/{assistant_id}/schemas": Call(),
+    "GET /assistants/{assistant_id}/subgraphs": Call(),
+    "GET /assistants/{assistant_id}/subgraphs/{namespace}": Call(),
+    # The store
+    "PUT /store/items": Call(ITEM | {"value": {"text": "Changed"}}, stranger=204, spends=True),
+    "GET /store/items": Call(query=ITEM | {"namespace": "alice.notes"}, stranger=200, shows=True),
+    "DELETE /store/items": Call(ITEM, stranger=204, spends=True),
+    "POST /store/items/search": Call({"namespace_prefix": ["alice"]}, stranger=200, shows=True),
+    "POST /store/namespaces": Call({"prefix": ["*"]}, stranger=200),
+    # Crons
+    "POST /runs/crons": Call(HER_RUN | CRON),
+    "POST /threads/{thread_id}/runs/crons": Call(RUN | CRON),
+    "POST /runs/crons/search": Call({}, stranger=200, shows=True),
+    "POST /runs/crons/count": Call({"thread_id": "{thread_id}"}, stranger=200),
+    "GET /runs/crons/{cron_id}": Call(shows=True),
+    "PATCH /runs/crons/{cron_id}": Call({"enabled": False}, shows=True),
+    "DELETE /runs/crons/{cron_id}": DELETE,
+    # The same threads under /api
+    "POST /api/threads": Call({"thread_id": "{thread_id}"}, stranger=409, shows=True),
+    "POST /api/threads/search": Call({}, stranger=200, shows=True),
+    "GET /api/threads/{thread_id}": Call(shows=True),
+    "PATCH /api/threads/{thread_id}": Call(TITLE, shows=True),
+    "DELETE /api/threads/{thread_id}": DELETE,
+    "GET /api/threads/{thread_id}/state": Call(shows=True),
+    "POST /api/threads/{thread_id}/state": Call({"values": {"messages": []}}, spends=True),
+    "POST /api/threads/{thread_id}/history": Call({}, shows=True),
+    "POST /api/threads/{thread_id}/convert": Call({"to": "full"}),
+    "GET /api/threads/{thread_id}/runs": Call(shows=True),
+    "POST /api/threads/{thread_id}/runs": Call({"input": RUN["input"]}),
+    "POST /api/threads/{thread_id}/runs/stream": Call(RUN, shows=True),
+    "POST /api/threads/{thread_id}/runs/wait": Call(RUN, shows=True),
+    "GET /api/threads/{thread_id}/runs/{run_id}": Call(shows=True),
+    "POST /api/threads/{thread_id}/runs/{run_id}/cancel": CANCEL,
+    "GET /api/threads/{thread_id}/runs/{run_id}/join": Call(shows=True),
+    "GET /api/threads/{thread_id}/runs/{run_id}/stream": Call(
+        query={"action": "interrupt"}, pending=True, spends=True
+    ),
+    "POST /api/threads/{thread_id}/runs/{run_id}/stream": Call(shows=True),
+    # The project's own
+    "GET /mine": Call(stranger=200),
+}
+
+#: The WebSockets, each of which names a thread.
+SOCKETS = {"/threads/{thread_id}/stream/events"}
+
+#: The routes that the OpenAPI document leaves out. They are all public.
+UNDOCUMENTED = {
+    *("GET /", "GET /docs", "GET /docs/assets/{name}", "GET /openapi.json"),
+    *("HEAD /ok", "HEAD /ready"),
+}
