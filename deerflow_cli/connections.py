@@ -7,21 +7,31 @@ from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
 #: Well above one read from a socket, which may also hold the start of the body.
 MAX_HEAD_BYTES = 2**20
+#: How much of a refused body is thrown away, for a client that reads only once it has sent all.
+MAX_DISCARDED_BYTES = 64 * 2**20
 _OTHER_FILES = 4096
 
 
 class BoundedHttp(HttpToolsProtocol):
-    """httptools would keep a URL and headers of any size in memory."""
+    """httptools would keep a URL and headers of any size in memory, and read any body to its end."""
 
     _head_bytes: int | None = None
+    _discarded_bytes = 0
 
     def on_message_begin(self) -> None:
-        self._head_bytes = 0
+        self._head_bytes = self._discarded_bytes = 0
         super().on_message_begin()
 
     def on_headers_complete(self) -> None:
         self._head_bytes = None
         super().on_headers_complete()
+
+    def on_body(self, body: bytes) -> None:
+        super().on_body(body)
+        if self.cycle and self.cycle.response_complete:
+            self._discarded_bytes += len(body)
+            if self._discarded_bytes > MAX_DISCARDED_BYTES:
+                self.transport.close()
 
     def data_received(self, data: bytes) -> None:
         super().data_received(data)

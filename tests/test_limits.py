@@ -189,6 +189,17 @@ def test_a_page_with_too_much_state_is_refused_and_a_smaller_one_served(server):
     assert len(server.sdk.threads.search(ids=threads[:1])) == 1
 
 
+def test_a_history_that_is_read_in_parts_has_each_state_once(shared_server):
+    sdk = shared_server("core").sdk
+    steps = [{"updates": [{"values": {"total": 1}, "as_node": "add"}]}] * 230
+    thread = new_thread(sdk, graph_id="counter", supersteps=steps)
+    for limit in (100, 201, 10_000):
+        totals = [
+            state["values"]["total"] for state in sdk.threads.get_history(thread, limit=limit)
+        ]
+        assert totals == list(range(230, 0, -1))[:limit]
+
+
 def test_a_thread_queues_only_so_many_runs(server):
     http, sdk = server.http, server.sdk
     thread, other = new_thread(sdk), new_thread(sdk)
@@ -219,7 +230,7 @@ def test_a_thread_queues_only_so_many_runs(server):
 
 def test_a_run_that_takes_too_long_times_out_and_frees_its_thread(server):
     sdk, thread = server.sdk, new_thread(server.sdk)
-    first = sdk.runs.create(thread, "waits", input=user("one"))
+    first = sdk.runs.create(thread, "hangs", input=user("one"))
     *_, last = sdk.runs.stream(thread, "waits", input=user("two"))
     assert (last.event, last.data["error"]) == ("error", "RunTimeoutError")
     assert "0.5 seconds (server.max_run_seconds)" in last.data["message"]

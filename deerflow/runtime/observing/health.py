@@ -32,7 +32,7 @@ class Health:
 
     async def _touch(self) -> bool:
         try:
-            await self._database.aread(touch)
+            await self._database.alookup(touch)
         except DatabaseUnavailableError:
             return False
         return True

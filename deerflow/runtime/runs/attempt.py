@@ -46,6 +46,8 @@ logger = structlog.get_logger(__name__)
 
 #: How long a cancelled graph may take to stop before its thread is freed regardless.
 _STOP_SECONDS = 4
+#: How long a stopped run waits for a factory, only to read the state that it leaves.
+_BUILD_SECONDS = 30
 
 
 class TooManyAttemptsError(DeerflowError):
@@ -240,9 +242,9 @@ class Attempt:
             if ending.rolled_back:
                 await until_stored(lambda: self._saver.adelete_for_runs([run.run_id]))
             if not self._accessor.has_graph:
-                if ending.status == "error":
+                if ending.error and self._task:
                     return  # the graph could not be built, so the state is as it was
-                async with AsyncExitStack() as resources:
+                async with asyncio.timeout(_BUILD_SECONDS), AsyncExitStack() as resources:
                     await self._bind(resources)
             self._state = await until_stored(
                 lambda: conclude(run, ending, self._accessor, self._journal, self._recorder)

@@ -87,4 +87,8 @@ def agent():
     return create_agent(Model(messages=iter(replies)), [look_up])
 
 
+async def hangs():
+    await asyncio.Event().wait()
+
+
 logs, odd, waits = graph_of(speak), graph_of(produce), graph_of(wait)
