@@ -13,7 +13,7 @@ _OTHER_FILES = 4096
 
 
 class BoundedHttp(HttpToolsProtocol):
-    """httptools would keep a URL and headers of any size in memory, and read any body to its end."""
+    """httptools would keep headers of any size in memory, and read any body to its end."""
 
     _head_bytes: int | None = None
     _discarded_bytes = 0
