@@ -58,3 +58,11 @@ def test_what_may_listen_where(host, settings, has_auth, refusal):
                 check_exposure(server, project, bound)
         else:
             check_exposure(server, project, bound)
+
+
+def test_settings_that_promise_or_give_away_too_much_get_a_warning():
+    keys = {"auth": {"path": "a:b", "disable_studio_auth": False}, "graphs": {"g": "a:b"}}
+    keys["webhooks"] = {"headers": {"Authorization": "Bearer of the server"}}
+    studio, webhooks = Project.model_validate({"file": "f", **keys}).warnings()
+    assert "disable_studio_auth is false" in studio
+    assert "allowed_domains" in webhooks

@@ -117,6 +117,8 @@ class Project(Section):
         yield from unknown_keys(self)
         yield from self.http.warnings()
         yield from self.auth.warnings() if self.auth else ()
+        if self.auth and self.webhooks.headers and not self.webhooks.url.allowed_domains:
+            yield "webhooks.headers go to any URL a user names: set webhooks.url.allowed_domains"
         if self.env_file and not self.env_file.is_file():
             yield f"env: {self.env} does not exist, so it sets no variables"
         for name in self.dependencies:
