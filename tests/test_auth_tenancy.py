@@ -92,6 +92,7 @@ def test_a_reader_may_follow_and_copy_a_shared_thread_but_not_change_it(alice, b
     for ending in ("join", "stream"):
         assert bob.status("GET", f"{run}/{ending}", cancel_on_disconnect=True) == 404
     assert bob.status("GET", f"/api{run}/stream", action="rollback") == 404
+    assert bob.status("POST", "/runs/cancel", {"thread_id": thread_id, "status": "all"}) == 404
     assert bob.status("POST", f"{path}/runs", later) == 404
     assert bob.status("PATCH", path, {"metadata": {"owner": bob.name}}) == 404
     refusal = bob("POST", f"{path}/commands", {"id": 1, "method": "run.start", "params": later})

@@ -35,6 +35,8 @@ class ScopedStore(BaseStore):
         return await self._store.abatch(await self._scoped(list(ops)))
 
     def batch(self, ops: Iterable[Op]) -> list[Result]:
+        if self.user is None:
+            return self._store.batch(ops)
         scoping = self._scoped(list(ops))
         try:
             asyncio.get_running_loop()

@@ -6,7 +6,7 @@ from deerflow.errors import DeerflowError
 from deerflow.persistence.events import Event
 from deerflow.runtime.auth.access import Access
 from deerflow.runtime.auth.policy import as_uuid
-from deerflow.runtime.events.names import RUN_STARTED, STATE_UPDATED, THREAD_DELETED
+from deerflow.runtime.events.names import STATE_UPDATED, THREAD_DELETED
 
 Verdict = Literal["send", "skip", "stop"]
 
@@ -18,13 +18,15 @@ class Watch:
         self._access = access
         self._thread_id = thread_id
         self._verdict: Verdict = "skip"
+        self._run_id: str | None = None
 
     async def judge(self, event: Event) -> Verdict:
         """Check at the first event, at each run and edit, and after the thread was deleted."""
         if event.name == THREAD_DELETED:
             self._verdict = "skip"
             return "send"
-        if self._verdict == "skip" or event.name in (RUN_STARTED, STATE_UPDATED):
+        if self._verdict == "skip" or event.run_id != self._run_id or event.name == STATE_UPDATED:
+            self._run_id = event.run_id
             try:
                 self._verdict = await self._check()
             except DeerflowError:

@@ -144,7 +144,10 @@ async def cancel_runs(
     threads = [body.thread_id] if body.thread_id else await runs.store.threads_with_runs(statuses)
     cancel, found = by_client(request, action), False
     for thread_id in threads:
-        if not await is_allowed(check_cancel(request, thread_id, action)):
+        check = check_cancel(request, thread_id, action)
+        if body.thread_id:
+            await check
+        elif not await is_allowed(check):
             continue
         found |= bool(await runs.cancel(thread_id, cancel, run_ids=body.run_ids, statuses=statuses))
     if body.run_ids and not found:

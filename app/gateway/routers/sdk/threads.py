@@ -16,6 +16,7 @@ from app.gateway.access import (
     checked_patch,
     checks_itself,
     create_own_thread,
+    is_allowed,
     narrowed,
     reads_thread,
 )
@@ -166,12 +167,12 @@ async def count_threads(request: Request, body: CountThreads) -> Response:
 @router.post("/prune")
 @checks_itself
 async def prune_threads(request: Request, body: PruneThreads) -> Response:
-    """Unknown threads, and with `keep_latest` busy ones, are passed over and not counted."""
+    """Threads that are unknown, another's, or with `keep_latest` busy are passed over."""
     service, access, count = services.thread_service(request), access_of(request), 0
     for thread_id in dict.fromkeys(body.thread_ids):
+        if access and not await is_allowed(access.thread(thread_id, "delete")):
+            continue
         with suppress(NotFoundError, ThreadBusyError):
-            if access:
-                await access.thread(thread_id, "delete")
             await service.require(thread_id)
             await service.prune(thread_id, body.strategy)
             count += 1
