@@ -1,5 +1,6 @@
 """What an operator sees: logs, metrics, probes and traces."""
 
+import asyncio
 import json
 import re
 import signal
@@ -11,11 +12,14 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import httpx
 import pytest
 import sqlalchemy as sa
+from fastapi import FastAPI
 from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
 from prometheus_client.parser import text_string_to_metric_families
 from servers import ROOT, Server, eventually
+from structlog.testing import capture_logs
 from talking import new_thread, user
 
+from app.gateway.observer import Observer
 from deerflow.persistence.database import parse_url
 
 
@@ -104,6 +108,24 @@ def test_each_line_of_a_run_has_its_ids(server):
     (request,) = logged(server, event="request", request_id="mine", thread_id=thread)
     assert (request["route"], request["status"]) == ("/threads/{thread_id}/runs/wait", 200)
     assert "SECRET" not in server.log
+
+
+def test_an_unexpected_error_is_logged_with_its_thread_and_not_shown():
+    app = FastAPI()
+    app.add_middleware(Observer)
+
+    @app.get("/threads/{thread_id}")
+    async def broken():
+        raise KeyError("private")
+
+    client = httpx.AsyncClient(transport=httpx.ASGITransport(app), base_url="http://test")
+    with capture_logs() as entries:
+        answer = asyncio.run(client.get("/threads/mine"))
+    assert (answer.status_code, answer.json()["detail"]) == (
+        500,
+        "Internal error (KeyError); see the log",
+    )
+    assert [(e["event"], e["thread_id"]) for e in entries] == [("request failed", "mine")]
 
 
 def test_metrics_count_requests_runs_and_the_queue(server):
