@@ -1,4 +1,4 @@
-"""Commands in processes of their own, forked from one that has done the slow imports."""
+"""Commands and servers in processes of their own, forked from one that has done the imports."""
 
 import multiprocessing
 import os
@@ -6,19 +6,49 @@ import sys
 import tempfile
 from pathlib import Path
 
-from servers import clean_environment
+ROOT = Path(__file__).parent.parent
 
 _context = multiprocessing.get_context("forkserver")
 _context.set_forkserver_preload(
     [
         "pytest",
         "deerflow_cli.main",
+        "deerflow_cli.serve",
         "deerflow_cli.jobs",
         "deerflow_cli.doctor",
         "langgraph.checkpoint.postgres",
         "sqlalchemy.dialects.postgresql",
     ]
 )
+
+
+def clean_environment(extra=None):
+    kept = {k: v for k, v in os.environ.items() if not k.startswith(("DEERFLOW_", "LANGSMITH_"))}
+    return kept | {"PYTHONPATH": str(ROOT), "COLUMNS": "200"} | (extra or {})
+
+
+class Process(_context.Process):
+    """`deerflow`, with the methods of a `Popen`. `files` take its stdout and stderr."""
+
+    def __init__(self, arguments, cwd, environment, files):
+        super().__init__(target=_run, args=([*map(str, arguments)], cwd, environment, files))
+        self.start()
+
+    @property
+    def returncode(self):
+        return self.exitcode
+
+    def poll(self):
+        return self.exitcode
+
+    def send_signal(self, number):
+        if self.exitcode is None:
+            os.kill(self.pid, number)
+
+    def wait(self, timeout):
+        self.join(timeout)
+        assert self.exitcode is not None, f"it has not ended within {timeout} s"
+        return self.exitcode
 
 
 class Forked:
@@ -29,9 +59,7 @@ class Forked:
         self._files = [Path(self._folder.name, name) for name in ("stdout", "stderr")]
         for file in self._files:
             file.touch()
-        given = [*map(str, arguments)], cwd, clean_environment(), self._files
-        self.process = _context.Process(target=_run, args=given)
-        self.process.start()
+        self.process = Process(arguments, cwd, clean_environment(), self._files)
 
     def __enter__(self):
         return self
@@ -63,6 +91,7 @@ def _run(arguments, cwd, environment, files):
     os.environ.clear()
     os.environ.update(environment)
     for descriptor, file in enumerate(files, 1):
-        os.dup2(os.open(file, os.O_WRONLY), descriptor)
+        os.dup2(os.open(file, os.O_WRONLY | os.O_APPEND), descriptor)
+    sys.path[:] = [path for path in sys.path if path != str(ROOT / "tests")]
     sys.argv = ["deerflow", *arguments]
     main()

@@ -1,6 +1,5 @@
 """Real server processes for tests."""
 
-import os
 import re
 import signal
 import subprocess
@@ -9,21 +8,18 @@ import time
 from pathlib import Path
 
 import httpx
+from forked import ROOT as ROOT
+from forked import Process, clean_environment
 from langgraph_sdk import get_sync_client
 
-ROOT = Path(__file__).parent.parent
+_DEERFLOW = [sys.executable, "-P", "-m", "deerflow_cli"]
 PROJECTS = Path(__file__).parent / "projects"
-
-
-def clean_environment(extra=None):
-    kept = {k: v for k, v in os.environ.items() if not k.startswith(("DEERFLOW_", "LANGSMITH_"))}
-    return kept | {"PYTHONPATH": str(ROOT), "COLUMNS": "200"} | (extra or {})
 
 
 def deerflow(*arguments, cwd, env=None, timeout=100):
     """Run a command to its end."""
     return subprocess.run(
-        [sys.executable, "-P", "-m", "deerflow_cli", *map(str, arguments)],
+        [*_DEERFLOW, *map(str, arguments)],
         cwd=cwd,
         env=clean_environment(env),
         capture_output=True,
@@ -46,7 +42,11 @@ class Server:
 
     command = "serve"
 
-    def __init__(self, project, folder, *, mode="full", database=None, env=None, arguments=()):
+    def __init__(
+        self, project, folder, *, mode="full", database=None, env=None, arguments=(), cold=False
+    ):
+        """A `cold` one starts a new interpreter, for a test of what it imports."""
+        self.cold = cold
         self.project = PROJECTS / project  # an absolute path stays as it is
         self.folder = Path(folder)
         self.mode = mode
@@ -68,14 +68,17 @@ class Server:
         return self._log.read_text()
 
     def start(self):
-        command = [sys.executable, "-P", "-m", "deerflow_cli", self.command, "--port", "0"]
+        command = [self.command, "--port", "0"]
         command += ["--project", self.project, "--database", self.database]
         command += ["--checkpoint-mode", self.mode, *self.arguments]
         environment = clean_environment({"DEERFLOW_SERVER_DRAIN_SECONDS": "0.2"} | self.env)
         with self._log.open("w") as log:
-            self.process = subprocess.Popen(
-                command, cwd=self.folder, env=environment, stdout=log, stderr=log
-            )
+            if self.cold or "PYTHONPATH" in self.env or "--reload" in self.arguments:
+                self.process = subprocess.Popen(
+                    [*_DEERFLOW, *command], cwd=self.folder, env=environment, stdout=log, stderr=log
+                )
+            else:
+                self.process = Process(command, self.folder, environment, [self._log] * 2)
 
         def announced():
             assert self.process.poll() is None, self.log

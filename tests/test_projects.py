@@ -9,7 +9,8 @@ from servers import ROOT, Server
 
 @pytest.fixture(scope="module")
 def server(tmp_path_factory):
-    with Server("loading", tmp_path_factory.mktemp("loading"), env={"IN_BOTH": "shell"}) as server:
+    folder = tmp_path_factory.mktemp("loading")
+    with Server("loading", folder, env={"IN_BOTH": "shell"}, cold=True) as server:
         yield server
 
 

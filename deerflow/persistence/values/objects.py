@@ -38,34 +38,41 @@ _INSERT = Prepared(Upsert(objects, ["thread_key", "digest"]))
 
 def store(transaction: Transaction, thread: ThreadKey, space: Space, roots: Iterable[Node]) -> None:
     """Store `roots` and all below them, apart from what the thread is known to have."""
-    stored = space.stored(thread.epoch)
-    added: dict[bytes, int] = {}
-    rows: list[dict[str, Any]] = []
+    new = _NewObjects(thread.key, space.stored(thread.epoch))
+    for root in roots:
+        new.add(root)
+    if new.rows:
+        transaction.run(_INSERT, *new.rows)
+        transaction.on_commit(lambda: new.stored.update(new.depths))
 
-    def visit(node: Node) -> None:
-        if not node.inline and (node.address in stored or node.address in added):
+
+class _NewObjects:
+    def __init__(self, thread_key: int, stored: dict[bytes, int]) -> None:
+        self.thread_key = thread_key
+        self.stored = stored
+        self.depths: dict[bytes, int] = {}
+        self.rows: list[dict[str, Any]] = []
+
+    def add(self, node: Node) -> None:
+        address = node.address
+        if not node.inline and (address in self.stored or address in self.depths):
             return
         for child in node.children:
-            visit(child)
+            self.add(child)
         if node.inline:
             return
         body = nodes.pack(node.parts)[0]
         base, data, depth = None, compress(body), 0
         like, node.like = node.like, None
         if like is not None:
-            base_depth = added.get(like.address, stored.get(like.address, MAX_DELTA_DEPTH))
-            if base_depth < MAX_DELTA_DEPTH:
+            known = self.depths.get(like.address, self.stored.get(like.address, MAX_DELTA_DEPTH))
+            if known < MAX_DELTA_DEPTH:
                 delta = compress(body, nodes.pack(like.parts)[0])
                 if len(delta) < len(data) // 2:
-                    base, data, depth = like.address, delta, base_depth + 1
-        added[node.address] = depth
-        rows.append({"thread_key": thread.key, "digest": node.address, "base": base, "data": data})
-
-    for root in roots:
-        visit(root)
-    if rows:
-        transaction.run(_INSERT, *rows)
-        transaction.on_commit(lambda: stored.update(added))
+                    base, data, depth = like.address, delta, known + 1
+        self.depths[address] = depth
+        row = {"thread_key": self.thread_key, "digest": address, "base": base, "data": data}
+        self.rows.append(row)
 
 
 def load(transaction: Transaction, thread: ThreadKey, space: Space, roots: Iterable[Node]) -> None:
