@@ -57,6 +57,9 @@ def test_the_route_refuses_bad_requests(shared_server):
     answer = server.http.post("/api/threads/nope/convert", json={"to": "half"})
     assert answer.status_code == 422
     assert answer.json()["detail"].startswith("to: ")
+    thread_id = server.http.post("/api/threads").json()["thread_id"]
+    answer = server.http.post(f"/api/threads/{thread_id}/convert", json={"to": "delta"})
+    assert (answer.status_code, "has no graph yet" in answer.text) == (400, True)
 
 
 def test_without_its_graph_a_delta_thread_is_left_alone(shared_server, tmp_path):

@@ -39,6 +39,7 @@ def answers(server, session, operation):
         "assistant_id": sdk.assistants.create("logs")["assistant_id"],
         "cron_id": sdk.crons.create("logs", schedule="0 0 1 1 *")["cron_id"],
     }
+    graphless = {"thread_id": server.http.post("/api/threads").json()["thread_id"]}
     cases = st.one_of(operation.as_strategy(generation_mode=mode) for mode in GenerationMode)
 
     @seed(int(os.environ.get("FUZZ_SEED", 1)))
@@ -49,10 +50,10 @@ def answers(server, session, operation):
         phases=[Phase.generate],
         suppress_health_check=list(HealthCheck),
     )
-    @given(cases, st.integers(0, 3))
-    def send(case, aimless):
-        if aimless < 3:
-            aim(case, known)
+    @given(cases, st.sampled_from([known, known, known | graphless, None]))
+    def send(case, target):
+        if target:
+            aim(case, target)
         # Some responses never end, so only their beginning is read.
         arguments = case.as_transport_kwargs(base_url=server.url)
         with session.request(**arguments, stream=True, allow_redirects=False, timeout=60) as answer:

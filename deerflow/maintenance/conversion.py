@@ -45,11 +45,16 @@ async def convert_thread(
         return stamp, stored_bytes(transaction, thread)
 
     stamp, size = await database.aread(read)
-    reader = await service.reader(await service.get(thread_id))
+    known = await service.get(thread_id)
+    reader = await service.reader(known)
     before = {saved.record.place: saved.record for saved in history}
     # On a loop of its own, since replaying a long history would stall the server's.
     rewrite = _to_full if to == "full" else _to_delta
-    note = await asyncio.to_thread(asyncio.run, rewrite(history, reader))
+    try:
+        note = await asyncio.to_thread(asyncio.run, rewrite(history, reader))
+    except GraphUnavailableError:
+        await service.require_graph(known)
+        raise
     changed = [saved.record for saved in history if saved.record != before[saved.record.place]]
     outcome = Outcome(bool(changed), len(changed), size, size, note)
     if not changed:

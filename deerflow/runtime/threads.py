@@ -129,15 +129,19 @@ class ThreadService:
         try:
             factory, config = await self._recipe(thread)
         except GraphUnavailableError:
-            if await self._has_graph(thread):
-                raise
+            await self.require_graph(thread)
+            raise
+        runtime = server_runtime("threads.update", self.store)
+        async with build_graph(factory, config, self.mode, runtime) as graph:
+            return self._bind(graph, saver)
+
+    async def require_graph(self, thread: Thread) -> None:
+        """Refuse a thread that has no graph. Unlike a broken graph, that is for callers to mend."""
+        if not await self._has_graph(thread):
             raise ImpossibleRequestError(
                 f"Thread {thread.thread_id} has no graph yet. Run one on it, or set `graph_id` in "
                 "its metadata to one of the project's graphs."
             ) from None
-        runtime = server_runtime("threads.update", self.store)
-        async with build_graph(factory, config, self.mode, runtime) as graph:
-            return self._bind(graph, saver)
 
     @asynccontextmanager
     async def edit(self, thread: Thread) -> AsyncIterator[CheckpointStateAccessor]:
