@@ -43,6 +43,14 @@ class RunTimeoutError(DeerflowError):
         )
 
 
+class TurnError(DeerflowError):
+    """A graph raises this to fail its turn. Clients get `type` and `fields`, which must be JSON."""
+
+    def __init__(self, type: str, message: str, **fields: object) -> None:
+        super().__init__(message)
+        self.type, self.fields = type, fields
+
+
 class ImpossibleRequestError(DeerflowError):
     """The request is well formed, but cannot be applied to what it names."""
 

@@ -16,6 +16,8 @@ RUN_RESULT = "run.result"
 RUN_ENDED = "run.ended"
 #: `{checkpoint_id}`, after an edit of the state.
 STATE_UPDATED = "state.updated"
+#: Begins the name of an event that a graph has emitted: `emitted.TYPE`. Kept for good.
+EMITTED = "emitted."
 #: Begins the name of an event for the thread protocol alone: `protocol.method:node|namespace`.
 PROTOCOL = "protocol."
 

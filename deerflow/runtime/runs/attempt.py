@@ -36,6 +36,7 @@ from deerflow.runtime.graphs.registry import GraphRegistry
 from deerflow.runtime.observing.traces import note_ending, run_span
 from deerflow.runtime.runs.breakpoints import is_at_breakpoint
 from deerflow.runtime.runs.conclusion import conclude
+from deerflow.runtime.runs.emitting import current_sink
 from deerflow.runtime.runs.invocation import run_config, stream_graph
 from deerflow.runtime.runs.model import Cancel, Ending, LateRollbackError, Run, error_of
 from deerflow.runtime.runs.recorder import Recorder
@@ -178,6 +179,7 @@ class Attempt:
         )
 
     async def _guarded(self) -> BaseException | None:
+        current_sink.set(self._recorder.emit)
         try:
             async with AsyncExitStack() as resources:
                 await self._bind(resources)

@@ -2,8 +2,10 @@
 
 from dataclasses import dataclass, field
 from datetime import datetime
-from typing import Any, Literal, TypedDict
+from typing import Any, Literal, TypedDict, cast
 
+from deerflow import jsonio
+from deerflow.errors import TurnError
 from deerflow.persistence.columns import now
 from deerflow.persistence.thread_meta.base import Summary
 from deerflow.runtime.auth.callers import Caller
@@ -19,7 +21,7 @@ class Cancel(TypedDict):
 
 
 class RunError(TypedDict):
-    #: The name of the exception's class.
+    #: The name of the exception's class, or the type of a `TurnError`, whose fields are here too.
     error: str
     message: str
 
@@ -29,6 +31,9 @@ class LateRollbackError(Exception):
 
 
 def error_of(exception: BaseException) -> RunError:
+    if isinstance(exception, TurnError):
+        fields = jsonio.loads(jsonio.dumps(exception.fields))
+        return cast(RunError, fields | {"error": exception.type, "message": str(exception)})
     return {"error": type(exception).__name__, "message": str(exception)}
 
 

@@ -5,6 +5,7 @@ import concurrent.futures
 import math
 import threading
 import time
+from collections.abc import Mapping
 from typing import Any
 
 from deerflow.persistence.events import Event
@@ -13,6 +14,7 @@ from deerflow.persistence.values.encoding import encode_soon
 from deerflow.persistence.values.templates import Template, make_template
 from deerflow.persistence.values.workspace import Workspace
 from deerflow.runtime.events.log import EventLog
+from deerflow.runtime.runs.emitting import emitted_event
 
 #: How long what nobody is waiting for stays queued. A short run then takes one transaction.
 _LINGER_SECONDS = 0.05
@@ -68,6 +70,12 @@ class Recorder:
         self._journal.add_event(
             Event(name, data, self._run_id, self._keep, is_loose=name.startswith("messages"))
         )
+
+    def emit(self, type: str, data: Mapping[str, Any]) -> None:
+        """Store an event for good, at once. It may be called on any thread."""
+        if not self._closed:
+            self._journal.add_event(emitted_event(type, data, self._run_id))
+            self._journal.flush()
 
     def close(self) -> None:
         """Leave the rest to the transaction that ends the run."""
