@@ -54,7 +54,7 @@ class Inspector:
         """It decodes no state, so it also describes a damaged thread."""
         transaction, thread = self._transaction, self._thread
         row = thread_rows.get(transaction, thread.thread_id)
-        record = thread_rows.to_record(row) if row else {}
+        record: Document = dict(thread_rows.to_record(row)) if row else {}
         count = sa.select(sa.func.count()).where(tables.checkpoints.c.thread_key == thread.key)
         return {
             "thread_id": thread.thread_id,

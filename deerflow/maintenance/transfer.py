@@ -63,8 +63,7 @@ async def transfer_thread(
                 transaction.execute(
                     sa.insert(table), [r | {"thread_key": thread.key} for r in rows]
                 )
-        before, after = (row["metadata"] if row else {} for row in (old, there))
-        reindex(transaction, thread.key, before, after)
+        reindex(transaction, thread.key, _metadata_of(old), _metadata_of(there))
         thread.set_last_seq(transaction, max(original.last_seq, thread.last_seq))
         thread.renew_epoch(transaction)
         if _rows_of(transaction, thread) != contents:
@@ -88,6 +87,10 @@ def transfer_shared(
                 versions = _versions_of(transaction, page) if table is tables.assistants else []
                 copied += run(partial(_merge, table, page, versions, dry_run))
         yield table.name, copied
+
+
+def _metadata_of(row: thread_rows.ThreadRow | None) -> dict[str, Any]:
+    return dict(row["metadata"]) if row else {}
 
 
 def _versions_of(transaction: Transaction, assistants: Sequence[sa.RowMapping]) -> Rows:
@@ -134,7 +137,7 @@ def _supersedes(table: sa.Table, row: sa.RowMapping, here: sa.RowMapping) -> boo
 def _replace(transaction: Transaction, table: sa.Table, key: dict[str, Any], rows: Rows) -> None:
     transaction.execute(sa.delete(table).filter_by(**key))
     transaction.execute(sa.insert(table), rows)
-    if transaction.execute(_select(table).filter_by(**key)).mappings().all() != rows:
+    if [*map(dict, transaction.execute(_select(table).filter_by(**key)).mappings())] != rows:
         raise DamagedDataError(f"The copy of a row of {table.name} differs from the original")
 
 

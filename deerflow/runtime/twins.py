@@ -33,6 +33,9 @@ class WholeTwin(BinaryOperatorAggregate[Any]):
 
     __slots__ = ("_content", "_inner", "_may_be_raw", "declared")
 
+    _inner: DeltaChannel[Any] | None
+    _may_be_raw: bool
+
     def __init__(self, declared: DeltaChannel[Any], name: str) -> None:
         self.declared = declared
         self._content = _content_of(declared, name)
