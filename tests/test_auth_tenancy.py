@@ -65,6 +65,10 @@ def test_a_refusal_has_the_handlers_words_and_headers_but_not_the_token(server):
     assert "stolen-token" not in server.log
 
 
+def test_a_malformed_id_is_refused_as_it_is_without_auth(alice):
+    assert [alice.status("GET", f"/threads/{name}") for name in ("a b", "a%00b")] == [422, 422]
+
+
 def test_a_patch_cannot_change_the_owner(alice, bob):
     thread_id = alice.thread()
     for path in (

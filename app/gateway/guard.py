@@ -21,11 +21,18 @@ from app.gateway.access import ACCESS_KEY, Rule, rule_of
 from app.gateway.credentials import Authenticator, authenticator_of
 from app.gateway.errors import error_response, status_of
 from deerflow.config.app_config import get_app_config
-from deerflow.errors import DeerflowError, ForbiddenError, TooLargeError
+from deerflow.errors import (
+    DeerflowError,
+    ForbiddenError,
+    InvalidInputError,
+    NotFoundError,
+    TooLargeError,
+)
 from deerflow.runtime.assembly import Runtime
 from deerflow.runtime.auth.access import Access, Authority
 from deerflow.runtime.auth.policy import as_uuid
 from deerflow.runtime.auth.users import IN_PROCESS_KEY, User, acting_as
+from deerflow.runtime.ids import check_id
 
 logger = structlog.get_logger(__name__)
 
@@ -75,7 +82,11 @@ class Guard:
         receive = await self.sign_in(scope, receive, params)
         access = scope[ACCESS_KEY] = self._access(scope)
         if access and endpoint:
-            await _apply(rule, access, scope, params)
+            try:
+                await _apply(rule, access, scope, params)
+            except NotFoundError:
+                _require_valid(params["thread_id"])
+                raise
         return receive
 
     def _access(self, scope: Scope) -> Access | None:
@@ -142,6 +153,14 @@ async def _apply(rule: Rule | None, access: Access, scope: Scope, params: dict[s
         await access.thread(thread_id, "delete", may_be_new=False, **run)
     else:
         await access.thread(thread_id, "update", metadata={})
+
+
+def _require_valid(thread_id: str) -> None:
+    """Give the answer that the route would, as no thread can have a malformed id."""
+    try:
+        check_id(thread_id)
+    except ValueError as error:
+        raise InvalidInputError(f"thread_id: {error}") from None
 
 
 class _Rewindable:
