@@ -5,13 +5,29 @@ import random
 
 import pytest
 
+from deerflow.persistence.assistants import AssistantStore, Definition
 from deerflow.persistence.database import Database
 from deerflow.persistence.metadata_filter import MetadataFilter
 from deerflow.persistence.thread_meta import search
 from deerflow.persistence.thread_meta.base import NewThread, ThreadQuery
 from deerflow.persistence.thread_meta.sql import SqlThreadMetaStore
 
-VALUES = ["ada", "bob", "", 1, True, None, [], ["ada"], ["ada", "bob"], [["ada"]], {}, {"a": "ada"}]
+ODD = '100% "é\\_/\0'
+VALUES = [
+    ODD,
+    "ada",
+    "bob",
+    "",
+    1,
+    True,
+    None,
+    [],
+    ["ada"],
+    ["ada", "bob"],
+    [["ada"]],
+    {},
+    {"a": "ada"},
+]
 
 
 @pytest.mark.parametrize(
@@ -65,7 +81,9 @@ def test_a_search_finds_what_the_filter_admits(database_url, monkeypatch):
     for metadata in threads.values():
         metadata["side"] = dice.randrange(2)
 
-    async def check(store):
+    async def check(store, assistants):
+        for name, metadata in threads.items():
+            await assistants.create(name, Definition("graph", metadata=metadata))
         await asyncio.gather(*(store.create(NewThread(*each)) for each in threads.items()))
         for _ in range(120):
             scope = MetadataFilter.parse(given := some_filter(dice))
@@ -77,6 +95,8 @@ def test_a_search_finds_what_the_filter_admits(database_url, monkeypatch):
             assert [each["thread_id"] for each in page.threads] == ids[query.offset :][:3], given
             assert page.has_more == (len(ids) > query.offset + 3), given
             assert await store.count(query) == len(ids), given
+            found = {each.assistant_id for each in await assistants.all(scope)}
+            assert found == {i for i, held in threads.items() if scope.admits(held)}, given
 
     with Database(database_url) as database:
-        asyncio.run(check(SqlThreadMetaStore(database)))
+        asyncio.run(check(SqlThreadMetaStore(database), AssistantStore(database)))

@@ -9,6 +9,7 @@ import sqlalchemy as sa
 
 from deerflow.persistence.columns import now
 from deerflow.persistence.database import Database
+from deerflow.persistence.metadata_filter import MetadataFilter
 from deerflow.persistence.statements import Prepared
 from deerflow.persistence.tables import assistant_versions as versions
 from deerflow.persistence.tables import assistants, crons
@@ -53,9 +54,11 @@ class AssistantStore:
     async def get(self, assistant_id: str) -> Assistant | None:
         return await self._database.alookup(lambda transaction: _get(transaction, assistant_id))
 
-    async def all(self) -> list[Assistant]:
-        rows = await self._database.aread(lambda transaction: transaction.execute(_CURRENT).all())
-        return [_assistant(row) for row in rows]
+    async def all(self, scope: MetadataFilter | None = None) -> list[Assistant]:
+        query = _CURRENT.where(scope.sieve(versions.c.definition)) if scope else _CURRENT
+        rows = await self._database.aread(lambda transaction: transaction.execute(query).all())
+        found = map(_assistant, rows)
+        return [each for each in found if scope is None or scope.admits(each.definition.metadata)]
 
     async def create(self, assistant_id: str, definition: Definition) -> tuple[Assistant, bool]:
         """Return the assistant, and whether it is new. One that exists is left as it is."""

@@ -108,6 +108,8 @@ class CronStore:
         """Return a page of crons, and how many match."""
         equal = {name: getattr(query, name) for name in ("assistant_id", "thread_id", "enabled")}
         matching = sa.select(crons).filter_by(**{k: v for k, v in equal.items() if v is not None})
+        if query.scope:
+            matching = matching.where(query.scope.sieve(crons.c.options))
         column = crons.c[query.sort_by]
         order = (column.desc() if query.descending else column.asc()).nulls_last()
         ordered = matching.order_by(order, crons.c.cron_id)

@@ -5,9 +5,13 @@ from dataclasses import dataclass
 from itertools import product
 from typing import Any, Self
 
+import sqlalchemy as sa
+
 from deerflow import jsonio
 
 _MAX_ALTERNATIVES = 256
+#: SQLite limits the length of a pattern.
+_LONGEST_PATTERN = 1000
 
 
 @dataclass(frozen=True, slots=True)
@@ -26,8 +30,11 @@ class Condition:
     @property
     def is_flat(self) -> bool:
         """Whether this asks only for scalars, which the index of metadata can decide alone."""
-        items = [self.value] if self.exact else self.value
-        return bool(items) and not any(isinstance(item, dict | list) for item in items)
+        return bool(self.items) and not any(isinstance(item, dict | list) for item in self.items)
+
+    @property
+    def items(self) -> list[Any]:
+        return [self.value] if self.exact else list(self.value)
 
 
 Alternative = tuple[Condition, ...]
@@ -46,6 +53,17 @@ class MetadataFilter:
 
     def admits(self, metadata: Mapping[str, Any]) -> bool:
         return any(all(c.holds(metadata) for c in each) for each in self.alternatives)
+
+    def sieve(self, document: sa.ColumnElement[Any]) -> sa.ColumnElement[bool]:
+        """Rule out the rows whose JSON lacks a string that this asks for. `admits` must follow."""
+        text = sa.type_coerce(document, sa.Text)
+
+        def has_strings(alternative: Alternative) -> sa.ColumnElement[bool]:
+            strings = [item for each in alternative for item in each.items if isinstance(item, str)]
+            patterns = [jsonio.dumps(string).decode()[:_LONGEST_PATTERN] for string in strings]
+            return sa.and_(sa.true(), *(text.contains(p, autoescape=True) for p in patterns))
+
+        return sa.or_(sa.false(), *map(has_strings, self.alternatives))
 
     @property
     def exact_keys(self) -> set[str]:

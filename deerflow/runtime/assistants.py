@@ -136,7 +136,6 @@ class AssistantService:
                 query.graph_id in (None, definition.graph_id)
                 and (query.name or "").casefold() in definition.name.casefold()
                 and jsonio.contains(definition.metadata, query.metadata)
-                and (query.scope is None or query.scope.admits(definition.metadata))
             )
 
         def order(assistant: Assistant) -> tuple[Any, str]:
@@ -145,7 +144,7 @@ class AssistantService:
 
         found = [
             assistant
-            for assistant in await self._store.all()
+            for assistant in await self._store.all(query.scope)
             if matches(assistant.definition) and not self._is_left_over(assistant)
         ]
         return sorted(found, key=order, reverse=query.descending)
