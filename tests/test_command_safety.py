@@ -95,5 +95,5 @@ def test_a_running_thread_is_skipped_and_named(shared_server, running, tmp_path)
 def test_the_thread_of_a_stateless_run_fails_no_command(shared_server, tmp_path):
     server = shared_server("commands", "delta")
     server.sdk.runs.wait(None, "delta", input=message("one"))
-    output = command(tmp_path, server.database, "convert", "--to", "delta", "--all", "--dry-run")
+    output = command(tmp_path, server.database, "convert", "--to", "full", "--all", "--dry-run")
     assert " 0 failed" in output
