@@ -105,7 +105,7 @@ def test_a_request_after_an_idle_spell_gets_a_new_connection(one):
 def test_a_run_whose_job_is_lost_still_runs(one):
     thread = new_thread(one.sdk)
     run = one.sdk.runs.create(thread, "work", input=user("hi"), after_seconds=1)
-    sql(one.database, "DELETE FROM deerflow_queue.procrastinate_jobs")
+    sql(one.database, "SET search_path = deerflow_queue; DELETE FROM procrastinate_jobs")
     assert texts(one.sdk.runs.join(thread, run["run_id"])) == TURN
 
 

@@ -23,7 +23,7 @@ def test_nothing_is_half_written_and_the_server_recovers(serve, gate):
     gate.open()
     for status, detail in [
         refusal(sdk.threads.create),
-        refusal(sdk.runs.wait, idle, "work", input=user("lost")),
+        refusal(sdk.runs.create, idle, "work", input=user("lost")),
         refusal(sdk.threads.update_state, idle, user("lost"), as_node="after"),
         refusal(sdk.threads.delete, idle),
     ]:

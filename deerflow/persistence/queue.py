@@ -5,7 +5,8 @@ the run waiting, and removed by the one that starts it, so no job is ever lost o
 """
 
 import hashlib
-from collections.abc import Coroutine
+from collections.abc import Coroutine, Iterator
+from contextlib import contextmanager
 from datetime import datetime
 from typing import Any, LiteralString, TypeVar
 
@@ -23,10 +24,8 @@ from deerflow.persistence.transaction import Transaction
 
 T = TypeVar("T")
 
-_PATH = sa.func.concat_ws(
-    ",", sa.cast(sa.bindparam("schema"), sa.Text), sa.func.current_setting("search_path")
-)
-_ENTER = Prepared(sa.select(sa.func.set_config("search_path", _PATH, True)))
+_PATH = sa.bindparam("path", type_=sa.Text)
+_USE_PATH = Prepared(sa.select(sa.func.set_config("search_path", _PATH, True)))
 _NEXT_DUE = """
     SELECT extract(epoch FROM min(scheduled_at) - now()) AS seconds
     FROM procrastinate_jobs WHERE status = 'todo' AND scheduled_at > now()
@@ -43,8 +42,9 @@ _SILENCES = """
 class Queue:
     """It has a schema of its own, apart from any procrastinate that an application uses."""
 
-    def __init__(self, schema: str) -> None:
+    def __init__(self, schema: str, usual_path: str) -> None:
         self.schema = schema
+        self._usual_path = usual_path
         #: Where Postgres announces each new job.
         (self.channel,) = get_channel_for_queues([schema])
 
@@ -52,20 +52,27 @@ class Queue:
     def install(cls, transaction: Transaction) -> "Queue":
         """Return the queue that goes with our tables, which is made if it is missing."""
         take_turns(transaction)
-        home = transaction.execute(sa.select(sa.func.current_schema())).scalar_one()
+        where = sa.select(sa.func.current_schema(), sa.func.current_setting("search_path"))
+        home, path = transaction.execute(where).one()
         suffix = "" if home == "public" else f"_{hashlib.sha256(home.encode()).hexdigest()[:8]}"
-        queue = cls(f"deerflow_queue{suffix}")
+        queue = cls(f"deerflow_queue{suffix}", path)
         inspector = sa.inspect(transaction.connection)
         if not inspector.has_table("procrastinate_jobs", queue.schema):
             if not inspector.has_schema(queue.schema):
                 transaction.execute(sa.schema.CreateSchema(queue.schema))
-            transaction.run(_ENTER, {"schema": queue.schema})
-            transaction.connection.exec_driver_sql(SchemaManager.get_schema().replace("%", "%%"))
+            with queue.entered(transaction) as driver:
+                driver.execute(SchemaManager.get_schema())
         return queue
 
     def within(self, transaction: Transaction) -> "Jobs":
-        transaction.run(_ENTER, {"schema": self.schema})
-        return Jobs(self.schema, _Connector(transaction))
+        return Jobs(self.schema, _Connector(self, transaction))
+
+    @contextmanager
+    def entered(self, transaction: Transaction) -> Iterator[Any]:
+        """Yield psycopg's connection. procrastinate names no schema, so it may see only this."""
+        transaction.run(_USE_PATH, {"path": self.schema})
+        yield transaction.connection.connection.driver_connection
+        transaction.run(_USE_PATH, {"path": self._usual_path})
 
 
 class Jobs:
@@ -126,13 +133,14 @@ class _Connector(BaseAsyncConnector):
 
     _sync = procrastinate.SyncPsycopgConnector()
 
-    def __init__(self, transaction: Transaction) -> None:
+    def __init__(self, queue: Queue, transaction: Transaction) -> None:
+        self._queue = queue
         self._transaction = transaction
 
     def rows(self, query: LiteralString, **arguments: Any) -> list[dict[str, Any]]:
-        driver: Any = self._transaction.connection.connection.driver_connection
         try:
-            return self._sync.execute_query_all_with_connection(driver, query, **arguments)
+            with self._queue.entered(self._transaction) as driver:
+                return self._sync.execute_query_all_with_connection(driver, query, **arguments)
         except ConnectorException as error:
             raise error.__cause__ or error from None
 
