@@ -1,7 +1,7 @@
 """The errors that callers are expected to handle. Each message names its cause."""
 
 import shlex
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 
 class DeerflowError(Exception):
@@ -53,6 +53,18 @@ class TurnError(DeerflowError):
 
 class ImpossibleRequestError(DeerflowError):
     """The request is well formed, but cannot be applied to what it names."""
+
+
+class ModelNotSetError(ImpossibleRequestError):
+    """What was asked for needs a model, and `missing` keys of the settings' `model`."""
+
+    def __init__(self, missing: Sequence[str]) -> None:
+        keys = " and ".join(f"model.{key}" for key in missing)
+        variables = " and ".join(f"DEERFLOW_MODEL_{key.upper()}" for key in missing)
+        super().__init__(
+            f"No model is configured. Set {keys} in config.yaml (or {variables}), and "
+            "model.api_key if the API needs a key. Then restart the server."
+        )
 
 
 class ForbiddenError(DeerflowError):

@@ -8,6 +8,7 @@ from typing import Any, TypeVar, cast
 
 import ormsgpack
 from langchain_core.runnables import RunnableConfig
+from langgraph._internal._constants import CONFIG_KEY_CHECKPOINTER, CONFIG_KEY_DURABILITY
 from langgraph._internal._constants import CONFIG_KEY_RUNTIME as RUNTIME_KEY
 from langgraph._internal._constants import CONFIG_KEY_STRICT_RESUME as STRICT_RESUME_KEY
 from langgraph._internal._typing import MISSING
@@ -42,6 +43,7 @@ __all__ = [
     "messages_delta_reducer",
     "replay_channels",
     "server_runtime",
+    "stored_checkpoint_id",
     "with_graph_allowlist",
     "with_message_ids",
 ]
@@ -116,6 +118,13 @@ def server_runtime(access: AccessContext, store: BaseStore, context: Any = None)
     if access == "threads.create_run":
         return _ExecutionRuntime(access_context=access, store=store, context=context)
     return _ReadRuntime(access_context=access, store=store)
+
+
+def stored_checkpoint_id(config: RunnableConfig) -> str | None:
+    """Return the checkpoint that a node of the root graph runs from, if its run stores that."""
+    at = config["configurable"]
+    is_stored = at.get(CONFIG_KEY_CHECKPOINTER) and at.get(CONFIG_KEY_DURABILITY) != "exit"
+    return at["checkpoint_map"][""] if is_stored and "|" not in at["checkpoint_ns"] else None
 
 
 def auth_handlers(auth: Auth) -> tuple[Any, dict[tuple[str, str], Any]]:

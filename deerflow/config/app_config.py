@@ -10,6 +10,7 @@ from typing import Any, Literal
 from pydantic import BaseModel, Field, SecretStr, field_validator
 
 from deerflow.config.files import Key, Section, dotted, read_yaml, validate
+from deerflow.config.model import ModelConfig
 from deerflow.config.operations import LogConfig, TelemetryConfig
 from deerflow.errors import ConfigError
 
@@ -117,6 +118,7 @@ class AppConfig(Section):
     """The project's `langgraph.json`, or its folder."""
     server: ServerConfig = Field(default_factory=lambda: ServerConfig.model_validate({}))
     database: DatabaseConfig = Field(default_factory=lambda: DatabaseConfig.model_validate({}))
+    model: ModelConfig = ModelConfig()
     log: LogConfig = Field(default_factory=lambda: LogConfig.model_validate({}))
     telemetry: TelemetryConfig = Field(default_factory=lambda: TelemetryConfig.model_validate({}))
 

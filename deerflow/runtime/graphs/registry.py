@@ -1,7 +1,7 @@
 """The graphs of one project, by id."""
 
-from collections.abc import Mapping
-from typing import Self
+from collections.abc import Callable, Mapping
+from typing import Any, Self, TypeVar
 
 import structlog
 
@@ -15,6 +15,18 @@ logger = structlog.get_logger(__name__)
 #: The graph of a thread that names none, in a project that has several.
 DEFAULT_GRAPH = "lead_agent"
 
+F = TypeVar("F", bound=Callable[..., Any])
+
+
+def before_run(check: Callable[[], None]) -> Callable[[F], F]:
+    """Mark a factory with a quick `check`, which refuses a run by raising before it is stored."""
+
+    def mark(factory: F) -> F:
+        vars(factory)["deerflow_before_run"] = check
+        return factory
+
+    return mark
+
 
 class GraphRegistry:
     def __init__(
@@ -22,7 +34,9 @@ class GraphRegistry:
         factories: Mapping[str, Factory] | None = None,
         failures: Mapping[str, str] | None = None,
         descriptions: Mapping[str, str | None] | None = None,
+        checks: Mapping[str, Callable[[], None]] | None = None,
     ) -> None:
+        self._checks = dict(checks or {})
         self._factories = dict(factories or {})
         #: Why each of these graphs could not be imported.
         self.failures = dict(failures or {})
@@ -32,7 +46,7 @@ class GraphRegistry:
     def load(cls, project: Project) -> Self:
         """Import every graph. One that fails is logged and remembered, and stops nothing."""
         add_import_paths(project)
-        factories, failures = {}, {}
+        factories, failures, checks = {}, {}, {}
         for graph_id, entry in project.graphs.items():
             try:
                 exported = import_object(project, entry.path)
@@ -41,10 +55,13 @@ class GraphRegistry:
                 logger.exception("graph failed to import", graph_id=graph_id, path=entry.path)
                 failures[graph_id] = describe(error)
                 continue
+            if check := getattr(exported, "deerflow_before_run", None):
+                checks[graph_id] = check
             for part in ("checkpointer", "store"):
                 if getattr(exported, part, None) not in (None, True, False):
                     logger.warning(f"the server's {part} replaces the graph's", graph_id=graph_id)
-        return cls(factories, failures, {k: v.description for k, v in project.graphs.items()})
+        descriptions = {graph_id: entry.description for graph_id, entry in project.graphs.items()}
+        return cls(factories, failures, descriptions, checks)
 
     @property
     def ids(self) -> list[str]:
@@ -57,6 +74,11 @@ class GraphRegistry:
 
     def __contains__(self, graph_id: object) -> bool:
         return graph_id in self._factories or graph_id in self.failures
+
+    def require_runnable(self, graph_id: str) -> None:
+        self.factory(graph_id)
+        if check := self._checks.get(graph_id):
+            check()
 
     def factory(self, graph_id: str | None) -> Factory:
         graph_id = graph_id or self.default_id

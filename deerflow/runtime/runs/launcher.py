@@ -114,7 +114,7 @@ class RunLauncher:
         if thread_id is None and options.checkpoint:
             raise InvalidInputError("checkpoint: a run without a thread has none to start from")
         has_checkpoints = thread_id is not None and await self._gate(run)
-        self.graphs.factory(run.graph_id)
+        self.graphs.require_runnable(run.graph_id)
         new = None
         if thread_id is None or create_thread or has_checkpoints:
             new = NewThread(run.thread_id, own_metadata, ttl=self.default_ttl, listed=not stateless)

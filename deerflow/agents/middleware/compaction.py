@@ -1,0 +1,152 @@
+"""Keeping an agent's messages within its model's context."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, cast
+
+from langchain.agents.middleware import AgentMiddleware, ExtendedModelResponse, ModelResponse
+from langchain_core.language_models import BaseChatModel
+from langchain_core.messages import AnyMessage, BaseMessage
+from langgraph.config import get_config
+from langgraph.types import Command, Overwrite
+
+from deerflow.agents import context
+from deerflow.agents.compaction import Compaction, exhausted, summary_or_exhausted
+from deerflow.agents.failures import classify
+from deerflow.agents.middleware.handlers import AsyncHandler, Handler, Request, Response
+from deerflow.agents.middleware.retry import RetryMiddleware
+from deerflow.agents.summarizing import Summarizer
+from deerflow.langgraph_private import stored_checkpoint_id
+from deerflow.turns import emit
+from deerflow.turns.messages import marks_of
+
+Result = Response | ExtendedModelResponse[Any]
+
+
+class CompactionMiddleware(AgentMiddleware[Any, Any]):
+    """Summarises the older messages near `context_tokens`, and when the provider refuses them.
+
+    The agent's model writes the summary, unless `model` is given, and `retry` says how its
+    requests are retried. The compaction is stored with the reply that it made room for. With
+    `own_step` it is stored at once, and so outlasts a reply that fails; that takes an agent with
+    tools and without `after_model` hooks. Either way no node is added, so no other step costs more.
+    """
+
+    def __init__(
+        self,
+        context_tokens: int,
+        *,
+        model: BaseChatModel | None = None,
+        retry: RetryMiddleware | None = None,
+        own_step: bool = False,
+    ) -> None:
+        self._context_tokens = context_tokens
+        self._model = model
+        self._retrier = (retry or RetryMiddleware()).retrier
+        self._own_step = own_step
+
+    def wrap_model_call(self, request: Request, handler: Handler) -> Result:
+        call = _Call(request, self._context_tokens)
+        while not (self._own_step and call.compaction):
+            if older := call.to_summarize():
+                with summary_or_exhausted(call.snapshot_id):
+                    call.compact(older, self._summarizer(request).summarize(older))
+                continue
+            with call.noting_overflow():
+                return call.result(handler(call.request))
+        return call.result(ModelResponse([]), jump_to="model")
+
+    async def awrap_model_call(self, request: Request, handler: AsyncHandler) -> Result:
+        call = _Call(request, self._context_tokens)
+        while not (self._own_step and call.compaction):
+            if older := call.to_summarize():
+                with summary_or_exhausted(call.snapshot_id):
+                    call.compact(older, await self._summarizer(request).asummarize(older))
+                continue
+            with call.noting_overflow():
+                return call.result(await handler(call.request))
+        return call.result(ModelResponse([]), jump_to="model")
+
+    def _summarizer(self, request: Request) -> Summarizer:
+        return Summarizer(self._model or request.model, self._context_tokens, self._retrier)
+
+
+class _Call:
+    """One model call, and the compaction that it has needed so far."""
+
+    def __init__(self, request: Request, context_tokens: int) -> None:
+        self.request = request
+        self.compaction: Compaction | None = None
+        self._limit = context_tokens
+        self._stored: Sequence[BaseMessage] = request.state["messages"]
+        self._checkpoint_id = stored_checkpoint_id(get_config())
+        self._overflow: str | None = None
+
+    @property
+    def _messages(self) -> Sequence[BaseMessage]:
+        return self.compaction.messages if self.compaction else self._stored
+
+    @property
+    def _is_fresh(self) -> bool:
+        """Whether no message has been added since the last compaction."""
+        return 0 < context.first_since_compaction(self._messages) == len(self._messages)
+
+    @property
+    def snapshot_id(self) -> str | None:
+        """The checkpoint with the messages as they were before this call."""
+        if not self._is_fresh:
+            return self._checkpoint_id
+        marker = self._messages[context.head_length(self._messages)]
+        return marks_of(marker).get("snapshot_checkpoint_id") or None
+
+    def to_summarize(self) -> Sequence[BaseMessage]:
+        """Return nothing if the model can be called. Raise if it cannot, and nothing would help."""
+        messages, limit = self._messages, self._limit
+        used = context.tokens_used(messages)
+        if self._overflow is None and used < limit * context.FULL_SHARE:
+            return ()
+        newest = context.cut_for_tokens(messages, 0)
+        if (needed := context.estimate(messages[newest:])) > limit:
+            cause = f"the newest step alone has about {needed:,} tokens, and {limit:,} fit."
+            raise exhausted(cause, self.snapshot_id)
+        if not self._is_fresh:
+            cut = context.cut_for_tokens(messages, min(used, limit) * context.KEPT_SHARE)
+            if older := context.older(messages, cut):
+                return older
+        if self._overflow is None:
+            return ()
+        if older := context.older(messages, newest):
+            return older
+        cause = f"the model refuses even the newest step. {self._overflow}"
+        raise exhausted(cause, self.snapshot_id)
+
+    def compact(self, older: Sequence[BaseMessage], summary: str) -> None:
+        kept = len(self._messages) - context.head_length(self._messages) - len(older)
+        self.compaction = Compaction(
+            self._stored,
+            kept,
+            summary,
+            self._checkpoint_id,
+            "limit" if self._overflow is None else "overflow",
+        )
+        self.request = self.request.override(messages=cast(list[AnyMessage], self._messages))
+        self._overflow = None
+
+    @contextmanager
+    def noting_overflow(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            failure = classify(error)
+            if failure is None or failure.code != "OVERFLOW":
+                raise
+            self._overflow = str(error)
+
+    def result(self, response: Response, **more: Any) -> Result:
+        if self.compaction is None:
+            return response
+        emit("compaction", self.compaction.event())
+        # An `Overwrite` passes any reducer, and the `messages` stream shows nothing of it.
+        messages = Overwrite([*self.compaction.messages, *response.result])
+        update = {"messages": messages, "summary_text": self.compaction.summary, **more}
+        return ExtendedModelResponse(response, Command(update=update))

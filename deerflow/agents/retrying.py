@@ -1,0 +1,112 @@
+"""Sending a failed request to a model again, a bounded number of times."""
+
+import asyncio
+import random
+import time
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+from langchain_core.exceptions import ContextOverflowError
+from pydantic import SecretStr
+
+from deerflow.agents.failures import Failure, classify
+from deerflow.config.model import RetryConfig
+from deerflow.errors import ConfigError
+from deerflow.turns import TurnError, emit
+
+T = TypeVar("T")
+
+#: A provider that asks for a longer wait fails the turn at once, and so frees the thread.
+_MAX_RETRY_AFTER_SECONDS = 300
+_MAX_CAUSE_LENGTH = 1000
+#: A shorter key is a placeholder such as `none`, and masking it would garble messages.
+_MIN_SECRET_LENGTH = 8
+
+
+def require_no_own_retries(model: object) -> None:
+    """Retries inside a client would multiply ours, and nobody would hear of them."""
+    if getattr(getattr(model, "root_client", model), "max_retries", None):
+        raise ConfigError(f"{type(model).__name__} retries by itself. Build it with max_retries=0.")
+
+
+@dataclass(frozen=True, slots=True)
+class Retrier:
+    """Raises `ContextOverflowError`, or a `TurnError` of the type `model_error`, if it gives up.
+
+    `retract` is called after each failure, and returns the ids of the replies that it withdrew.
+    """
+
+    policy: RetryConfig
+    provider: str
+    #: Masked in errors, since some providers quote the key that they refuse.
+    secret: SecretStr | None = None
+    announce: Callable[[str, dict[str, Any]], None] = emit
+
+    def call(self, send: Callable[[], T], retract: Callable[[], list[str]] = list) -> T:
+        retry = 0
+        while True:
+            retry += 1
+            try:
+                return send()
+            except Exception as error:  # noqa: BLE001 - `_plan` raises what it cannot mend
+                seconds = self._plan(retry, error, retract())
+            time.sleep(seconds)
+            self._announce_start(retry)
+
+    async def acall(
+        self, send: Callable[[], Awaitable[T]], retract: Callable[[], list[str]] = list
+    ) -> T:
+        retry = 0
+        while True:
+            retry += 1
+            try:
+                return await send()
+            except Exception as error:  # noqa: BLE001 - `_plan` raises what it cannot mend
+                seconds = self._plan(retry, error, retract())
+            await asyncio.sleep(seconds)
+            self._announce_start(retry)
+
+    def _plan(self, retry: int, error: Exception, discard: list[str]) -> float:
+        """Announce the retry and return the seconds to wait for it, or raise."""
+        failure = classify(error)
+        if failure is None or not self._is_worth(retry, failure):
+            if discard:
+                self.announce("model.discard", {"discard": discard})
+            if failure is None:
+                raise error
+            raise self._final_error(retry, failure, error) from None  # the cause is not masked
+        delay_ms = round(max(self._backoff_ms(retry), failure.retry_after * 1000))
+        notice = self._about(retry) | {"delay_ms": delay_ms, "failure": failure.public()}
+        self.announce("model.retry", notice | ({"discard": discard} if discard else {}))
+        return delay_ms / 1000
+
+    def _announce_start(self, retry: int) -> None:
+        self.announce("model.retry_started", self._about(retry))
+
+    def _about(self, retry: int) -> dict[str, Any]:
+        return {"retry": retry, "max_retries": self.policy.max_retries, "provider": self.provider}
+
+    def _is_worth(self, retry: int, failure: Failure) -> bool:
+        is_soon = failure.retry_after <= _MAX_RETRY_AFTER_SECONDS
+        return failure.is_transient and is_soon and retry <= self.policy.max_retries
+
+    def _backoff_ms(self, retry: int) -> float:
+        policy = self.policy
+        plain = min(policy.initial_delay_ms * 2.0 ** (retry - 1), policy.max_delay_ms)
+        return min(plain * (1 + random.uniform(-policy.jitter, policy.jitter)), policy.max_delay_ms)
+
+    def _final_error(self, requests: int, failure: Failure, error: Exception) -> Exception:
+        cause = str(error) or type(error).__name__
+        if self.secret and len(self.secret) >= _MIN_SECRET_LENGTH:
+            cause = cause.replace(self.secret.get_secret_value(), "[api_key]")
+        cause = cause[:_MAX_CAUSE_LENGTH]
+        if failure.code == "OVERFLOW":
+            return ContextOverflowError(cause)
+        facts = [failure.code, "1 request" if requests == 1 else f"{requests} requests"]
+        if failure.status:
+            facts.insert(1, f"status {failure.status}")
+        if failure.retry_after:
+            facts.append(f"asked to wait {failure.retry_after:.0f} s")
+        message = f"The model at {self.provider} failed ({', '.join(facts)}): {cause}"
+        return TurnError("model_error", message, failure=failure.public())

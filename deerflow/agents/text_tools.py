@@ -1,0 +1,156 @@
+"""Tool calling for a model that has none."""
+
+import json
+import uuid
+from collections.abc import AsyncIterator, Iterator, Sequence
+from typing import Any
+
+from langchain_core.language_models import BaseChatModel, LanguageModelInput
+from langchain_core.language_models.chat_models import agenerate_from_stream, generate_from_stream
+from langchain_core.messages import (
+    AIMessage,
+    AIMessageChunk,
+    BaseMessage,
+    HumanMessage,
+    SystemMessage,
+    ToolMessage,
+    merge_message_runs,
+)
+from langchain_core.messages.tool import tool_call_chunk
+from langchain_core.outputs import ChatGenerationChunk, ChatResult
+from langchain_core.runnables import Runnable
+from langchain_core.utils.function_calling import convert_to_openai_tool
+
+from deerflow.turns.text_protocol import (
+    CALL_OPEN,
+    RESULT_OPEN,
+    format_call,
+    format_result,
+    split_calls,
+)
+
+_INSTRUCTIONS = """\
+You can call these tools:
+<tools>
+{tools}
+</tools>
+
+To call one, write this and stop:
+{example}
+
+Its result comes in the next message, after {result}. When you need no tool, just answer."""
+
+
+class TextToolsModel(BaseChatModel):
+    """Wraps `model`, which then reads and writes calls and results as plain text.
+
+    Its callers see ordinary tool calls, so a thread can change between the protocols.
+    """
+
+    model: BaseChatModel
+
+    @property
+    def _llm_type(self) -> str:
+        return "text-tools"
+
+    def bind_tools(
+        self, tools: Sequence[Any], *, tool_choice: str | None = None, **settings: Any
+    ) -> Runnable[LanguageModelInput, AIMessage]:
+        if tool_choice not in (None, "auto"):
+            raise ValueError("The text protocol cannot force a model to call a tool")
+        return self.bind(tools=[convert_to_openai_tool(tool) for tool in tools], **settings)
+
+    def _generate(
+        self, messages: list[BaseMessage], stop: Any = None, run_manager: Any = None, **more: Any
+    ) -> ChatResult:
+        return generate_from_stream(self._stream(messages, stop, **more))
+
+    async def _agenerate(
+        self, messages: list[BaseMessage], stop: Any = None, run_manager: Any = None, **more: Any
+    ) -> ChatResult:
+        return await agenerate_from_stream(self._astream(messages, stop, **more))
+
+    def _stream(
+        self, messages: list[BaseMessage], stop: Any = None, run_manager: Any = None, **more: Any
+    ) -> Iterator[ChatGenerationChunk]:
+        reply = _Reply(may_call=bool(more.get("tools")))
+        for chunk in self.model.stream(**_request(messages, stop, **more)):
+            yield reply.add(chunk)
+        yield reply.finish()
+
+    async def _astream(
+        self, messages: list[BaseMessage], stop: Any = None, run_manager: Any = None, **more: Any
+    ) -> AsyncIterator[ChatGenerationChunk]:
+        reply = _Reply(may_call=bool(more.get("tools")))
+        async for chunk in self.model.astream(**_request(messages, stop, **more)):
+            yield reply.add(chunk)
+        yield reply.finish()
+
+
+def _request(
+    messages: list[BaseMessage], stop: Any, tools: Sequence[Any] = (), **settings: Any
+) -> dict[str, Any]:
+    plain = [_as_text(message) for message in messages]
+    if tools:
+        instructions = _INSTRUCTIONS.format(
+            tools="\n".join(json.dumps(tool["function"], ensure_ascii=False) for tool in tools),
+            example=format_call("tool_name", {"argument": "value"}),
+            result=RESULT_OPEN,
+        )
+        plain.insert(int(isinstance(plain[0], SystemMessage)), SystemMessage(instructions))
+        stop = [*(stop or ()), RESULT_OPEN]  # or a model may go on to make the result up
+    # Many chat templates insist that roles alternate. Without callbacks, no client sees the tags.
+    merged = merge_message_runs(plain, chunk_separator="\n\n")
+    return {"input": merged, "config": {"callbacks": []}, "stop": stop, **settings}
+
+
+def _as_text(message: BaseMessage) -> BaseMessage:
+    if isinstance(message, ToolMessage):
+        return HumanMessage(format_result(message.text))
+    if isinstance(message, AIMessage):
+        calls = [format_call(call["name"], call["args"]) for call in message.tool_calls]
+        return AIMessage("\n".join(filter(None, [message.text, *calls])))
+    return HumanMessage(message.content) if isinstance(message, HumanMessage) else message
+
+
+class _Reply:
+    """Passes prose on as it comes, and holds back all from where a call may begin."""
+
+    def __init__(self, *, may_call: bool) -> None:
+        self._may_call = may_call
+        self._text = ""
+        self._sent = 0
+
+    def add(self, chunk: AIMessage) -> ChatGenerationChunk:
+        self._text = (self._text + chunk.text).lstrip()
+        unsent = self._text[self._sent :]
+        prose = _before_call(unsent).rstrip() if self._may_call else unsent
+        self._sent += len(prose)
+        about = chunk.response_metadata
+        piece = AIMessageChunk(
+            content=prose, usage_metadata=chunk.usage_metadata, response_metadata=about
+        )
+        return ChatGenerationChunk(message=piece)
+
+    def finish(self) -> ChatGenerationChunk:
+        prose, calls = split_calls(self._text) if self._may_call else (self._text, [])
+        chunks = [
+            tool_call_chunk(
+                name=call.name,
+                args=json.dumps(call.args, ensure_ascii=False),
+                id=f"call_{uuid.uuid4().hex[:24]}",
+                index=index,
+            )
+            for index, call in enumerate(calls)
+        ]
+        rest = AIMessageChunk(
+            content=prose[self._sent :], tool_call_chunks=chunks, chunk_position="last"
+        )
+        return ChatGenerationChunk(message=rest)
+
+
+def _before_call(text: str) -> str:
+    before, opening, _ = text.partition(CALL_OPEN)
+    start = before.rfind("<")
+    may_open = not opening and start >= 0 and CALL_OPEN.startswith(before[start:])
+    return before[:start] if may_open else before
