@@ -98,7 +98,7 @@ def test_paths_in_a_config_file_start_at_its_folder_and_values_may_be_variables(
 def test_whatever_has_no_effect_gets_a_warning(tmp_path):
     write_project(
         tmp_path,
-        {"config.yaml": "server:\n  prot: 1\nmodels: []\n"},
+        {"config.yaml": "server:\n  prot: 1\nsandbox: []\n"},
         env=".env",
         dependencies=["./gone"],
         ui={"agent": "./ui.tsx"},
@@ -109,7 +109,7 @@ def test_whatever_has_no_effect_gets_a_warning(tmp_path):
     with started("--port", 0, cwd=tmp_path, env={"DEERFLOW_SERVER_HOTS": "a"}) as (_, log):
         warnings = re.findall(r"^warning: (.*)", log.replace(f"{tmp_path}/", ""), re.M)
     assert sorted(warnings) == [
-        "config.yaml: unknown key models is ignored",
+        "config.yaml: unknown key sandbox is ignored",
         "config.yaml: unknown key server.prot is ignored; did you mean server.port?",
         "langgraph.json: dependencies: ./gone does not exist",
         "langgraph.json: env: .env does not exist, so it sets no variables",
