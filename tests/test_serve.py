@@ -203,7 +203,7 @@ def test_every_setting_is_documented_with_its_variable_and_default():
     assert [row[:2] for row in rows] == [(".".join(k), variable_of(k)) for k in setting_keys()]
     for key, _, documented in rows:
         if default := reduce(getattr, key.split("."), AppConfig()):
-            assert documented == f"`{default}`"
+            assert documented == ("`true`" if default is True else f"`{default}`")
 
 
 def test_every_key_of_a_project_is_documented():
