@@ -1,10 +1,15 @@
 """What a server has acknowledged outlives the server."""
 
 import signal
+import time
+from unittest import mock
 
 import pytest
 import talking
-from talking import new_thread, texts, transcript, user
+from langgraph.checkpoint.base import id as ids
+from talking import new_thread, refusal, texts, transcript, user
+
+from deerflow.checkpoint import SqlSaver
 
 latch = talking.latch
 
@@ -61,3 +66,27 @@ def test_a_run_that_the_server_keeps_dying_under_fails_and_frees_its_thread(serv
     assert sdk.runs.join(thread, run)["__error__"]["error"] == "TooManyAttemptsError"
     assert texts(sdk.runs.wait(thread, "chat", input=user("hi")))[-2:] == ["hi", "echo hi"]
     assert latch.visits == 1
+
+
+def test_a_turn_is_not_lost_behind_a_checkpoint_from_a_clock_that_is_ahead(shared_server):
+    server = shared_server("core")
+    sdk, thread = server.sdk, new_thread(server.sdk, "one")
+
+    def write_from_the_future(saver, seconds):
+        ahead = time.time_ns() + seconds * 10**9
+        with (
+            mock.patch.object(ids, "time", mock.Mock(time_ns=lambda: ahead)),
+            mock.patch.object(ids, "_last_v6_timestamp", None),
+        ):
+            name = str(ids.uuid6())
+        saved = saver.get_tuple({"configurable": {"thread_id": thread}})
+        saver.put(saved.config, saved.checkpoint | {"id": name}, saved.metadata, {})
+
+    with SqlSaver.from_conn_string(server.database) as saver:
+        write_from_the_future(saver, 1)
+        sdk.runs.wait(thread, "chat", input=user("two"))
+        assert transcript(sdk, thread) == ["one", "echo one", "two", "echo two"]
+        write_from_the_future(saver, 3600)
+    status, detail = refusal(sdk.threads.update_state, thread, {"title": "lost"})
+    assert (status, "Check the clocks" in detail) == (503, True)
+    assert len(transcript(sdk, thread)) == 4

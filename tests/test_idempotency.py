@@ -87,3 +87,15 @@ def test_a_batch_and_a_command_are_repeated_too(server, latch):
     answers = [server.http.post(path, json=command, headers=headers) for _ in range(2)]
     assert len({answer.json()["result"]["run_id"] for answer in answers}) == 1
     assert len(server.sdk.runs.list(thread)) == 2
+
+
+def test_one_tenant_cannot_find_or_spend_the_keys_of_another(shared_server):
+    http, key = shared_server("tenants").http, keyed()
+
+    def send(name, body):
+        headers = key | {"Authorization": f"Bearer pass-for-{name}"}
+        return run_of(http.post("/runs", json=body, headers=headers))
+
+    hers = send("alice", HI)
+    assert len({hers, send("bob", HI), send("carol", HI | {"input": user("else")})}) == 3
+    assert send("alice", HI) == hers

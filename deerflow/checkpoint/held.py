@@ -10,6 +10,7 @@ from langchain_core.runnables import RunnableConfig
 from langgraph.checkpoint.base import CheckpointMetadata, CheckpointTuple, DeltaChannelHistory
 
 from deerflow.checkpoint import rows
+from deerflow.checkpoint.clocks import outlast
 from deerflow.checkpoint.drafts import Draft
 from deerflow.checkpoint.records import CheckpointRecord, Place, Saved, WriteBatch
 from deerflow.checkpoint.saver import SqlSaver, run_id_of
@@ -89,6 +90,11 @@ class HeldSaver(SqlSaver):
         """Offer the lent objects to the next writer. No node may be running any more."""
         for serde, workspace in self._workspaces.items():
             workspace.space.derived["write", serde] = workspace.mirrors
+
+    async def aget_tuple(self, config: RunnableConfig) -> CheckpointTuple | None:
+        if (saved := await super().aget_tuple(config)) and not self._reader:
+            await outlast(saved.checkpoint["id"])
+        return saved
 
     async def aget_metadata(self, config: RunnableConfig) -> CheckpointMetadata | None:
         saved = await self._aread(Place.of(config))

@@ -22,6 +22,7 @@ logger = structlog.get_logger(__name__)
 
 #: How long a job steps back when another transaction has its thread locked.
 _STEP_BACK = timedelta(milliseconds=50)
+_CLOCK_SKEW = timedelta(seconds=2)
 
 
 class QueueDispatcher(LocalDispatcher):
@@ -124,6 +125,8 @@ class QueueDispatcher(LocalDispatcher):
             return found
         if job.scheduled_at and job.scheduled_at >= found:  # our clock is behind the database's
             jobs.add(thread_id, job.scheduled_at + (found - now()))
+        elif found - now() < _CLOCK_SKEW:  # or perhaps behind that of the run's maker
+            jobs.add(thread_id, found)
         return None
 
     async def _drop(self, job: Job) -> None:
