@@ -115,7 +115,7 @@ class Inspector:
             "from": old_id,
             "to": new["checkpoint_id"],
             "unmerged": sorted({*new["unmerged"], *(old["unmerged"] if old else ())}),
-            "changes": list(_changes(before, after, [])),
+            "changes": list(changes_between(before, after, [])),
         }
 
     def _read(self, ns: str, checkpoint_id: str | None) -> Saved | None:
@@ -162,12 +162,12 @@ def _comparable(state: Document) -> Document:
     return values
 
 
-def _changes(old: Any, new: Any, path: list[str | int]) -> Iterator[Document]:
+def changes_between(old: Any, new: Any, path: list[str | int]) -> Iterator[Document]:
     """A changed value is removed and then added. An index is that in the value's own list."""
     if isinstance(old, dict) and isinstance(new, dict):
         for key in old | new:
             if key in old and key in new:
-                yield from _changes(old[key], new[key], [*path, key])
+                yield from changes_between(old[key], new[key], [*path, key])
             else:
                 change, value = ("removed", old[key]) if key in old else ("added", new[key])
                 yield {"change": change, "path": [*path, key], "value": value}
