@@ -114,6 +114,7 @@ CALLS = {
     "GET /api/threads/{thread_id}/state": Call(shows=True),
     "POST /api/threads/{thread_id}/state": Call({"values": {"messages": []}}, spends=True),
     "POST /api/threads/{thread_id}/history": Call({}, shows=True),
+    "POST /api/threads/{thread_id}/compact": Call({"force": False}),
     "POST /api/threads/{thread_id}/convert": Call({"to": "full"}),
     "GET /api/threads/{thread_id}/runs": Call(shows=True),
     "POST /api/threads/{thread_id}/runs": Call({"input": RUN["input"]}),

@@ -6,6 +6,7 @@ from contextlib import ExitStack, contextmanager
 
 import pytest
 import sqlalchemy as sa
+from fake_model import FakeModel
 from servers import Server
 
 from deerflow.persistence.database import parse_url
@@ -58,5 +59,33 @@ def shared_server(tmp_path_factory):
                 server = Server(project, tmp_path_factory.mktemp("server"), mode=mode, database=url)
                 servers[key] = stack.enter_context(server)
             return servers[key]
+
+        yield get
+
+
+@pytest.fixture(scope="session")
+def fake_model():
+    with FakeModel() as model:
+        yield model
+
+
+@pytest.fixture(scope="session")
+def agent_server(tmp_path_factory, fake_model):
+    """Return a shared server of the project `agent`, on `fake_model` with 4,000 tokens of context.
+
+    `agent_server("delta", "text")` is on Postgres, if there is one.
+    """
+    servers = {}
+    with ExitStack() as stack:
+
+        def get(mode="full", protocol="native"):
+            if (mode, protocol) not in servers:
+                is_postgres = protocol == "text" and os.environ.get("POSTGRES_URL")
+                url = stack.enter_context(new_postgres_database()) if is_postgres else None
+                env = fake_model.environment(tool_protocol=protocol, context_tokens=4000)
+                folder = tmp_path_factory.mktemp("server")
+                server = Server("agent", folder, mode=mode, database=url, env=env)
+                servers[mode, protocol] = stack.enter_context(server)
+            return servers[mode, protocol]
 
         yield get

@@ -7,7 +7,7 @@ from starlette.types import Receive, Scope, Send
 from app.gateway import api_docs, services
 from app.gateway.guard import install_guard
 from app.gateway.observer import Observer
-from app.gateway.routers import conversion, meta, operations, thread_runs, threads
+from app.gateway.routers import compaction, conversion, meta, operations, thread_runs, threads
 from app.gateway.routers.sdk import assistants, crons, protocol, runs, state, store, thread_streams
 from app.gateway.routers.sdk import threads as sdk_threads
 from deerflow import __version__
@@ -26,6 +26,7 @@ _ROUTERS = (
     crons,
     threads,
     thread_runs,
+    compaction,
     conversion,
     operations,
     meta,

@@ -22,6 +22,7 @@ from deerflow.errors import ModelNotSetError
 from deerflow.runtime import get_checkpoint_mode
 from deerflow.runtime.channels import Graph
 from deerflow.runtime.graphs.registry import before_run
+from deerflow.runtime.runs.invocation import KEEP_SNAPSHOTS
 from deerflow.turns import HONEST_TURNS
 
 _PROMPT = (
@@ -57,7 +58,8 @@ def _build(schema: type[ThreadState], settings: ModelConfig, *, with_model: bool
         middleware=[compaction, ToolCallRepairMiddleware(), retry],
         state_schema=schema,
     )
-    return agent.with_config(recursion_limit=_MAX_STEPS, configurable=dict(HONEST_TURNS))
+    configurable = {**HONEST_TURNS, KEEP_SNAPSHOTS: True}
+    return agent.with_config(recursion_limit=_MAX_STEPS, configurable=configurable)
 
 
 class _NoModel(BaseChatModel):

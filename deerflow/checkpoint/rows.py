@@ -7,8 +7,10 @@ from dataclasses import dataclass
 from typing import Any
 
 import sqlalchemy as sa
+from langgraph.checkpoint.serde.base import SerializerProtocol
 
 from deerflow.checkpoint.records import CheckpointRecord, Place, Saved, WriteBatch
+from deerflow.checkpoint.snapshots import snapshots_of
 from deerflow.errors import DamagedDataError
 from deerflow.persistence.journal import Row
 from deerflow.persistence.statements import Prepared
@@ -209,15 +211,23 @@ def delete_runs(transaction: Transaction, thread: ThreadKey, run_ids: Sequence[s
     _delete(transaction, thread, _c.run_id.in_(run_ids))
 
 
-def keep_latest(transaction: Transaction, thread: ThreadKey) -> None:
-    """Delete all but the latest checkpoint of each namespace."""
-    read(transaction, SpaceCache(sys.maxsize), Place(thread.thread_id))  # what stays must be sound
+def keep_latest(transaction: Transaction, thread: ThreadKey, serde: SerializerProtocol) -> None:
+    """Delete all but the latest checkpoint of each namespace, and the root's snapshots."""
+    spaces = SpaceCache(sys.maxsize)
+
+    def record_at(checkpoint_id: str | None) -> CheckpointRecord | None:
+        saved = read(transaction, spaces, Place(thread.thread_id, "", checkpoint_id))
+        return saved.record if saved else None
+
+    # Reading them also shows that what stays is sound.
+    snapshots = snapshots_of(filter(None, [record_at(None)]), record_at, serde)
+    is_snapshot = sa.and_(_c.ns == "", _c.checkpoint_id.in_(snapshots))
     has_newer = sa.exists().where(
         _others.c.thread_key == _c.thread_key,
         _others.c.ns == _c.ns,
         _others.c.checkpoint_id > _c.checkpoint_id,
     )
-    _delete(transaction, thread, has_newer)
+    _delete(transaction, thread, sa.and_(has_newer, ~is_snapshot))
 
 
 def copy_thread(transaction: Transaction, source: ThreadKey, target: ThreadKey) -> None:

@@ -343,7 +343,7 @@ class SqlSaver(BaseCheckpointSaver[str]):
         await self.aprune([thread_id], strategy="delete")
 
     def prune(self, thread_ids: Sequence[str], *, strategy: str = "keep_latest") -> None:
-        """Delete all checkpoints, or all but each namespace's latest, which stays whole."""
+        """Delete all checkpoints, or all but each namespace's latest and compaction's snapshots."""
         self.database.write(self._for_threads(lambda _: thread_ids, self._pruning(strategy)))
 
     async def aprune(self, thread_ids: Sequence[str], *, strategy: str = "keep_latest") -> None:
@@ -365,7 +365,9 @@ class SqlSaver(BaseCheckpointSaver[str]):
     def _pruning(self, strategy: str) -> Step:
         if strategy not in ("keep_latest", "delete"):
             raise ValueError(f"strategy must be 'keep_latest' or 'delete', not {strategy!r}")
-        return rows.keep_latest if strategy == "keep_latest" else self._delete_checkpoints
+        if strategy == "delete":
+            return self._delete_checkpoints
+        return partial(rows.keep_latest, serde=self.serde)
 
     def _delete_checkpoints(self, transaction: Transaction, thread: ThreadKey) -> None:
         served = sa.select(threads.c.thread_key).where(threads.c.thread_key == thread.key)

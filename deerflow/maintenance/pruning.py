@@ -6,6 +6,7 @@ from datetime import UTC, datetime
 import sqlalchemy as sa
 
 from deerflow.checkpoint.records import CheckpointRecord, Place
+from deerflow.checkpoint.snapshots import snapshots_of
 from deerflow.maintenance.changes import (
     Outcome,
     Stamp,
@@ -43,7 +44,7 @@ async def prune_thread(
         return stamp, stored_bytes(transaction, thread)
 
     stamp, size = database.read(read)
-    if not (doomed := _doomed([saved.record for saved in history], keep)):
+    if not (doomed := _without_snapshots(history, _doomed([s.record for s in history], keep))):
         return Outcome(False, note="it has nothing to prune")
     for place in doomed:
         del history.saved[place]
@@ -86,6 +87,14 @@ def _doomed(records: list[CheckpointRecord], keep: Retention) -> list[Place]:
         elif len(old) == len(group):
             doomed += old
     return [record.place for record in doomed]
+
+
+def _without_snapshots(history: History, doomed: list[Place]) -> list[Place]:
+    root = {_id(saved.record): saved.record for saved in history if not saved.record.place.ns}
+    gone = set(doomed)
+    kept = (record for record in root.values() if record.place not in gone)
+    snapshots = snapshots_of(kept, root.get, history.serde)
+    return [place for place in doomed if place.ns or place.checkpoint_id not in snapshots]
 
 
 def _id(record: CheckpointRecord) -> str:

@@ -150,9 +150,14 @@ class ThreadService:
             thread = await self.get(thread.thread_id)  # a run may have ended, or a delete won
             accessor = await self.writer(thread, saver_for(self.checkpointer, hold))
             yield accessor
-            checkpoint_id = await self._summarize(accessor, hold)
-            data = jsonio.dumps({"checkpoint_id": checkpoint_id})
-            hold.add_event(Event(STATE_UPDATED, [data], keep=_STATE_EVENT_SECONDS))
+            await self.publish(accessor, hold)
+
+    async def publish(self, accessor: CheckpointStateAccessor, hold: Journal) -> str | None:
+        """Tell search and streams of a held thread's new state. Returns its checkpoint's id."""
+        checkpoint_id = await self._summarize(accessor, hold)
+        data = jsonio.dumps({"checkpoint_id": checkpoint_id})
+        hold.add_event(Event(STATE_UPDATED, [data], keep=_STATE_EVENT_SECONDS))
+        return checkpoint_id
 
     async def create(
         self,

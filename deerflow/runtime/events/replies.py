@@ -4,7 +4,7 @@ from collections.abc import Hashable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, cast
 
-from langchain_core.messages import AIMessage, AIMessageChunk, BaseMessage
+from langchain_core.messages import AIMessage, AIMessageChunk, BaseMessage, RemoveMessage
 from langchain_core.messages.ai import UsageMetadata, add_usage
 
 from deerflow import jsonio
@@ -133,6 +133,10 @@ class Replies:
     def add(
         self, namespace: Namespace, message: BaseMessage, metadata: Mapping[str, Any]
     ) -> Iterator[Outgoing]:
+        if isinstance(message, RemoveMessage) and message.id in self._open:
+            withdrawn = self._open.pop(message.id)
+            self.cut_off.append(withdrawn.so_far())
+            yield withdrawn.fail("The reply failed and was withdrawn")
         if not isinstance(message, AIMessageChunk):
             if role := _ROLES.get(message.type):
                 whole = Reply(namespace, message, metadata)

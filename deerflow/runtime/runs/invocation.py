@@ -7,7 +7,7 @@ from uuid import UUID
 
 from langchain_core.runnables import RunnableConfig
 from langgraph.constants import TAG_HIDDEN
-from langgraph.types import StateSnapshot
+from langgraph.types import Durability, StateSnapshot
 
 from deerflow.langgraph_private import STRICT_RESUME_KEY
 from deerflow.runtime.auth.callers import with_caller
@@ -20,6 +20,8 @@ from deerflow.runtime.runs.model import Run
 
 #: What LangGraph calls a graph that was compiled without a name. Traces show its id instead.
 _UNNAMED = "LangGraph"
+#: In `configurable`: a compaction needs the checkpoint before it, which `exit` would not store.
+KEEP_SNAPSHOTS = "__deerflow_keep_snapshots"
 
 
 def run_config(run: Run, *, resuming: bool = False) -> RunnableConfig:
@@ -59,7 +61,7 @@ async def stream_graph(
         "output_keys": graph.output_channels,
         "interrupt_before": options.interrupt_before,
         "interrupt_after": options.interrupt_after,
-        "durability": options.durability,
+        "durability": _durability(graph, options.durability),
     }
     root = () if translator.subgraphs else ((),)
     if "events" not in options.stream_mode:
@@ -75,6 +77,11 @@ async def stream_graph(
                     yield outgoing
             elif TAG_HIDDEN not in event.get("tags", ()):
                 yield translator.callback(event)
+
+
+def _durability(graph: Graph, asked: Durability) -> Durability:
+    is_needed = (graph.config or {}).get("configurable", {}).get(KEEP_SNAPSHOTS)
+    return "async" if asked == "exit" and is_needed else asked
 
 
 def output_of(graph: Graph | None, state: StateSnapshot) -> Any:
