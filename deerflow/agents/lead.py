@@ -10,7 +10,9 @@ from langgraph_sdk.runtime import ServerRuntime
 
 from deerflow.agents.file_tools import FILE_TOOLS
 from deerflow.agents.middleware import (
+    KEEP_SNAPSHOTS,
     CompactionMiddleware,
+    MalformedCallMiddleware,
     RetryMiddleware,
     ToolCallRepairMiddleware,
 )
@@ -22,7 +24,6 @@ from deerflow.errors import ModelNotSetError
 from deerflow.runtime import get_checkpoint_mode
 from deerflow.runtime.channels import Graph
 from deerflow.runtime.graphs.registry import before_run
-from deerflow.runtime.runs.invocation import KEEP_SNAPSHOTS
 from deerflow.turns import HONEST_TURNS
 
 _PROMPT = (
@@ -55,7 +56,7 @@ def _build(schema: type[ThreadState], settings: ModelConfig, *, with_model: bool
         chat_model(settings) if with_model else _NoModel(missing=missing_settings(settings)),
         _TOOLS,
         system_prompt=_PROMPT,
-        middleware=[compaction, ToolCallRepairMiddleware(), retry],
+        middleware=[compaction, ToolCallRepairMiddleware(), MalformedCallMiddleware(), retry],
         state_schema=schema,
     )
     configurable = {**HONEST_TURNS, KEEP_SNAPSHOTS: True}

@@ -36,7 +36,11 @@ class ProtocolWriter:
             yield protocol_name(mode, namespace), jsonio.dumps(_checkpoint(data))
         yield from self._release(namespace)
         if mode == "messages":
+            cut_off = len(self._replies.cut_off)
             yield from self._replies.add(namespace, *data)
+            if len(self._replies.cut_off) > cut_off:  # it was withdrawn, and must leave the page
+                yield from self._closing_values(None)
+                del self._replies.cut_off[cut_off:]
         elif mode == "tools":
             yield protocol_name(mode, namespace), data
         elif mode == "tasks" and "result" in data:
