@@ -17,7 +17,9 @@ from procrastinate.exceptions import ConnectorException
 from procrastinate.jobs import Job, Status
 from procrastinate.manager import JobManager, get_channel_for_queues
 from procrastinate.schema import SchemaManager
+from psycopg.errors import ForeignKeyViolation
 
+from deerflow.errors import UnavailableError
 from deerflow.persistence.migrate import take_turns
 from deerflow.persistence.statements import Prepared
 from deerflow.persistence.transaction import Transaction
@@ -96,7 +98,11 @@ class Jobs:
 
     def take(self, process: int) -> Job | None:
         """Remove and return the oldest job that is due."""
-        if job := _at_once(self._manager.fetch_job([self._name], process)):
+        try:
+            job = _at_once(self._manager.fetch_job([self._name], process))
+        except ForeignKeyViolation:
+            raise UnavailableError("This process has lost its lease, and has no new one") from None
+        if job:
             self.remove(job)
         return job
 
