@@ -40,6 +40,10 @@ def _is_plain_model(kind: type) -> bool:
     )
 
 
+def _has_own_equality(kind: Any) -> bool:
+    return kind.__eq__ is not BaseModel.__eq__
+
+
 def clone(value: Any) -> Any:
     """Return a deep copy that shares only what is immutable."""
     return _copy(value, None, inner=False)
@@ -69,7 +73,7 @@ def _copy(value: Any, empty: dict[type, Any] | None, *, inner: bool = True) -> A
     if kind is tuple:
         return tuple(_copy(v, empty) for v in value)
     # An inner model is compared by its `__eq__`, and a custom one may overlook a field.
-    if not _is_plain_model(kind) or (inner and kind.__eq__ is not BaseModel.__eq__):
+    if not _is_plain_model(kind) or (inner and _has_own_equality(kind)):
         raise UntrackableError
     copy: Any = object.__new__(kind)
     _set(copy, "__dict__", _copy(value.__dict__, empty))
