@@ -11,6 +11,10 @@ x-deerflow: &deerflow
     DEERFLOW_DATABASE_URL: postgresql://deerflow@postgres/deerflow
     PGPASSWORD: ${POSTGRES_PASSWORD:?set it in backend/.env}
     DEERFLOW_SERVER_API_KEYS: ${API_KEYS:?set it in backend/.env}
+    # For lead_agent, if backend/.env has them.
+    DEERFLOW_MODEL_NAME: ${MODEL_NAME:-}
+    DEERFLOW_MODEL_BASE_URL: ${MODEL_BASE_URL:-}
+    DEERFLOW_MODEL_API_KEY: ${MODEL_API_KEY:-}
   depends_on:
     postgres:
       condition: service_healthy
