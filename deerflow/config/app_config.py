@@ -10,12 +10,15 @@ from typing import Any, Literal
 from pydantic import BaseModel, Field, SecretStr, field_validator
 
 from deerflow.config.files import Key, Section, dotted, read_yaml, validate
+from deerflow.config.mailbox import MailboxConfig
 from deerflow.config.model import ModelConfig
 from deerflow.config.operations import LogConfig, TelemetryConfig
 from deerflow.errors import ConfigError
 
 CheckpointMode = Literal["full", "delta"]
 
+#: `deerflow chats` reads it. It only looks like a setting.
+_CAPABILITY_VARIABLE = "DEERFLOW_MAILBOX_CAPABILITY"
 _VARIABLE = re.compile(r"\$([A-Za-z_]\w*)|\$\{([A-Za-z_]\w*)\}")
 
 
@@ -119,6 +122,7 @@ class AppConfig(Section):
     server: ServerConfig = Field(default_factory=lambda: ServerConfig.model_validate({}))
     database: DatabaseConfig = Field(default_factory=lambda: DatabaseConfig.model_validate({}))
     model: ModelConfig = ModelConfig()
+    mailbox: MailboxConfig = Field(default_factory=lambda: MailboxConfig.model_validate({}))
     log: LogConfig = Field(default_factory=lambda: LogConfig.model_validate({}))
     telemetry: TelemetryConfig = Field(default_factory=lambda: TelemetryConfig.model_validate({}))
 
@@ -150,7 +154,7 @@ def unknown_variables() -> Iterator[str]:
     known = [variable_of(key) for key in setting_keys()]
     sections = tuple(variable_of((key[0], "")) for key in setting_keys() if key[1:])
     for name in os.environ:
-        if name.startswith(sections) and name not in known:
+        if name.startswith(sections) and name not in (*known, _CAPABILITY_VARIABLE):
             similar = difflib.get_close_matches(name, known, n=1, cutoff=0)
             yield f"unknown variable {name} is ignored; did you mean {similar[0]}?"
 

@@ -15,7 +15,7 @@ _TOKEN = re.compile(r"[\w!#$%&'*+.^`|~-]+", re.ASCII)
 #: Headers that carry credentials. Only their exact name in `includes` lets one through.
 _CREDENTIALS = re.compile(
     r".*(auth(?!or\b)|cookie|credential|csrf|xsrf|jwt|passw|secret|signature|assertion|oidc).*"
-    r"|.*(key|token)(-.*)?|x-tenant-id"
+    r"|.*(key|token|capability)(-.*)?|x-tenant-id"
 )
 
 

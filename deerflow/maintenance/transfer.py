@@ -65,6 +65,7 @@ async def transfer_thread(
                 )
         reindex(transaction, thread.key, _metadata_of(old), _metadata_of(there))
         thread.set_last_seq(transaction, max(original.last_seq, thread.last_seq))
+        thread.set_mail_due(transaction, original.mail_due_at)
         thread.renew_epoch(transaction)
         if _rows_of(transaction, thread) != contents:
             raise DamagedDataError(f"The copy of thread {thread_id} differs from the original")

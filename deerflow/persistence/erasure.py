@@ -14,6 +14,9 @@ _BY_THREAD = (
     tables.events,
     tables.runs,
     tables.threads,
+    tables.mail,
+    tables.mail_routes,
+    tables.mail_capabilities,
 )
 
 

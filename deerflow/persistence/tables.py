@@ -38,7 +38,15 @@ thread_keys = Table(
     _required("last_seq", BigInteger),
     # The thread's one writer: an attempt of a run, or an edit.
     Column("holder", Text),
+    # When next to try to wake the thread. Null unless mail waits for it.
+    Column("mail_due_at", Instant),
     Index("df_thread_keys_by_id", "thread_id", unique=True),
+    Index(
+        "df_thread_keys_by_mail",
+        "mail_due_at",
+        sqlite_where=sa.text("mail_due_at IS NOT NULL"),
+        postgresql_where=sa.text("mail_due_at IS NOT NULL"),
+    ),
 )
 
 #: The parts of values, each stored once for a thread under the hash of its content.
@@ -260,6 +268,60 @@ idempotency_keys = Table(
     sqlite_with_rowid=False,
 )
 
+#: A thread's half of a pair. It counts only while the other thread has its half too.
+mail_routes = Table(
+    "df_mail_routes",
+    metadata,
+    _thread_key(primary_key=True),
+    Column("target_id", Name, primary_key=True),
+    # Null once this direction is revoked.
+    Column("route_id", Name),
+    # What this thread calls the target.
+    Column("label", Text),
+    Index("df_mail_routes_by_id", "route_id", unique=True),
+    sqlite_with_rowid=False,
+)
+
+mail_capabilities = Table(
+    "df_mail_capabilities",
+    metadata,
+    _thread_key(primary_key=True),
+    # The SHA-256 of the token.
+    Column("digest", LargeBinary, primary_key=True),
+    _required("expires_at", Instant),
+    sqlite_with_rowid=False,
+)
+
+#: A message belongs to its recipient, and `seq` is that of its `mailbox.received` event.
+mail = Table(
+    "df_mail",
+    metadata,
+    _thread_key(primary_key=True),
+    Column("seq", BigInteger, primary_key=True),
+    # Made from the sender and its idempotency key, so that a key has one message.
+    _required("message_id", Name),
+    # A hash of all that the sender asked for.
+    _required("request", LargeBinary),
+    _required("route_id", Name),
+    _required("sender_id", Name),
+    _required("state", Text),
+    _required("created_at", Instant),
+    Column("reply_to", Name),
+    _required("expects_reply", Boolean),
+    _required("hops", Integer),
+    # The length of the body, in characters.
+    _required("length", Integer),
+    # How often waking the thread for it has failed.
+    _required("failures", Integer),
+    # The run that it was delivered to, and the most hops of any message that went with it.
+    Column("run_id", Name),
+    Column("run_hops", Integer),
+    # Its text as the recipient's state will have it, by reference. Null once it is cancelled.
+    Column("record", LargeBinary),
+    Index("df_mail_by_id", "message_id", unique=True),
+    sqlite_with_rowid=False,
+)
+
 #: The columns whose records refer to objects. An object that none of them reaches is garbage.
 RECORD_COLUMNS = (
     checkpoints.c.record,
@@ -267,4 +329,5 @@ RECORD_COLUMNS = (
     events.c.record,
     runs.c.record,
     threads.c.summary,
+    mail.c.record,
 )

@@ -2,6 +2,7 @@
 
 import secrets
 from dataclasses import dataclass
+from datetime import datetime
 
 import sqlalchemy as sa
 
@@ -26,6 +27,7 @@ class ThreadKey:
     epoch: int
     last_seq: int
     holder: str | None
+    mail_due_at: datetime | None
 
     def set_holder(self, transaction: Transaction, holder: str | None) -> None:
         self.holder = holder
@@ -34,6 +36,10 @@ class ThreadKey:
     def set_last_seq(self, transaction: Transaction, seq: int) -> None:
         self.last_seq = seq
         transaction.run(_UPDATE, {"this": self.key, "last_seq": seq})
+
+    def set_mail_due(self, transaction: Transaction, due: datetime | None) -> None:
+        self.mail_due_at = due
+        transaction.run(_UPDATE, {"this": self.key, "mail_due_at": due})
 
     def renew_epoch(self, transaction: Transaction) -> None:
         self.epoch = secrets.randbits(63)

@@ -1,8 +1,8 @@
 """Putting the runtime together, and taking it apart."""
 
 import asyncio
-from collections.abc import AsyncIterator
-from contextlib import AsyncExitStack, asynccontextmanager
+from collections.abc import AsyncIterator, Callable
+from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -69,6 +69,8 @@ class Runtime:
     streams: Slots
     health: Health
     metrics: Metrics
+    #: One that is set in a process that only answers is set in the workers.
+    bells: dict[Chore, asyncio.Event]
 
     async def drain(self) -> None:
         """Finish or hand back the runs, and then end the streams."""
@@ -102,9 +104,13 @@ class Runtime:
                 await self.threads.erase(hold)
 
 
+#: A layer above this one. It is called before any run starts, and entered once runs may.
+Layer = Callable[[Runtime], AbstractAsyncContextManager[object]]
+
+
 @asynccontextmanager
 async def open_runtime(
-    config: AppConfig, project: Project, graphs: GraphRegistry
+    config: AppConfig, project: Project, graphs: GraphRegistry, *layers: Layer
 ) -> AsyncIterator[Runtime]:
     """Open the database, resume the runs that the last server left, and start the chores."""
     async with AsyncExitStack() as stack:
@@ -128,14 +134,13 @@ async def open_runtime(
             config, project, graphs, member, run_store, checkpointer, store, webhooks
         )
         await runtime.assistants.register_graphs()
+        above = [layer(runtime) for layer in layers]
         await runtime.dispatcher.start()
         await enter(member.keeping_up())
         stack.push_async_callback(runtime.drain)
-        bells: dict[Chore, asyncio.Event] = {
-            "crons": runtime.crons.changed,
-            "webhooks": webhooks.changed,
-        }
-        await enter(member.sharing(bells))
+        await enter(member.sharing(runtime.bells))
+        for layer in above:
+            await enter(layer)
         if config.server.worker:
             await enter(runtime.crons.scheduling(sweep))
             await enter(repeating(run_store.events.expire, sweep))
@@ -174,6 +179,7 @@ def _assemble(
     launcher = RunLauncher(
         runs, assistants, thread_store, graphs, checkpointer, mode, default_ttl, authority
     )
+    crons = CronService(database, launcher)
 
     async def lookup_assistant(name: str) -> tuple[str, dict[str, Any]]:
         assistant = await assistants.get(name)
@@ -204,12 +210,13 @@ def _assemble(
         runs=runs,
         launcher=launcher,
         dispatcher=dispatcher,
-        crons=CronService(database, launcher),
+        crons=crons,
         webhooks=webhooks,
         authority=authority,
         streams=streams,
         health=health,
         metrics=Metrics(run_store, health, streams),
+        bells={"crons": crons.changed, "webhooks": webhooks.changed},
     )
 
 

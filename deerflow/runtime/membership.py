@@ -14,7 +14,7 @@ from deerflow.runtime.runs.dispatcher import Execution, LocalDispatcher
 from deerflow.runtime.runs.model import Run
 from deerflow.runtime.runs.store.sql import SqlRunStore
 
-Chore = Literal["crons", "webhooks"]
+Chore = Literal["crons", "webhooks", "mail"]
 
 
 class Membership(Protocol):

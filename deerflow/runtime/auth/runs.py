@@ -47,7 +47,7 @@ class RunGrant:
 
 async def grant_run(
     access: Access,
-    assistant: Assistant,
+    assistant: Assistant | None,
     thread_id: str | None,
     run_id: str,
     options: RunOptions,
@@ -56,7 +56,7 @@ async def grant_run(
 ) -> RunGrant:
     value = {
         "thread_id": as_uuid(thread_id),
-        "assistant_id": as_uuid(assistant.assistant_id),
+        "assistant_id": as_uuid(assistant.assistant_id if assistant else None),
         "run_id": as_uuid(run_id),
         "status": "pending",
         "metadata": dict(options.metadata),
@@ -71,7 +71,8 @@ async def grant_run(
         metadata = await access.authority.metadata_of(thread_id)
         if not (create_thread if metadata is None else scope.admits(metadata)):
             raise NotFoundError("Thread", thread_id)
-    await access.use_assistant(assistant)
+    if assistant:
+        await access.use_assistant(assistant)
     return RunGrant(access, _as_left(options, value), scope)
 
 

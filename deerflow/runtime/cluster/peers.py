@@ -21,7 +21,7 @@ logger = structlog.get_logger(__name__)
 
 #: `jobs` comes from Postgres, and `missed` from the listener each time that it has connected.
 Topic = Literal[
-    "events", "deleted", "watch", "cancel", "crons", "webhooks", "hello", "jobs", "missed"
+    "events", "deleted", "watch", "cancel", "crons", "webhooks", "mail", "hello", "jobs", "missed"
 ]
 
 #: Postgres takes less than 8,000 bytes.

@@ -37,6 +37,7 @@ from deerflow.runtime.observing.traces import note_ending, run_span
 from deerflow.runtime.runs.breakpoints import is_at_breakpoint
 from deerflow.runtime.runs.conclusion import conclude
 from deerflow.runtime.runs.emitting import current_sink
+from deerflow.runtime.runs.inside import Inside, current_attempt
 from deerflow.runtime.runs.invocation import run_config, stream_graph
 from deerflow.runtime.runs.model import Cancel, Ending, LateRollbackError, Run, error_of
 from deerflow.runtime.runs.recorder import Recorder
@@ -180,6 +181,7 @@ class Attempt:
 
     async def _guarded(self) -> BaseException | None:
         current_sink.set(self._recorder.emit)
+        current_attempt.set(Inside(self._run, self._shop.runs, self._saver, self._journal))
         try:
             async with AsyncExitStack() as resources:
                 await self._bind(resources)
@@ -237,12 +239,21 @@ class Attempt:
         except Exception as error:  # noqa: BLE001 - whatever it is, the run has to be handed back
             logger.warning("state of the stopped run is unreadable", cause=describe(error))
 
+    async def _took_input(self) -> bool:
+        """A run's first checkpoint only holds the input, which the next run would discard."""
+        latest = await read_metadata(self._saver, thread_config(self._run.thread_id)) or {}
+        return latest.get("run_id") == self._run.run_id and latest.get("source") != "input"
+
     async def _conclude(self, ending: Ending) -> None:
         """Undo the run if it is rolled back, and read the state that it leaves."""
         run = self._run
         try:
             if ending.rolled_back:
                 await until_stored(lambda: self._saver.adelete_for_runs([run.run_id]))
+            else:
+                ending.took_input = ending.status == "success" or await until_stored(
+                    self._took_input
+                )
             if not self._accessor.has_graph:
                 if ending.error and self._task:
                     return  # the graph could not be built, so the state is as it was

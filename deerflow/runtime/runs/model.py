@@ -106,6 +106,8 @@ class Ending:
     rolled_back: bool = False
     #: Whether the error only refused the input, and so leaves the thread's status alone.
     harmless: bool = False
+    #: Whether the run's input has reached the thread's state, and stays there.
+    took_input: bool = False
     #: When the last attempt began. The store sets it.
     started_at: datetime | None = None
 

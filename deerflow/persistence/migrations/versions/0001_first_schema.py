@@ -95,6 +95,46 @@ def upgrade() -> None:
         sqlite_with_rowid=False,
     )
     op.create_table(
+        "df_mail",
+        sa.Column("thread_key", sa.BigInteger(), nullable=False),
+        sa.Column("seq", sa.BigInteger(), nullable=False),
+        sa.Column("message_id", NAME, nullable=False),
+        sa.Column("request", sa.LargeBinary(), nullable=False),
+        sa.Column("route_id", NAME, nullable=False),
+        sa.Column("sender_id", NAME, nullable=False),
+        sa.Column("state", sa.Text(), nullable=False),
+        sa.Column("created_at", sa.BigInteger(), nullable=False),
+        sa.Column("reply_to", NAME, nullable=True),
+        sa.Column("expects_reply", sa.Boolean(), nullable=False),
+        sa.Column("hops", sa.Integer(), nullable=False),
+        sa.Column("length", sa.Integer(), nullable=False),
+        sa.Column("failures", sa.Integer(), nullable=False),
+        sa.Column("run_id", NAME, nullable=True),
+        sa.Column("run_hops", sa.Integer(), nullable=True),
+        sa.Column("record", sa.LargeBinary(), nullable=True),
+        sa.PrimaryKeyConstraint("thread_key", "seq"),
+        sqlite_with_rowid=False,
+    )
+    op.create_index("df_mail_by_id", "df_mail", ["message_id"], unique=True)
+    op.create_table(
+        "df_mail_capabilities",
+        sa.Column("thread_key", sa.BigInteger(), nullable=False),
+        sa.Column("digest", sa.LargeBinary(), nullable=False),
+        sa.Column("expires_at", sa.BigInteger(), nullable=False),
+        sa.PrimaryKeyConstraint("thread_key", "digest"),
+        sqlite_with_rowid=False,
+    )
+    op.create_table(
+        "df_mail_routes",
+        sa.Column("thread_key", sa.BigInteger(), nullable=False),
+        sa.Column("target_id", NAME, nullable=False),
+        sa.Column("route_id", NAME, nullable=True),
+        sa.Column("label", sa.Text(), nullable=True),
+        sa.PrimaryKeyConstraint("thread_key", "target_id"),
+        sqlite_with_rowid=False,
+    )
+    op.create_index("df_mail_routes_by_id", "df_mail_routes", ["route_id"], unique=True)
+    op.create_table(
         "df_objects",
         sa.Column("thread_key", sa.BigInteger(), nullable=False),
         sa.Column("digest", sa.LargeBinary(), nullable=False),
@@ -158,9 +198,17 @@ def upgrade() -> None:
         sa.Column("epoch", sa.BigInteger(), nullable=False),
         sa.Column("last_seq", sa.BigInteger(), nullable=False),
         sa.Column("holder", sa.Text(), nullable=True),
+        sa.Column("mail_due_at", sa.BigInteger(), nullable=True),
         sa.PrimaryKeyConstraint("key"),
     )
     op.create_index("df_thread_keys_by_id", "df_thread_keys", ["thread_id"], unique=True)
+    op.create_index(
+        "df_thread_keys_by_mail",
+        "df_thread_keys",
+        ["mail_due_at"],
+        sqlite_where=sa.text("mail_due_at IS NOT NULL"),
+        postgresql_where=sa.text("mail_due_at IS NOT NULL"),
+    )
     op.create_table(
         "df_thread_terms",
         sa.Column("term", sa.BigInteger(), nullable=False),

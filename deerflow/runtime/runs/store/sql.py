@@ -2,11 +2,11 @@
 
 from collections.abc import Callable, Sequence
 from datetime import datetime, timedelta
-from typing import TypeVar
 
 import sqlalchemy as sa
 
 from deerflow.errors import ConflictError, NotFoundError, ThreadBusyError
+from deerflow.persistence.columns import now
 from deerflow.persistence.database import Database
 from deerflow.persistence.events import EventStore
 from deerflow.persistence.journal import Journal, Step
@@ -27,8 +27,6 @@ from deerflow.runtime.runs.store import rows
 from deerflow.runtime.runs.store.holds import Holder, Holds
 from deerflow.runtime.runs.store.transitions import EndHook, Transitions
 
-T = TypeVar("T")
-
 _WITH_THREAD = runs.join(thread_keys, thread_keys.c.key == runs.c.thread_key)
 _GET = sa.select(thread_keys, runs).select_from(_WITH_THREAD)
 _GET = _GET.where(runs.c.run_id == sa.bindparam("run_id"))
@@ -44,6 +42,8 @@ class SqlRunStore:
         self.events = EventStore(database)
         self.holds = Holds(database)
         self.on_end: list[EndHook] = []
+        #: Called, on any thread, when the time to wake some thread for its mail has changed.
+        self.on_mail_due: Callable[[], object] = lambda: None
         #: How many runs may wait on one thread.
         self.max_queued: int | None = None
 
@@ -70,7 +70,12 @@ class SqlRunStore:
         return await self.database.awrite(work)
 
     async def start_next(self, thread_id: str) -> Run | datetime | None:
-        return await self._change(thread_id, lambda t: t.start_next(self.holds.crew.process))
+        def work(transaction: Transaction) -> Run | datetime | None:
+            if not (thread := lock_existing_thread(transaction, thread_id)):
+                return None
+            return self.transitions(transaction, thread).start_next(self.holds.crew.process)
+
+        return await self.database.awrite(work)
 
     async def end(self, run: Run, ending: Ending, hold: Journal) -> bool:
         """Store the rest of the journal and the ending together, and release the thread."""
@@ -81,13 +86,18 @@ class SqlRunStore:
     ) -> list[Run]:
         """Cancel those live runs of the thread that `which` picks, and return them."""
 
-        def work(changes: Transitions) -> list[Run]:
+        def work(transaction: Transaction) -> list[Run]:
+            if not (thread := lock_existing_thread(transaction, thread_id)):
+                return []
+            changes = self.transitions(transaction, thread)
             picked = [run for run in changes.live_runs() if which(run)]
+            if picked and thread.mail_due_at:  # a run that has not started ends here
+                self.set_mail_due(transaction, thread, now())
             for run in picked:
                 changes.cancel(run, cancel)
             return picked
 
-        return await self._change(thread_id, work) or []
+        return await self.database.awrite(work)
 
     def new_edit(self, thread_id: str) -> Journal:
         return Journal(self.events, thread_id, Holder.for_edit(self.holds.crew.process))
@@ -171,17 +181,16 @@ class SqlRunStore:
     def transitions(self, transaction: Transaction, thread: ThreadKey) -> Transitions:
         return Transitions(self.events, self.on_end, transaction, thread, self.max_queued)
 
+    def set_mail_due(self, transaction: Transaction, thread: ThreadKey, due: datetime) -> None:
+        thread.set_mail_due(transaction, due)
+        transaction.on_commit(self.on_mail_due)
+
     async def _close(self, hold: Journal, change: Callable[[Transitions], bool]) -> bool:
         def last(transaction: Transaction, thread: ThreadKey) -> bool:
+            if thread.mail_due_at:
+                self.set_mail_due(transaction, thread, now())
             if has_more := change(self.transitions(transaction, thread)):
                 self.holds.crew.hand_over(transaction, thread.thread_id)
             return has_more
 
         return await hold.close(last)
-
-    async def _change(self, thread_id: str, change: Callable[[Transitions], T]) -> T | None:
-        def work(transaction: Transaction) -> T | None:
-            thread = lock_existing_thread(transaction, thread_id)
-            return change(self.transitions(transaction, thread)) if thread else None
-
-        return await self.database.awrite(work)
