@@ -51,5 +51,7 @@ def load_settings(path: Path | None, flags: Mapping[str, Any]) -> tuple[AppConfi
         warn(f"{config_file(path)}: {problem}")
     for problem in (*unknown_variables(), *project.warnings()):
         warn(problem)
+    if not config.server.worker:
+        require_postgres(config, "A server that executes no runs")
     set_app_config(config)
     return config, project

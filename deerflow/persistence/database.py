@@ -29,8 +29,6 @@ Work = Callable[[Transaction], T]
 DEFAULT_CACHE_BYTES = 64 * 2**20
 _READERS = 4
 _POSTGRES_WRITERS = 8
-#: Sync callers read on threads of their own.
-_POSTGRES_CONNECTIONS = _READERS + _POSTGRES_WRITERS + 2
 
 
 def parse_url(url: str) -> sa.URL:
@@ -131,8 +129,12 @@ class Database:
         return result
 
     async def alookup(self, work: Work[T]) -> T:
-        """Like `aread`, for a few rows by key."""
-        return self.read(work) if self.reads_at_once else await self.aread(work)
+        """Like `aread`, for a few rows by key. `work` may be called more than once."""
+        if self.reads_at_once:
+            return self.read(work)
+        if self._postgres and (found := await self._postgres.lookup(work)):
+            return found[0]
+        return await self.aread(work)
 
     async def aread(self, work: Work[T]) -> T:
         return await self.offload(lambda: self.read(work))
@@ -190,4 +192,6 @@ def _connect_postgres(url: sa.URL, prepare: bool, stall_seconds: float | None) -
         raise ConfigError(
             f"Postgres needs the `postgres` extra of deerflow-threads ({error})"
         ) from None
-    return Connections(url, _POSTGRES_CONNECTIONS, prepare=prepare, stall_seconds=stall_seconds)
+    return Connections(
+        url, _READERS + _POSTGRES_WRITERS, prepare=prepare, stall_seconds=stall_seconds
+    )

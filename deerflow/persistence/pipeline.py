@@ -4,8 +4,9 @@ Round trips are most of what a short turn costs on Postgres. This uses libpq's p
 through `psycopg.pq`, since psycopg's own pipeline spends longer on a statement than Postgres does.
 """
 
+import asyncio
 import selectors
-from collections.abc import Sequence
+from collections.abc import Generator, Sequence
 from typing import Any
 
 import psycopg
@@ -65,21 +66,22 @@ class Pipeline:
 
     def receive(self) -> list[Any]:
         """Wait for every answer. Return the rows of the last call, or raise the first failure."""
-        last, failure = None, None
-        while self._unanswered:
-            for prepared in self._unanswered.pop(0):
-                last = self._next_result()
-                if last.status == ExecStatus.FATAL_ERROR:
-                    failure = failure or psycopg.errors.error_from_result(last)
-                elif prepared and last.status == ExecStatus.COMMAND_OK:
-                    self._names[prepared[0]] = prepared[1]
-            self._next_result()  # the end of the batch
-        if failure:
-            raise failure
-        if last is None or not last.ntuples:
-            return []
-        self._adapter.set_pgresult(last)
-        return self._adapter.load_rows(0, last.ntuples, tuple)
+        answers = self._answers()
+        while (rows := next(answers)) is None:
+            self._wait()
+        return rows
+
+    async def areceive(self) -> list[Any]:
+        loop, readable, answers = asyncio.get_running_loop(), asyncio.Event(), self._answers()
+        while (rows := next(answers)) is None:
+            readable.clear()
+            loop.add_reader(self._socket, readable.set)
+            try:
+                await readable.wait()
+            finally:  # before reading, since libpq closes a socket that it finds broken
+                loop.remove_reader(self._socket)
+            self._pq.consume_input()
+        return rows
 
     def leave(self) -> None:
         """Give the connection back to psycopg."""
@@ -87,14 +89,33 @@ class Pipeline:
         if self._pq.pipeline_status != PipelineStatus.OFF:
             self._pq.exit_pipeline_mode()
 
+    def _answers(self) -> Generator[list[Any] | None, None, None]:
+        """Yield None whenever more has to be read, and at last the rows."""
+        last, failure = None, None
+        while self._unanswered:
+            for prepared in self._unanswered.pop(0):
+                last = yield from self._next_result()
+                if last.status == ExecStatus.FATAL_ERROR:
+                    failure = failure or psycopg.errors.error_from_result(last)
+                elif prepared and last.status == ExecStatus.COMMAND_OK:
+                    self._names[prepared[0]] = prepared[1]
+            yield from self._next_result()  # the end of the batch
+        if failure:
+            raise failure
+        if last is None or not last.ntuples:
+            yield []
+        else:
+            self._adapter.set_pgresult(last)
+            yield self._adapter.load_rows(0, last.ntuples, tuple)
+
     def _dump(self, values: Sequence[Any]) -> Any:
         formats = [PyFormat.BINARY if isinstance(v, _BYTES) else PyFormat.TEXT for v in values]
         return self._adapter.dump_sequence(values, formats)
 
-    def _next_result(self) -> PGresult:
+    def _next_result(self) -> Generator[None, None, PGresult]:
         for _ in range(2):  # libpq gives None between the results of two calls
             while self._pq.is_busy():
-                self._wait()
+                yield None
             if (result := self._pq.get_result()) is not None:
                 return result
         raise psycopg.OperationalError(self._pq.get_error_message())

@@ -29,6 +29,7 @@ _DEFAULTS = {
     "tcp_user_timeout": "25000",
 }
 _PATIENCE_SECONDS = 30
+_LOOKUPS = 4
 _READ: list[Call] = [("BEGIN ISOLATION LEVEL REPEATABLE READ", ())]
 _WRITE: list[Call] = [("BEGIN ISOLATION LEVEL READ COMMITTED", ())]
 _COMMIT: Call = ("COMMIT", ())
@@ -134,8 +135,32 @@ class PipelinedTransaction(Transaction):
         return self._link.pipeline.receive()
 
 
+class _UnansweredError(Exception):
+    def __init__(self, call: Call | None = None) -> None:
+        self.call = call
+
+
+class _OneQuery(Transaction):
+    """Shows which query a read makes. Given the answer, it lets that read finish."""
+
+    def __init__(self, answer: list[Any] | None = None) -> None:
+        self._answer = answer
+        self._on_commit = []
+
+    @property
+    def connection(self) -> sa.Connection:
+        raise _UnansweredError
+
+    def fetch(self, query: Prepared, parameters: Mapping[str, Any]) -> list[Any]:
+        plan = query.plan(_DIALECT, parameters)
+        answer, self._answer = self._answer, None
+        if answer is None:
+            raise _UnansweredError((plan.sql, plan.bind(parameters)))
+        return plan.convert(answer)
+
+
 class Connections:
-    """Runs each transaction on the calling thread, on one of at most `size` connections."""
+    """Runs each transaction on the calling thread, and at most `size` at once."""
 
     def __init__(
         self, url: sa.URL, size: int, *, prepare: bool, stall_seconds: float | None
@@ -144,6 +169,8 @@ class Connections:
         self._prepare = prepare
         self._idle: deque[_Link] = deque()
         self._room = threading.BoundedSemaphore(size)
+        # Counted apart, since a node that blocks the loop would keep them from every thread.
+        self._lookups = threading.BoundedSemaphore(_LOOKUPS)
         self._write = _WRITE
         if stall_seconds:  # or a process that freezes in a transaction would keep its locks
             limit = f"SET LOCAL idle_in_transaction_session_timeout = {stall_seconds * 1000:.0f}"
@@ -151,6 +178,22 @@ class Connections:
 
     def read(self, work: Callable[[Transaction], T]) -> T:
         return self._transact(work, _READ)
+
+    async def lookup(self, work: Callable[[Transaction], T]) -> tuple[T] | None:
+        """Do a read of one query on the event loop, which saves a thread, BEGIN and COMMIT.
+
+        `work` is called twice. Returns None if it has to be done by `read` after all.
+        """
+        try:
+            return (work(_OneQuery()),)
+        except _UnansweredError as asked:
+            call = asked.call
+        if call and (answer := await self._ask(call)) is not None:
+            with suppress(_UnansweredError):
+                result = work(transaction := _OneQuery(answer))
+                transaction.committed()
+                return (result,)
+        return None
 
     def write(self, work: Callable[[Transaction], T]) -> T:
         return self._transact(work, self._write)
@@ -170,6 +213,25 @@ class Connections:
 
     def put_back(self, link: _Link) -> None:
         self._idle.append(link)
+
+    async def _ask(self, call: Call) -> list[Any] | None:
+        if not self._lookups.acquire(blocking=False):
+            return None
+        link = self.take_idle()
+        try:
+            if link is None:
+                return None
+            link.pipeline.send([call])
+            rows = await link.pipeline.areceive()
+            self.put_back(link)
+            link = None
+            return rows
+        except psycopg.Error:
+            return None
+        finally:
+            if link:
+                link.close()
+            self._lookups.release()
 
     def _transact(self, work: Callable[[Transaction], T], begin: Sequence[Call]) -> T:
         if not self._room.acquire(timeout=_PATIENCE_SECONDS):

@@ -6,6 +6,7 @@ from contextlib import AsyncExitStack, asynccontextmanager
 from functools import partial
 
 from deerflow.config.app_config import AppConfig, ServerConfig
+from deerflow.errors import ConfigError
 from deerflow.persistence.database import parse_url
 from deerflow.persistence.postgres import conninfo
 from deerflow.persistence.queue import Queue
@@ -73,8 +74,10 @@ class Member:
 @asynccontextmanager
 async def join_cluster(config: AppConfig, store: SqlRunStore) -> AsyncIterator[Member]:
     database = store.database
-    queue = await database.awrite(Queue.install)
     listen_url = parse_url(config.database.listen_url or config.database_url)
+    if listen_url.get_backend_name() != "postgresql":
+        raise ConfigError("database.listen_url: must lead to the same Postgres as database.url")
+    queue = await database.awrite(Queue.install)
     peers = Peers(queue, conninfo(database.url), conninfo(listen_url))
     lease = store.holds.crew = Lease(database, queue, config.server.lease_seconds)
     with lease.kept():

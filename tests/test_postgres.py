@@ -1,0 +1,78 @@
+"""Transactions on Postgres, whose statements are sent together."""
+
+import asyncio
+import os
+import threading
+
+import pytest
+import sqlalchemy as sa
+from clusters import cut_connections
+
+from deerflow.errors import DatabaseUnavailableError
+from deerflow.persistence.database import Database
+from deerflow.persistence.statements import Prepared
+from deerflow.persistence.tables import objects
+from deerflow.persistence.thread_keys import find_thread, lock_thread
+
+INSERT = Prepared(sa.insert(objects))
+ALL = Prepared(sa.select(objects.c.data).order_by(objects.c.thread_key))
+
+
+def rows(*contents):
+    return [{"thread_key": n, "digest": b"", "data": data} for n, data in enumerate(contents)]
+
+
+@pytest.fixture(params=[True, False], ids=["prepared", "unprepared"])
+def database(postgres_url, request):
+    with Database(postgres_url, prepared_statements=request.param) as database:
+        yield database
+
+
+def test_a_statement_that_fails_late_takes_its_whole_transaction_with_it(database):
+    def work(transaction):
+        transaction.on_commit(pytest.fail)
+        transaction.run(INSERT, *rows(b"first") * 2)
+        transaction.fetch(ALL, {})
+
+    for failing in (work, lambda t: t.run(INSERT, *rows(b"first") * 2)):
+        with pytest.raises(sa.exc.IntegrityError):
+            database.write(failing)
+    assert database.read(lambda t: t.fetch(ALL, {})) == []
+    contents = [os.urandom(size) for size in [8 * 2**20, *[10] * 5000]]  # more than sockets hold
+    database.write(lambda t: t.run(INSERT, *rows(*contents)))
+    assert [data for (data,) in database.read(lambda t: t.fetch(ALL, {}))] == contents
+
+
+def test_lookups_survive_cancellation_and_closed_connections(database, postgres_url):
+    def both(transaction):
+        return [find_thread(transaction, name).thread_id for name in "ab"]
+
+    async def play():
+        await database.awrite(lambda t: [lock_thread(t, name) for name in "ab"])
+        cancelled = asyncio.create_task(database.alookup(lambda t: find_thread(t, "a")))
+        await asyncio.sleep(0)
+        cancelled.cancel()
+        for _ in range(2):
+            assert (await database.alookup(lambda t: find_thread(t, "b"))).thread_id == "b"
+            assert await database.alookup(both) == ["a", "b"]
+            assert cut_connections(postgres_url)
+
+    asyncio.run(play())
+
+
+def test_a_writer_that_stands_still_loses_its_locks_and_its_writes(postgres_url):
+    locked, awake = threading.Event(), threading.Event()
+
+    def frozen(transaction):
+        lock_thread(transaction, "t").set_holder(transaction, "frozen")
+        locked.set()
+        awake.wait(60)
+
+    with Database(postgres_url, stall_seconds=1) as database:
+        write = database.submit(frozen)
+        locked.wait(60)
+        assert database.write(lambda t: lock_thread(t, "t")).holder is None
+        awake.set()
+        with pytest.raises(DatabaseUnavailableError):
+            write.result()
+        assert database.read(lambda t: find_thread(t, "t")).holder is None
