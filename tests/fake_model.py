@@ -28,7 +28,8 @@ class Say:
     #: Each is `(name, arguments)`. Arguments that are a string are sent as they are.
     calls: list = field(default_factory=list)
     #: What follows the text: `finish`, `stall` (silence), `cut` (the connection breaks),
-    #: `close` (a tidy end of the body, with no finish reason), or the body of an error event.
+    #: `close` (a tidy end of the body, with no finish reason), `garble` (half an event),
+    #: or the body of an error event.
     then: str | dict = "finish"
     #: The reply stops after its first word until this is set.
     gate: threading.Event | None = None
@@ -197,6 +198,8 @@ class _Handler(BaseHTTPRequestHandler):
             return self._break_off(step.then)
         if isinstance(step.then, dict):
             self._event({"error": step.then})
+        elif step.then == "garble":
+            self._chunk(b'data: {"choi\n\n')
         elif step.then == "finish":
             send({}, _finish_reason(step))
             if request.body.get("stream_options", {}).get("include_usage"):

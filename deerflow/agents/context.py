@@ -52,14 +52,17 @@ def tokens_used(messages: Sequence[BaseMessage]) -> int:
 
 def head_length(messages: Sequence[BaseMessage]) -> int:
     """Count the system messages at the start, which are never summarised."""
-    return next((i for i, m in enumerate(messages) if not isinstance(m, SystemMessage)), 0)
+    return next(
+        (i for i, m in enumerate(messages) if not isinstance(m, SystemMessage)), len(messages)
+    )
 
 
 def first_since_compaction(messages: Sequence[BaseMessage]) -> int:
     """Return the index of the first message that came after the last compaction, else 0."""
     head = head_length(messages)
     if head < len(messages) and is_compaction_marker(messages[head]):
-        return head + 1 + int(marks_of(messages[head]).get("kept", 0))
+        kept = marks_of(messages[head]).get("kept")
+        return head + 1 + (max(kept, 0) if isinstance(kept, int) else 0)
     return 0
 
 

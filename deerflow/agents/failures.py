@@ -22,6 +22,15 @@ _QUOTA = re.compile(
     r"insufficient[_ ](quota|balance|credits)|billing_hard_limit|exceeded your current quota",
     re.IGNORECASE,
 )
+_BROKEN_OFF = {
+    "ConnectionError",
+    "IncompleteStreamError",
+    "JSONDecodeError",
+    "ModelConnectionError",
+    "RequestError",
+}
+#: LangChain has no class for a response of 200 that holds no chunk.
+_NO_STREAM = ("No generations found in stream", "No generation chunks were returned")
 
 
 @dataclass(frozen=True, slots=True)
@@ -54,7 +63,7 @@ def _code_of(error: Exception, status: int | None) -> Code | None:
     kinds = {kind.__name__ for kind in type(error).__mro__}
     if status is None and kinds & {"ModelTimeoutError", "TimeoutError", "TimeoutException"}:
         return "TIMEOUT"
-    if kinds & {"ModelConnectionError", "IncompleteStreamError", "ConnectionError", "RequestError"}:
+    if kinds & _BROKEN_OFF or str(error).startswith(_NO_STREAM):
         return "TRANSPORT"
     if status is None and not kinds & {"ModelError", "APIError"}:
         return None

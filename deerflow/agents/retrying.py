@@ -24,10 +24,14 @@ _MAX_CAUSE_LENGTH = 1000
 _MIN_SECRET_LENGTH = 8
 
 
+def own_retries(model: object) -> int:
+    return getattr(getattr(model, "root_client", model), "max_retries", None) or 0
+
+
 def require_no_own_retries(model: object) -> None:
     """Retries inside a client would multiply ours, and nobody would hear of them."""
-    if getattr(getattr(model, "root_client", model), "max_retries", None):
-        raise ConfigError(f"{type(model).__name__} retries by itself. Build it with max_retries=0.")
+    if own_retries(model):
+        raise ConfigError("The model retries by itself. Build it with max_retries=0.")
 
 
 @dataclass(frozen=True, slots=True)

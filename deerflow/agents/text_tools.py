@@ -21,6 +21,7 @@ from langchain_core.outputs import ChatGenerationChunk, ChatResult
 from langchain_core.runnables import Runnable
 from langchain_core.utils.function_calling import convert_to_openai_tool
 
+from deerflow.agents.retrying import own_retries
 from deerflow.turns.text_protocol import (
     CALL_OPEN,
     RESULT_OPEN,
@@ -48,6 +49,10 @@ class TextToolsModel(BaseChatModel):
     """
 
     model: BaseChatModel
+
+    @property
+    def max_retries(self) -> int:
+        return own_retries(self.model)
 
     @property
     def _llm_type(self) -> str:

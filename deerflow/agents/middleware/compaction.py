@@ -15,6 +15,7 @@ from deerflow.agents.compaction import Compaction, exhausted, summary_or_exhaust
 from deerflow.agents.failures import classify
 from deerflow.agents.middleware.handlers import AsyncHandler, Handler, Request, Response
 from deerflow.agents.middleware.retry import RetryMiddleware
+from deerflow.agents.retrying import require_no_own_retries
 from deerflow.agents.summarizing import Summarizer
 from deerflow.langgraph_private import stored_checkpoint_id
 from deerflow.turns import emit
@@ -68,7 +69,8 @@ class CompactionMiddleware(AgentMiddleware[Any, Any]):
         return call.result(ModelResponse([]), jump_to="model")
 
     def _summarizer(self, request: Request) -> Summarizer:
-        return Summarizer(self._model or request.model, self._context_tokens, self._retrier)
+        require_no_own_retries(model := self._model or request.model)
+        return Summarizer(model, self._context_tokens, self._retrier)
 
 
 class _Call:

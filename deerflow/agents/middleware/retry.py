@@ -12,7 +12,6 @@ from pydantic import SecretStr
 
 from deerflow.agents.middleware.handlers import AsyncHandler, Handler, Request, Response
 from deerflow.agents.retrying import Retrier, require_no_own_retries
-from deerflow.agents.text_tools import TextToolsModel
 from deerflow.config.model import RetryConfig
 
 
@@ -52,7 +51,7 @@ class _Streamed(BaseCallbackHandler):
 
     def watch(self, request: Request) -> Request:
         model = request.model
-        require_no_own_retries(model.model if isinstance(model, TextToolsModel) else model)
+        require_no_own_retries(model)
         both = merge_configs({"callbacks": model.callbacks}, {"callbacks": [self]})["callbacks"]
         return request.override(model=model.model_copy(update={"callbacks": both}))
 
