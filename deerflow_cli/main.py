@@ -39,10 +39,7 @@ def serve(
     no_worker: Annotated[
         bool, typer.Option("--no-worker", help="Only answer, and leave runs to other processes.")
     ] = False,
-    allow_anonymous: Annotated[
-        bool,
-        typer.Option("--allow-anonymous", help="Listen beyond loopback without authentication."),
-    ] = False,
+    allow_anonymous: options.AllowAnonymous = False,
     reload: Annotated[
         bool, typer.Option("--reload", help="Restart when the project's source changes.")
     ] = False,
@@ -86,9 +83,10 @@ def worker(
     port: Annotated[
         int | None, typer.Option(help="Answer /ok, /ready and /metrics here. Default: nowhere.")
     ] = None,
+    allow_anonymous: options.AllowAnonymous = False,
 ) -> None:
     """Execute the runs that servers on the same Postgres accept."""
-    from deerflow_cli.listener import bind
+    from deerflow_cli.listener import bind, check_exposure
     from deerflow_cli.settings import load_settings, require_postgres
 
     if host and port is None:
@@ -100,10 +98,13 @@ def worker(
         "server.host": host,
         "server.port": port,
         "server.worker": True,
+        "server.allow_anonymous": allow_anonymous or None,
     }
     settings, loaded = load_settings(config, flags)
     require_postgres(settings, "`deerflow worker`")
     with nullcontext() if port is None else bind(settings.server) as listener:
+        if listener:
+            check_exposure(settings.server, loaded, listener)
         from deerflow_cli.serve import serve_project
 
         serve_project(settings, loaded, listener, role="worker")

@@ -26,3 +26,6 @@ DatabaseUrl = Annotated[
 Mode = Annotated[
     Literal["full", "delta"] | None, typer.Option("--checkpoint-mode", help="Default: full.")
 ]
+AllowAnonymous = Annotated[
+    bool, typer.Option("--allow-anonymous", help="Listen beyond loopback without authentication.")
+]

@@ -30,8 +30,9 @@ def test_keys_come_from_variables_and_are_never_printed(tmp_path):
     assert "hunter2" not in str(refusal.value)
 
 
-def test_the_command_refuses_to_listen_beyond_loopback_without_authentication(tmp_path):
-    result = deerflow("serve", "--host", "0.0.0.0", "--port", 0, cwd=write_project(tmp_path))
+@pytest.mark.parametrize("command", [["serve"], ["worker", "--database", "postgresql:///unused"]])
+def test_the_command_refuses_to_listen_beyond_loopback_without_authentication(tmp_path, command):
+    result = deerflow(*command, "--host", "0.0.0.0", "--port", 0, cwd=write_project(tmp_path))
     assert (result.returncode, "--allow-anonymous" in result.stderr) == (1, True)
     assert not (tmp_path / ".deerflow").exists()
 
