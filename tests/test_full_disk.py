@@ -6,6 +6,7 @@ import sys
 import clusters
 import pytest
 from clusters import TURN
+from servers import eventually
 from talking import new_thread, refusal, texts, transcript, user
 
 gate = clusters.gate
@@ -30,8 +31,12 @@ def test_nothing_is_half_written_and_the_server_recovers(serve, gate):
         assert (status, "is unavailable" in detail) == (503, True)
     assert transcript(sdk, idle) == TURN
     assert {sdk.runs.get(*run)["status"] for run in held} == {"running"}
+    for _ in range(2):
+        ready = server.http.get("/ready")
+        assert (ready.status_code, "takes no writes" in ready.text) == (503, True)
 
     resource.prlimit(pid, resource.RLIMIT_FSIZE, usual)
+    eventually(lambda: server.http.get("/ready").status_code == 200)
     assert [texts(sdk.runs.join(*run)) for run in held] == [TURN] * 3
     assert len(gate.visitors) == 3
     assert texts(sdk.runs.wait(idle, "work", input=user("hi"))) == TURN * 2

@@ -1,12 +1,13 @@
 """Figures about the whole database, each from an index or the catalog."""
 
+import secrets
 from dataclasses import dataclass
 from datetime import datetime
 
 import sqlalchemy as sa
 
 from deerflow.persistence.columns import now
-from deerflow.persistence.tables import deliveries, runs, thread_keys
+from deerflow.persistence.tables import deliveries, idempotency_keys, runs, thread_keys
 from deerflow.persistence.transaction import Transaction
 
 _SIZE = {
@@ -29,6 +30,14 @@ class Statistics:
 
 def touch(transaction: Transaction) -> None:
     transaction.execute(sa.select(thread_keys.c.key).limit(1)).all()
+
+
+def try_writing(transaction: Transaction) -> None:
+    """Change a page and leave no row, which a full disk or a standby refuses."""
+    key = {"digest": secrets.token_bytes(16)}
+    row = key | {"request": b"", "run_id": "", "expires_at": now()}
+    transaction.execute(sa.insert(idempotency_keys), row)
+    transaction.execute(sa.delete(idempotency_keys).filter_by(**key))
 
 
 def read_statistics(transaction: Transaction) -> Statistics:

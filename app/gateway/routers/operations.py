@@ -33,7 +33,7 @@ async def health(request: Request, check_db: bool = False) -> Response:
 @router.get("/ready")
 @public
 async def readiness(request: Request) -> Response:
-    """Answer 503 while the database does not answer, or the process is stopping."""
+    """Answer 503 while the database is away or full, or the process is stopping."""
     if problem := await runtime_of(request).health.problem():
         return json_response({"ok": False, "detail": problem}, 503)
     return json_response({"ok": True})

@@ -119,6 +119,7 @@ class Metrics:
             self._write_seconds.observe(time.perf_counter() - start)
             if isinstance(write.exception(), DatabaseUnavailableError):
                 self._failed_writes.inc()
+                self._health.write_has_failed = True
 
         write.add_done_callback(done)
 
