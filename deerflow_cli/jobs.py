@@ -24,10 +24,13 @@ def convert(bench: Workbench, named: list[str], to: CheckpointMode, *, dry_run: 
     with bench.existing_database() as database:
         bench.import_graphs()
         service = bench.threads(database)
-        batch.run(
-            named or database.read(newest_threads),
-            lambda thread_id: convert_thread(service, thread_id, to, dry_run=dry_run),
-        )
+
+        async def change(thread_id: str) -> Outcome:
+            if to == "delta" and not named and not (await service.get(thread_id)).graph_name:
+                return Outcome(False)  # it opens in delta mode as it is
+            return await convert_thread(service, thread_id, to, dry_run=dry_run)
+
+        batch.run(named or database.read(newest_threads), change)
     batch.finish()
 
 

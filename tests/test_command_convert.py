@@ -62,6 +62,15 @@ def test_the_route_refuses_bad_requests(shared_server):
     assert (answer.status_code, "has no graph yet" in answer.text) == (400, True)
 
 
+def test_converting_all_passes_over_a_thread_that_names_no_graph(serve, tmp_path):
+    server = serve("commands")
+    thread_id = server.http.post("/api/threads").json()["thread_id"]
+    converse(server, "delta", "one")
+    arguments = tmp_path, server.database, "convert", "--to", "delta"
+    assert "1 thread converted, 1 unchanged, 0 skipped, 0 failed" in command(*arguments, "--all")
+    assert "has no graph yet" in command(*arguments, thread_id, fails=True)
+
+
 def test_without_its_graph_a_delta_thread_is_left_alone(shared_server, tmp_path):
     server = shared_server("commands", "delta")
     thread_id = converse(server, "delta", "one")
