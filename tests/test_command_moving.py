@@ -7,6 +7,7 @@ from contextlib import closing
 
 import pytest
 import sqlalchemy as sa
+from clusters import sql
 from command_helpers import (
     PROJECT,
     at,
@@ -26,6 +27,7 @@ from conftest import new_postgres_database
 from langgraph.checkpoint.sqlite import SqliteSaver
 from langgraph.graph import START, MessagesState, StateGraph
 from langgraph.types import Command
+from tenants import Tenant
 
 from benchmarks.project.corpus import prose
 from deerflow.checkpoint import SqlSaver
@@ -292,3 +294,32 @@ def test_a_wrong_source_is_refused_before_anything_is_made(own_url, tmp_path):
     ]:
         assert expected in command(tmp_path, own_url, "import", *arguments, fails=True)
     assert [path.name for path in tmp_path.iterdir()] == ["other.db"]
+
+
+def test_waiting_runs_keep_their_users_and_keys_on_the_way_to_postgres(
+    serve, postgres_url, tmp_path
+):
+    alice = Tenant(server := serve("tenants"))
+    going, delayed = alice.thread(), alice.thread()
+    body, key = {"assistant_id": "who", "input": {}}, {"idempotency-key": "once"}
+    alice("POST", f"/threads/{going}/runs", body | {"input": {"pause": 1}})
+    queued = alice("POST", f"/threads/{going}/runs", body, key)
+    later = alice("POST", f"/threads/{delayed}/runs", body | {"after_seconds": 2})
+    cron = alice("POST", "/runs/crons", body | {"schedule": "@yearly"})
+    server.stop()
+    source, server.database = server.database, postgres_url
+    assert "2 threads imported" in command(
+        tmp_path, postgres_url, "import", "--from", source, project=None
+    )
+    owners = sql(postgres_url, "SELECT owner FROM df_threads")
+    assert [alice.name in str(owner) for owner in owners] == [True, True]
+
+    server.env = {"DEERFLOW_SERVER_SWEEP_SECONDS": "0.2"}
+    server.start()
+    for run in (queued, later):
+        result = alice("GET", f"/threads/{run['thread_id']}/runs/{run['run_id']}/join")
+        assert result["answer"]["identity"] == alice.name
+    assert alice("POST", f"/threads/{going}/runs", body, key)["run_id"] == queued["run_id"]
+    assert [run["status"] for run in alice("GET", f"/threads/{going}/runs")] == ["success"] * 2
+    assert alice("GET", f"/runs/crons/{cron['cron_id']}")["user_id"] == alice.name
+    assert Tenant(server).status("GET", f"/threads/{going}") == 404
