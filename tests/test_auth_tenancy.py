@@ -16,6 +16,7 @@ from websockets.exceptions import ConnectionClosed
 
 from deerflow.checkpoint import SqlSaver
 from deerflow.persistence.database import Database, parse_url
+from deerflow.runtime.assistants import default_assistant_id
 
 UPSTREAM = {"x-upstream-token": "upstream-credential", "x-org": "acme"}
 
@@ -217,6 +218,34 @@ def test_a_graph_gets_its_user_whatever_the_request_claims(alice, bob):
     }
     assert not claimed.keys() & alice("GET", f"/threads/{thread_id}/state")["metadata"].keys()
     assert alice.run(None, "tool", say("Hi"))["messages"][-1]["content"] == alice.name
+
+
+def test_an_edge_gets_the_user_and_the_settings_in_a_state_update_too(alice):
+    thread_id = alice.thread()
+    path = f"/threads/{thread_id}/state"
+    alice.run(thread_id, "routed", {"note": "run"}, context={"way": "left"})
+    answer = alice("POST", path, {"values": {"note": "update"}, "as_node": "fork"})
+    steps = [{"updates": [{"values": {"note": "seed"}, "as_node": "fork"}]}]
+    alice("POST", "/threads", {"metadata": {"graph_id": "routed"}, "supersteps": steps})
+    state = alice("GET", path)
+    assert state["next"] == ["left"]
+    assert "vault-of-" not in str([answer, state])
+    seen = {item["key"]: item["value"] for item in alice("POST", "/store/items/search")["items"]}
+    expected = {"user": alice.name, "id": alice.name, "context": {"way": "left"}}
+    assert seen == {"run": expected, "update": expected, "seed": expected | {"context": None}}
+
+
+def test_nobody_can_prepare_the_assistant_of_a_graph_that_is_yet_to_come(server, alice, bob):
+    """A deleted assistant of a graph is made again, as that of a new graph is at the start."""
+    root, path = Tenant(server, "root"), f"/assistants/{default_assistant_id('routed')}"
+    root("DELETE", path)
+    bob("POST", "/assistants", {"graph_id": "routed", "assistant_id": path.split("/")[-1]})
+    bob("PATCH", path, {"context": {"way": "left"}})
+    root("DELETE", "/assistants/nested")
+    root("GET", "/assistants/nested")
+    alice.run(None, "routed", {"note": "run"})
+    assert alice("GET", "/store/items", namespace="edges", key="run")["value"]["context"] is None
+    assert bob.status("PATCH", path, {"name": "Mine"}) == 404
 
 
 def test_a_factory_builds_for_each_user(server, alice):

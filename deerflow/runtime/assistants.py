@@ -16,6 +16,7 @@ AssistantSortKey = Literal["assistant_id", "graph_id", "name", "created_at", "up
 
 # With this namespace a graph's assistant has the id that it has on LangChain's Agent Server.
 _NAMESPACE = uuid.UUID("6ba7b821-9dad-11d1-80b4-00c04fd430c8")
+_SYSTEMS = {"created_by": "system"}
 
 
 @lru_cache
@@ -57,12 +58,7 @@ class AssistantService:
         """Give each graph its assistant. Until that is edited, it follows `langgraph.json`."""
         for graph_id in self._graphs.ids:
             description = self._graphs.descriptions.get(graph_id)
-            definition = Definition(
-                graph_id, graph_id, description, {}, {}, {"created_by": "system"}
-            )
-            assistant, _ = await self._store.create(default_assistant_id(graph_id), definition)
-            if assistant.version == 1 and assistant.definition != definition:
-                await self._store.redefine(assistant, definition)
+            await self._register(Definition(graph_id, graph_id, description, {}, {}, {**_SYSTEMS}))
 
     async def get(self, name: str) -> Assistant:
         """Return an assistant by its id, or a graph's own by the graph's id."""
@@ -148,6 +144,18 @@ class AssistantService:
             if matches(assistant.definition) and not self._is_left_over(assistant)
         ]
         return sorted(found, key=order, reverse=query.descending)
+
+    async def _register(self, definition: Definition) -> None:
+        assistant_id = default_assistant_id(definition.graph_id)
+        assistant, _ = await self._store.create(assistant_id, definition)
+        if assistant.definition == definition:
+            return
+        versions = await self._store.versions(assistant_id)
+        if all(version.definition.metadata != _SYSTEMS for version in versions):
+            # A client took the id before the graph came, and would set up everyone's runs.
+            await self._store.revise(assistant_id, lambda _: definition)
+        elif assistant.version == 1:
+            await self._store.redefine(assistant, definition)
 
     def _is_left_over(self, assistant: Assistant) -> bool:
         """Whether this is the own assistant of a graph that the project no longer has."""

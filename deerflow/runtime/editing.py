@@ -6,6 +6,7 @@ from typing import Any
 
 from langchain_core.runnables import RunnableConfig
 
+from deerflow.runtime.graphs.edges import for_edges
 from deerflow.runtime.threads import Thread, ThreadService
 
 
@@ -22,6 +23,7 @@ class StateEditor:
         if graph_id := self.thread.record.get("graph_id"):
             config = {**config, "metadata": {"graph_id": graph_id}}
         async with self.service.edit(self.thread) as accessor:
+            config = for_edges(config, accessor.graph, self.thread.record)
             return await accessor.aupdate(config, values, as_node=self.as_node)
 
     async def replace(self, config: RunnableConfig, values: Mapping[str, Any]) -> RunnableConfig:

@@ -28,6 +28,7 @@ from deerflow.runtime import savers
 from deerflow.runtime.checkpoint_state import CheckpointStateAccessor, thread_config
 from deerflow.runtime.events.names import STATE_UPDATED
 from deerflow.runtime.gate import Saver, read_metadata
+from deerflow.runtime.graphs.edges import for_edges
 from deerflow.runtime.graphs.factories import Factory, GraphCache, build_graph
 from deerflow.runtime.runs.launcher import callers_settings
 from deerflow.runtime.runs.manager import RunManager
@@ -180,7 +181,8 @@ class ThreadService:
             had_checkpoints = await read_metadata(self.checkpointer, config) is not None
             try:
                 async with self.edit(thread) as accessor:
-                    await accessor.aupdate_steps(config, supersteps)
+                    seeding = for_edges(config, accessor.graph, record)
+                    await accessor.aupdate_steps(seeding, supersteps)
             except Exception:
                 if not had_checkpoints:
                     await self.delete(new.thread_id)

@@ -75,9 +75,18 @@ def call(state):
     return {"messages": [AIMessage("", tool_calls=[{"name": "look", "args": {}, "id": "1"}])]}
 
 
+async def route(state, config, runtime):
+    settings, user = config["configurable"], runtime.server_info.user
+    seen = {"user": user.identity, "id": settings["langgraph_auth_user_id"]}
+    await runtime.store.aput(("edges",), state["note"], seen | {"context": runtime.context})
+    return settings.get("way", "__end__")
+
+
 chat = single(reply, MessagesState)
 nested = StateGraph(MessagesState).add_node("inner", chat).add_edge("__start__", "inner")
 who = single(introduce)
 memory = StateGraph(State).add_sequence([remember, recall]).add_edge("__start__", "remember")
 tool = StateGraph(MessagesState).add_sequence([call, ToolNode([look])])
 tool.add_edge("__start__", "call")
+routed = StateGraph(State).add_node("fork", lambda state: {}).add_node("left", lambda state: {})
+routed.add_edge("__start__", "fork").add_conditional_edges("fork", route)
