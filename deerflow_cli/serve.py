@@ -21,6 +21,7 @@ from deerflow.runtime.assembly import Runtime, open_runtime
 from deerflow.runtime.auth.policy import load_policy
 from deerflow.runtime.graphs.importing import add_import_paths
 from deerflow.runtime.graphs.registry import GraphRegistry
+from deerflow.turns.referee import TurnReferee
 from deerflow_cli.connections import BoundedHttp, allow_open_files
 from deerflow_cli.lifespan import Lifespan
 from deerflow_cli.listener import url_of
@@ -136,7 +137,7 @@ async def _serve(
     try:
         # Resumed runs may need what the lifespan sets up, so it goes first, until it needs us.
         await lifespan.started(unless=loopback.wanted)
-        async with open_runtime(config, project, graphs) as runtime:
+        async with open_runtime(config, project, graphs, referee=TurnReferee) as runtime:
             attach(api, runtime)
             runtime.webhooks.own_app = loopback
             loopback.open(site, lifespan.state)

@@ -127,6 +127,15 @@ CALLS = {
         query={"action": "interrupt"}, pending=True, spends=True
     ),
     "POST /api/threads/{thread_id}/runs/{run_id}/stream": Call(shows=True),
+    "POST /api/threads/{thread_id}/turns": Call({"text": "Hello"}, spends=True),
+    "POST /api/threads/{thread_id}/retry": Call({}, shows=True, spends=True),
+    "POST /api/threads/{thread_id}/notes": Call({"text": "Mind this"}, spends=True),
+    "GET /api/threads/{thread_id}/transcript": Call(shows=True),
+    "GET /api/threads/{thread_id}/export": Call(shows=True),
+    "POST /api/threads/{thread_id}/rename": Call({"title": ""}, shows=True),
+    "POST /api/threads/{thread_id}/branches": Call({"message_id": "{answer_id}"}),
+    "GET /api/threads/{thread_id}/events": Call(),
+    "GET /api/events": Call(stranger=200, endless=True),
     # The project's own
     "GET /mine": Call(stranger=200),
 }

@@ -41,6 +41,7 @@ def furnish(alice):
     ids["run_id"] = alice("POST", f"{path}/runs", start)["run_id"]
     alice("GET", f"{path}/runs/{ids['run_id']}/join")
     ids["checkpoint_id"] = alice("GET", f"{path}/state")["checkpoint_id"]
+    ids["answer_id"] = alice("GET", f"{path}/state")["values"]["messages"][-1]["id"]
     later = start | {"after_seconds": 3600}
     ids["pending"] = alice("POST", f"/threads/{ids['busy']}/runs", later)["run_id"]
     ids["cron_id"] = alice("POST", f"{path}/runs/crons", start | {"schedule": "@yearly"})["cron_id"]

@@ -7,12 +7,22 @@ from starlette.types import Receive, Scope, Send
 from app.gateway import api_docs, services
 from app.gateway.guard import install_guard
 from app.gateway.observer import Observer
-from app.gateway.routers import compaction, conversion, meta, operations, thread_runs, threads
+from app.gateway.routers import (
+    compaction,
+    conversion,
+    meta,
+    operations,
+    thread_runs,
+    threads,
+    turn_events,
+    turns,
+)
 from app.gateway.routers.sdk import assistants, crons, protocol, runs, state, store, thread_streams
 from app.gateway.routers.sdk import threads as sdk_threads
 from deerflow import __version__
 from deerflow.config.http import HttpConfig
 from deerflow.runtime.assembly import Runtime
+from deerflow.turns.feed import Feed
 
 # The first match wins, and the busiest routes come first.
 _ROUTERS = (
@@ -26,6 +36,8 @@ _ROUTERS = (
     crons,
     threads,
     thread_runs,
+    turns,
+    turn_events,
     compaction,
     conversion,
     operations,
@@ -75,9 +87,9 @@ def _is_disabled(path: str, http: HttpConfig) -> bool:
             return http.disable_store
         case ["runs", *_] | ["threads", _, "runs", *_]:
             return http.disable_runs
-        case ["threads", _, "commands"] | ["threads", _, "stream", "events"]:
-            return http.disable_threads or http.disable_runs  # the thread protocol starts runs
-        case ["threads", *_]:
+        case ["threads", _, "commands" | "turns" | "retry"] | ["threads", _, "stream", "events"]:
+            return http.disable_threads or http.disable_runs  # these start runs
+        case ["threads" | "events", *_]:
             return http.disable_threads
         case ["" | "info" | "metrics" | "docs" | "openapi.json", *_]:
             return http.disable_meta
@@ -94,4 +106,5 @@ def attach(app: FastAPI, runtime: Runtime) -> None:
     app.state.run_manager = runtime.runs
     app.state.run_event_store = runtime.runs.store.events
     app.state.graph_cache = runtime.threads.graph_cache
+    app.state.feed = Feed(runtime.runs.log)
     install_guard(app, runtime)

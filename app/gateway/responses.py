@@ -15,6 +15,7 @@ from deerflow.runtime.checkpoint_state import CheckpointStateAccessor
 
 HEARTBEAT = b": heartbeat\r\n\r\n"
 EVENT_STREAM = "text/event-stream"
+DEGRADED = {"X-Deerflow-Degraded": "true"}
 #: A longer array has no `Content-Length`, and goes out in chunks.
 _WHOLE_ARRAY_BYTES = 2 * 2**20
 _ARRAY_CHUNK_BYTES = 2**18
@@ -28,7 +29,7 @@ def json_response(
 
 def read_response(content: Any, accessor: CheckpointStateAccessor) -> Response:
     """Answer with state, and say so if it was read without its graph."""
-    headers = {"X-Deerflow-Degraded": "true"} if accessor.has_degraded else {}
+    headers = DEGRADED if accessor.has_degraded else {}
     if isinstance(content, list):
         return _array_response(content, headers)
     return json_response(content, headers=headers)

@@ -22,7 +22,7 @@ logger = structlog.get_logger(__name__)
 Handler = Callable[[Request], Awaitable[Response]]
 
 #: A route whose path ends in one of these keeps its response open.
-_STREAMS = ("/stream", "/stream/events", "/wait", "/join")
+_STREAMS = ("/stream", "/events", "/wait", "/join")
 
 
 class _ParsedRequest(Request):

@@ -12,6 +12,7 @@ from deerflow.runtime.editing import StateEditor
 from deerflow.runtime.graphs.factories import Factory, GraphCache
 from deerflow.runtime.graphs.registry import GraphRegistry
 from deerflow.runtime.threads import Thread, ThreadService
+from deerflow.turns.titles import Titles
 
 _graphs = GraphRegistry()
 
@@ -53,6 +54,13 @@ def thread_service(request: HasApp) -> ThreadService:
         runs=lambda: state.run_manager,
         lookup_assistant=runtime.threads.lookup_assistant if runtime else None,
     )
+
+
+def titles_of(request: HasApp) -> Titles:
+    state = request.app.state
+    if not hasattr(state, "titles"):
+        state.titles = Titles()
+    return cast(Titles, state.titles)
 
 
 async def build_thread_checkpoint_state_accessor(

@@ -12,6 +12,7 @@ from langgraph.checkpoint.serde.base import SerializerProtocol
 from deerflow.checkpoint.records import CheckpointRecord, Place, Saved, WriteBatch
 from deerflow.checkpoint.snapshots import snapshots_of
 from deerflow.errors import DamagedDataError
+from deerflow.persistence.failures import copy_failures
 from deerflow.persistence.journal import Row
 from deerflow.persistence.statements import Prepared
 from deerflow.persistence.tables import checkpoints, objects, thread_keys, threads, writes
@@ -140,6 +141,17 @@ def children(transaction: Transaction, spaces: SpaceCache, place: Place) -> list
     return [Found.of(transaction, spaces, row).load().record for row in rows]
 
 
+def outlines_before(
+    transaction: Transaction, spaces: SpaceCache, place: Place, limit: int
+) -> list[CheckpointRecord]:
+    """Return the records before `place`, or the newest, with their values not loaded."""
+    query = _IN_NAMESPACE.order_by(_c.checkpoint_id.desc()).limit(limit)
+    if place.checkpoint_id:
+        query = query.where(_c.checkpoint_id < place.checkpoint_id)
+    rows = transaction.execute(query, {"thread_id": place.thread_id, "ns": place.ns}).all()
+    return [Found.of(transaction, spaces, row).record for row in rows]
+
+
 @dataclass(slots=True)
 class Listing:
     """A walk through checkpoints, newest first, that reads each page in its own transaction."""
@@ -243,6 +255,7 @@ def copy_thread(transaction: Transaction, source: ThreadKey, target: ThreadKey) 
         rows = sa.select(sa.literal(target.key), *(table.c[name] for name in names))
         rows = rows.where(table.c.thread_key == source.key, condition).order_by(*order)
         transaction.execute(sa.insert(table).from_select(["thread_key", *names], rows))
+    copy_failures(transaction, source, target)
     with _tracing_damage(transaction, source):
         collect_garbage(transaction, target)
 

@@ -31,7 +31,8 @@ _OF_A_THREAD = [
 _SHARED = [
     table
     for table in tables.metadata.sorted_tables
-    if "thread_key" not in table.c and table not in (tables.thread_keys, tables.assistant_versions)
+    if "thread_key" not in table.c
+    and table not in (tables.thread_keys, tables.assistant_versions, tables.deletions)
 ]
 
 

@@ -13,6 +13,7 @@ _BY_THREAD = (
     tables.writes,
     tables.events,
     tables.runs,
+    tables.failures,
     tables.threads,
     tables.mail,
     tables.mail_routes,

@@ -1,10 +1,10 @@
 """Each thread's log of events. An event gets its number in the transaction that stores it."""
 
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
-from datetime import timedelta
-from itertools import groupby
+from datetime import datetime, timedelta
+from itertools import groupby, islice
 
 import sqlalchemy as sa
 
@@ -25,6 +25,17 @@ _READ = Prepared(
     .where(events.c.thread_key == sa.bindparam("thread"), events.c.seq > sa.bindparam("after"))
     .order_by(events.c.seq)
     .limit(_ROWS_PER_READ)
+)
+_LASTING = (
+    sa.select(events.c.seq, events.c.record)
+    .where(events.c.thread_key == sa.bindparam("thread"), events.c.expires_at.is_(None))
+    .limit(_ROWS_PER_READ)
+)
+_LASTING_AFTER = Prepared(
+    _LASTING.where(events.c.seq > sa.bindparam("after")).order_by(events.c.seq)
+)
+_LASTING_BEFORE = Prepared(
+    _LASTING.where(events.c.seq < sa.bindparam("before")).order_by(events.c.seq.desc())
 )
 _OF_A_LIVE_RUN = sa.exists().where(
     runs.c.thread_key == events.c.thread_key,
@@ -94,6 +105,38 @@ class EventStore:
 
         return await self.database.aread(work)
 
+    async def read_lasting(self, thread_id: str, after: int, limit: int) -> tuple[list[Event], int]:
+        """Like `read`, for the events that never expire."""
+
+        def work(transaction: Transaction) -> tuple[list[Event], int]:
+            if not (thread := find_thread(transaction, thread_id)):
+                return [], 0
+            return list(islice(self.lasting(transaction, thread, after), limit)), thread.last_seq
+
+        return await self.database.aread(work)
+
+    def lasting(self, transaction: Transaction, thread: ThreadKey, after: int) -> Iterator[Event]:
+        while after < thread.last_seq and (
+            found := self._after(transaction, thread, after, _LASTING_AFTER)
+        ):
+            yield from found
+            after = found[-1].seq
+
+    def lasting_since(
+        self, transaction: Transaction, thread: ThreadKey, since: datetime
+    ) -> list[Event]:
+        """Return the newest events that never expire, back to the first that is no newer."""
+        found: list[Event] = []
+        at = {"thread": thread.key, "before": thread.last_seq + 1}
+        while rows := transaction.fetch(_LASTING_BEFORE, at):
+            for row in rows:
+                for event in reversed(self._opened(transaction, thread, *row)):
+                    if event.time <= since.timestamp() * 1000:
+                        return found[::-1]
+                    found.append(event)
+            at["before"] = rows[-1][0]
+        return found[::-1]
+
     async def last_seq(self, thread_id: str) -> int:
         thread = await self.database.alookup(
             lambda transaction: find_thread(transaction, thread_id)
@@ -107,15 +150,21 @@ class EventStore:
     def json(self, event: Event) -> bytes:
         return render(event.data, self.database.serde)
 
-    def _after(self, transaction: Transaction, thread: ThreadKey, after: int) -> list[Event]:
-        found: list[Event] = []
+    def _after(
+        self, transaction: Transaction, thread: ThreadKey, after: int, query: Prepared = _READ
+    ) -> list[Event]:
+        rows = transaction.fetch(query, {"thread": thread.key, "after": after})
+        return [e for row in rows for e in self._opened(transaction, thread, *row) if e.seq > after]
+
+    def _opened(
+        self, transaction: Transaction, thread: ThreadKey, last: int, data: bytes
+    ) -> list[Event]:
         space = self.database.spaces[thread.thread_id]
-        for last, data in transaction.fetch(_READ, {"thread": thread.key, "after": after}):
-            run_id, entries = objects.open_record(transaction, thread, space, data)
-            for seq, (name, at, template) in enumerate(entries, last - len(entries) + 1):
-                if seq > after:
-                    found.append(Event(name, template, run_id, time=at, seq=seq))
-        return found
+        run_id, entries = objects.open_record(transaction, thread, space, data)
+        return [
+            Event(name, template, run_id, time=at, seq=seq)
+            for seq, (name, at, template) in enumerate(entries, last - len(entries) + 1)
+        ]
 
     def _not_yet_stored(
         self, transaction: Transaction, thread: ThreadKey, batch: Sequence[Event]

@@ -181,6 +181,30 @@ runs = Table(
     ),
 )
 
+#: The failed turns that a transcript shows.
+failures = Table(
+    "df_failures",
+    metadata,
+    _thread_key(primary_key=True),
+    # A hash of the id of the message that it follows.
+    Column("anchor", BigInteger, primary_key=True),
+    Column("run_id", Name, primary_key=True),
+    _required("created_at", Instant),
+    _required("error", Document),
+    sqlite_with_rowid=False,
+)
+
+#: The threads that were deleted in the last minutes.
+deletions = Table(
+    "df_deletions",
+    metadata,
+    Column("deleted_at", Instant, primary_key=True),
+    Column("thread_id", Name, primary_key=True),
+    # The terms of its metadata, which tell whose it was and hold none of its text.
+    _required("terms", Document),
+    sqlite_with_rowid=False,
+)
+
 assistants = Table(
     "df_assistants",
     metadata,

@@ -15,6 +15,7 @@ from deerflow.config.project import Project
 from deerflow.errors import DatabaseUnavailableError, ThreadBusyError
 from deerflow.persistence.assistants import AssistantStore
 from deerflow.persistence.database import Database
+from deerflow.persistence.deletions import expire_deletions
 from deerflow.persistence.idempotency import expire_keys
 from deerflow.persistence.thread_meta.base import ThreadRecord, Ttl
 from deerflow.persistence.thread_meta.sql import SqlThreadMetaStore
@@ -35,6 +36,7 @@ from deerflow.runtime.runs.attempt import Attempt, Workshop
 from deerflow.runtime.runs.dispatcher import LocalDispatcher
 from deerflow.runtime.runs.launcher import RunLauncher
 from deerflow.runtime.runs.manager import RunManager
+from deerflow.runtime.runs.refereeing import Referee
 from deerflow.runtime.runs.store.sql import SqlRunStore
 from deerflow.runtime.savers import open_checkpointer
 from deerflow.runtime.slots import Slots
@@ -110,7 +112,11 @@ Layer = Callable[[Runtime], AbstractAsyncContextManager[object]]
 
 @asynccontextmanager
 async def open_runtime(
-    config: AppConfig, project: Project, graphs: GraphRegistry, *layers: Layer
+    config: AppConfig,
+    project: Project,
+    graphs: GraphRegistry,
+    *layers: Layer,
+    referee: type[Referee] = Referee,
 ) -> AsyncIterator[Runtime]:
     """Open the database, resume the runs that the last server left, and start the chores."""
     async with AsyncExitStack() as stack:
@@ -131,7 +137,7 @@ async def open_runtime(
         if config.server.worker:
             await enter(webhooks.sending(sweep))
         runtime = _assemble(
-            config, project, graphs, member, run_store, checkpointer, store, webhooks
+            config, project, graphs, member, run_store, checkpointer, store, webhooks, referee
         )
         await runtime.assistants.register_graphs()
         above = [layer(runtime) for layer in layers]
@@ -145,6 +151,7 @@ async def open_runtime(
             await enter(runtime.crons.scheduling(sweep))
             await enter(repeating(run_store.events.expire, sweep))
             await enter(repeating(partial(expire_keys, database), 3600))
+            await enter(repeating(partial(expire_deletions, database), 600))
             expiry = interval(project.checkpointer.ttl.sweep_interval_minutes, sweep)
             await enter(repeating(runtime.expire_threads, expiry))
         yield runtime
@@ -159,18 +166,22 @@ def _assemble(
     checkpointer: Saver,
     store: BaseStore,
     webhooks: Webhooks,
+    referee: type[Referee],
 ) -> Runtime:
     mode = config.database.checkpoint_channel_mode
     database = run_store.database
     run_store.max_queued = config.server.max_queued_runs
     streams, health = Slots(config.server.max_open_streams), Health(database)
     thread_store = SqlThreadMetaStore(database)
+    thread_store.on_create = lambda thread_id: run_store.events.announce(thread_id, [])
     policy = load_policy(project)
     authority = Authority(policy, thread_store, checkpointer) if policy else None
     store, graph_store = _scoped_stores(project, policy, store)
     assistants = AssistantService(AssistantStore(database), graphs)
     log = member.log
-    workshop = Workshop(run_store, log, graphs, checkpointer, graph_store, mode, config.server)
+    workshop = Workshop(
+        run_store, log, graphs, checkpointer, graph_store, mode, config.server, referee
+    )
     limit = config.server.max_concurrent_runs if config.server.worker else 0
     dispatcher = member.dispatcher(partial(Attempt, workshop), limit)
     runs = RunManager(run_store, dispatcher, log)

@@ -218,13 +218,19 @@ class CheckpointStateAccessor:
     ) -> RunnableConfig:
         """Set channels to `values`, past their reducers, and leave nothing to run next."""
         await self.agate(config)
-        graph = copy.copy(self.graph)
+        graph = self.graph
         if unknown := values.keys() - set(graph.stream_channels_list):
             raise InvalidInputError(f"values: the state has no key {', '.join(sorted(unknown))}")
-        writes = {
-            name: _constant(_replacement(name, graph.channels[name], value))
-            for name, value in values.items()
-        }
+        writes = {k: _replacement(k, graph.channels[k], value) for k, value in values.items()}
+        return await self.amerge(config, writes, as_node=as_node)
+
+    async def amerge(
+        self, config: RunnableConfig, values: Mapping[str, Any], *, as_node: str
+    ) -> RunnableConfig:
+        """Write `values` through their reducers, and leave nothing to run next."""
+        await self.agate(config)
+        graph = copy.copy(self.graph)
+        writes = {name: _constant(value) for name, value in values.items()}
         node = NodeBuilder().subscribe_to().write_to(**writes).build()
         graph.nodes = {**graph.nodes, as_node: node}
         return await _update(graph, config, [[StateUpdate({}, as_node)]])

@@ -69,15 +69,15 @@ class StartRun(CreateRun):
 @router.post("")
 @checks_itself
 async def create_run(request: Request, thread_id: Id, body: StartRun) -> Response:
-    draft = await _draft(request, thread_id, body)
+    draft = await draft_run(request, thread_id, body)
     await runtime_of(request).launcher.launch(draft)
-    return json_response(_run(draft.run), headers=_headers(draft.run))
+    return json_response(_run(draft.run), headers=run_headers(draft.run))
 
 
 @router.post("/stream")
 @checks_itself
 async def stream_run(request: Request, thread_id: Id, body: StartRun) -> Response:
-    runtime, draft = runtime_of(request), await _draft(request, thread_id, body)
+    runtime, draft = runtime_of(request), await draft_run(request, thread_id, body)
     follower = await Follower.launch(runtime.launcher, draft, eager=True)
     return _stream(runtime, follower, cancels=body.on_disconnect == "cancel")
 
@@ -86,13 +86,13 @@ async def stream_run(request: Request, thread_id: Id, body: StartRun) -> Respons
 @checks_itself
 async def wait_run(request: Request, thread_id: Id, body: StartRun) -> Response:
     """Return the final values, or `{status, error}`."""
-    runtime, draft = runtime_of(request), await _draft(request, thread_id, body)
+    runtime, draft = runtime_of(request), await draft_run(request, thread_id, body)
     follower = await Follower.launch(runtime.launcher, draft, eager=False)
     return LiveResponse(
         run_result(runtime, follower, lambda error: {"status": "error", "error": error["message"]}),
         closer(runtime, follower, cancels=body.on_disconnect == "cancel"),
         "application/json",
-        _headers(draft.run),
+        run_headers(draft.run),
     )
 
 
@@ -162,10 +162,10 @@ async def cancel_and_join_run(
     return await join_run(request, thread_id, run_id, last_event_id)
 
 
-async def _draft(request: Request, thread_id: str, body: StartRun) -> Draft:
+async def draft_run(request: Request, thread_id: str, body: StartRun) -> Draft:
     if not body.assistant_id and (access := access_of(request)):
         await access.thread(thread_id, "read", may_be_new=True)
-    body.assistant_id = body.assistant_id or await _assistant_of(runtime_of(request), thread_id)
+    body.assistant_id = body.assistant_id or await assistant_of(runtime_of(request), thread_id)
     draft = await body.draft(request, thread_id)
     if draft.new_thread and not access_of(request):  # with auth, its handlers say whose it is
         draft.new_thread.metadata = without_owner(draft.new_thread.metadata)
@@ -173,7 +173,7 @@ async def _draft(request: Request, thread_id: str, body: StartRun) -> Draft:
     return draft
 
 
-async def _assistant_of(runtime: Runtime, thread_id: str) -> str:
+async def assistant_of(runtime: Runtime, thread_id: str) -> str:
     """Return the assistant for a run that names none: its thread's, or else the project's."""
     thread = await runtime.threads.find(thread_id)
     own = thread and (thread.record["assistant_id"] or thread.graph_name)
@@ -189,11 +189,11 @@ def _stream(runtime: Runtime, follower: Follower, *, cancels: bool) -> Response:
     return LiveResponse(
         run_stream(runtime, follower, last=_END),
         closer(runtime, follower, cancels=cancels),
-        headers=_headers(follower.run),
+        headers=run_headers(follower.run),
     )
 
 
-def _headers(run: Run) -> dict[str, str]:
+def run_headers(run: Run) -> dict[str, str]:
     return {"Content-Location": f"{thread_path(run.thread_id, '/api')}/runs/{run.run_id}"}
 
 

@@ -19,7 +19,6 @@ from app.gateway.access import (
 from app.gateway.fields import Limit, Offset
 from app.gateway.responses import json_response, read_response
 from app.gateway.routing import make_router
-from deerflow import jsonio
 from deerflow.errors import NotFoundError
 from deerflow.persistence.thread_meta.base import NewThread, ThreadQuery, ThreadRecord
 from deerflow.runtime.checkpoint_state import CheckpointStateAccessor, thread_config
@@ -105,9 +104,9 @@ async def search_threads(request: Request, body: SearchThreads) -> Response:
         value_keys=["title"],
         delta_values=service.mode == "delta",
     )
-    found = []
+    found, titles = [], services.titles_of(request)
     for record in (await service.threads.search(await narrowed(request, query))).threads:
-        title = jsonio.loads((record.get("values") or {}).get("title", b"null"))
+        title = await titles.in_search(service, record)
         found.append(_thread(record, {"title": title} if title else {}))
     return json_response(found)
 
@@ -157,6 +156,10 @@ async def replace_state(request: Request, thread_id: Id, body: ReplaceState) -> 
     if body.checkpoint_id == "":
         raise NotFoundError("Checkpoint", '""')
     written = await editor.replace(thread_config(thread_id, body.checkpoint_id), body.values)
+    title = body.values.get("title")
+    if title and isinstance(title, str) and "title" in editor.thread.record["metadata"]:
+        patch = await checked_patch(request, thread_id, {"title": title})
+        await editor.service.update(thread_id, patch)  # or an earlier name would hide it
     return await _state_response(request, thread_id, written["configurable"]["checkpoint_id"])
 
 

@@ -1,12 +1,13 @@
 """Threads in the database."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import sqlalchemy as sa
 
 from deerflow.persistence.columns import now
 from deerflow.persistence.database import Database
+from deerflow.persistence.deletions import record_deletion
 from deerflow.persistence.erasure import erase_thread
 from deerflow.persistence.journal import Journal, Step
 from deerflow.persistence.tables import threads
@@ -30,6 +31,8 @@ from deerflow.persistence.transaction import Transaction
 class SqlThreadMetaStore(ThreadMetaStore):
     def __init__(self, database: Database) -> None:
         self._database = database
+        #: Is told the id of each thread that `create` has made.
+        self.on_create: Callable[[str], object] = lambda _: None
 
     async def get(self, thread_id: str) -> ThreadRecord | None:
         row = await self._database.alookup(lambda transaction: rows.get(transaction, thread_id))
@@ -41,7 +44,10 @@ class SqlThreadMetaStore(ThreadMetaStore):
             existing = rows.get(transaction, thread.thread_id)
             return rows.to_record(existing or rows.insert(transaction, key, thread)), not existing
 
-        return await self._database.awrite(work)
+        record, is_new = await self._database.awrite(work)
+        if is_new:
+            self.on_create(thread.thread_id)
+        return record, is_new
 
     async def update(
         self, thread_id: str, metadata: Mapping[str, Any], *, ttl: Ttl | None = None
@@ -71,6 +77,8 @@ class SqlThreadMetaStore(ThreadMetaStore):
         def step(transaction: Transaction, thread: ThreadKey) -> None:
             if row := rows.get(transaction, thread_id):
                 reindex(transaction, thread.key, row["metadata"], {})
+                if row["listed"]:
+                    record_deletion(transaction, thread_id, row["metadata"])
             erase_thread(self._database, transaction, thread)
             transaction.on_commit(lambda: hold.events.announce(thread_id, None))
 

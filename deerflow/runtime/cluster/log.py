@@ -92,6 +92,8 @@ class SharedEventLog(EventLog):
         self._watched[thread_id] = time.monotonic() + self._watch_seconds
 
     def _hint(self, thread_id: str, *, deleted: bool) -> None:
+        if self.on_change:
+            self.on_change(thread_id)
         if thread_id in self._readers:
             self._hinted[thread_id] = deleted or self._hinted.get(thread_id, False)
             self.stirred.set()

@@ -1,7 +1,7 @@
 """Following a thread's log. Live and replay are the same read, from a cursor."""
 
 import asyncio
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import Self
 
@@ -22,6 +22,8 @@ class EventLog:
         self._readers: dict[str, set[Subscription]] = {}
         self._loop: asyncio.AbstractEventLoop | None = None
         self.closed = False
+        #: Is told, on any thread, of threads that may be new, gone or have new lasting events.
+        self.on_change: Callable[[str], object] | None = None
         store.listeners.append(self._committed)
 
     def subscribe(self, thread_id: str) -> "Subscription":
@@ -51,6 +53,8 @@ class EventLog:
             self._deliver(thread_id, [])
 
     def _committed(self, thread_id: str, batch: Sequence[Event] | None) -> None:
+        if (tell := self.on_change) and (not batch or any(e.keep is None for e in batch)):
+            tell(thread_id)
         if thread_id in self._readers and self._loop and not self._loop.is_closed():
             self._loop.call_soon_threadsafe(self._deliver, thread_id, batch)
 

@@ -10,16 +10,22 @@ Outgoing = tuple[str, Any]
 
 #: `{attempt}`. Kept for good.
 RUN_STARTED = "run.started"
+#: In place of the start of a run that ends without one. Kept for good.
+RUN_SKIPPED = "run.skipped"
 #: The run's output, for those who wait on it.
 RUN_RESULT = "run.result"
-#: `{status, error?, paused?}`. Kept for good, and stored together with the run's final status.
+#: `{status, error?, paused?, rolled_back?}`. Kept for good, and stored with the final status.
 RUN_ENDED = "run.ended"
 #: `{checkpoint_id}`, after an edit of the state.
 STATE_UPDATED = "state.updated"
+#: `{title}`. Kept for good.
+THREAD_RENAMED = "thread.renamed"
 #: Begins the name of an event that a graph has emitted: `emitted.TYPE`. Kept for good.
 EMITTED = "emitted."
 #: Begins the name of an event for the thread protocol alone: `protocol.method:node|namespace`.
 PROTOCOL = "protocol."
+
+LASTING = (RUN_STARTED, RUN_SKIPPED, RUN_ENDED, THREAD_RENAMED)
 
 #: Given to a reader in place of events that are no longer kept. Never stored.
 GAP = "log.gap"

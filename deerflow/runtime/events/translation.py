@@ -1,7 +1,7 @@
 """From what a graph streams, to the events of a run's stream."""
 
 import dataclasses
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from langchain_core.messages import (
@@ -61,8 +61,19 @@ class Translator:
         self._task_metadata: dict[str, Mapping[str, Any]] = {}
         self._tool_names: dict[str, str] = {}
         self._metadata: tuple[Mapping[str, Any] | None, bytes] = (None, b"")
+        self._listeners: Mapping[str, Callable[[Any], None]] = {}
+        self._only_overheard: set[str] = set()
+
+    def overhear(self, listeners: Mapping[str, Callable[[Any], None]]) -> None:
+        """Give each listener what the graph streams in its mode, whether a client asks or not."""
+        self._listeners, self._only_overheard = listeners, set(listeners) - set(self.graph_modes)
+        self.graph_modes = sorted({*self.graph_modes, *listeners})
 
     def translate(self, namespace: Namespace, mode: str, data: Any) -> Iterator[Outgoing]:
+        if mode in self._listeners:
+            self._listeners[mode](data)
+            if mode in self._only_overheard:
+                return
         if self._answers:  # not before the graph has accepted them
             yield self._answers.pop()
         if mode == "messages" and isinstance(data[0], dict):

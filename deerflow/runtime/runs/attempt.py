@@ -1,6 +1,7 @@
 """One attempt at a run: prepare, stream, conclude, end."""
 
 import asyncio
+from collections.abc import Awaitable, Callable, Mapping
 from contextlib import AsyncExitStack, aclosing
 from dataclasses import dataclass
 from typing import Any, cast
@@ -41,6 +42,7 @@ from deerflow.runtime.runs.inside import Inside, current_attempt
 from deerflow.runtime.runs.invocation import run_config, stream_graph
 from deerflow.runtime.runs.model import Cancel, Ending, LateRollbackError, Run, error_of
 from deerflow.runtime.runs.recorder import Recorder
+from deerflow.runtime.runs.refereeing import Referee
 from deerflow.runtime.runs.store.sql import SqlRunStore
 from deerflow.runtime.summaries import saver_for, workspace_for
 
@@ -67,6 +69,7 @@ class Workshop:
     store: BaseStore
     mode: CheckpointMode
     settings: ServerConfig
+    referee: type[Referee] = Referee
 
 
 class Attempt:
@@ -90,6 +93,7 @@ class Attempt:
             else settings.stream_retention_seconds,
         )
         self._translator = Translator(run)
+        self._referee = workshop.referee(run, self._journal)
         self._state: StateSnapshot | None = None
         self._cancel = run.cancel
         self._stopping = run.cancel is not None
@@ -180,7 +184,7 @@ class Attempt:
         )
 
     async def _guarded(self) -> BaseException | None:
-        current_sink.set(self._recorder.emit)
+        current_sink.set(self._emit)
         current_attempt.set(Inside(self._run, self._shop.runs, self._saver, self._journal))
         try:
             async with AsyncExitStack() as resources:
@@ -191,6 +195,10 @@ class Attempt:
         except (Exception, SystemExit) as error:  # noqa: BLE001 - it becomes the run's error
             return error
         return None
+
+    def _emit(self, type: str, data: Mapping[str, Any]) -> None:
+        self._referee.emitted(data)
+        self._recorder.emit(type, data)
 
     async def _bind(self, resources: AsyncExitStack) -> None:
         run, shop = self._run, self._shop
@@ -226,6 +234,7 @@ class Attempt:
             await self._accessor.aupdate(run_config(run), None, as_node=END)
             resuming = not options.command.update
         unheard = run.awaited and not options.stream_resumable
+        self._referee.begin(self._accessor.graph, self._translator)
         events = stream_graph(self._accessor.graph, run, self._translator, resuming=resuming)
         async with aclosing(cast(Any, events)):
             async for name, payload in events:
@@ -256,9 +265,11 @@ class Attempt:
                 )
             if not self._accessor.has_graph:
                 if ending.error and self._task:
-                    return  # the graph could not be built, so the state is as it was
+                    # The graph could not be built, so the state is as it was.
+                    return await self._consult(self._referee.judge, ending)
                 async with asyncio.timeout(_BUILD_SECONDS), AsyncExitStack() as resources:
                     await self._bind(resources)
+            await self._consult(self._referee.wind_up, ending)
             self._state = await until_stored(
                 lambda: conclude(run, ending, self._accessor, self._journal, self._recorder)
             )
@@ -266,3 +277,12 @@ class Attempt:
             logger.warning("state after the run is unreadable", cause=describe(error))
             if ending.status == "success":
                 ending.status, ending.error = "error", error_of(error)
+        return await self._consult(self._referee.judge, ending)
+
+    async def _consult(
+        self, call: Callable[[Ending, CheckpointStateAccessor], Awaitable[None]], ending: Ending
+    ) -> None:
+        try:
+            await until_stored(lambda: call(ending, self._accessor))
+        except Exception as error:  # noqa: BLE001 - whatever it is, the run has to end
+            logger.warning("turn ends as its graph has left it", cause=describe(error))

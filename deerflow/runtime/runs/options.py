@@ -140,6 +140,8 @@ class RunOptions(Fields):
     stream_protocol: bool = False
     durability: Durability = "async"
     strict_resume: bool = False
+    #: Whether a stop keeps what was streamed and closes the turn, unless the graph says otherwise.
+    keep_stopped_turn: bool = False
     multitask_strategy: Strategy = "enqueue"
     #: The URL to tell when the run has ended.
     webhook: str | None = None

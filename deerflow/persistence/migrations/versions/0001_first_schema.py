@@ -86,6 +86,24 @@ def upgrade() -> None:
         postgresql_where=sa.text("expires_at IS NOT NULL"),
     )
     op.create_table(
+        "df_deletions",
+        sa.Column("deleted_at", sa.BigInteger(), nullable=False),
+        sa.Column("thread_id", NAME, nullable=False),
+        sa.Column("terms", sa.Text(), nullable=False),
+        sa.PrimaryKeyConstraint("deleted_at", "thread_id"),
+        sqlite_with_rowid=False,
+    )
+    op.create_table(
+        "df_failures",
+        sa.Column("thread_key", sa.BigInteger(), nullable=False),
+        sa.Column("anchor", sa.BigInteger(), nullable=False),
+        sa.Column("run_id", NAME, nullable=False),
+        sa.Column("created_at", sa.BigInteger(), nullable=False),
+        sa.Column("error", sa.Text(), nullable=False),
+        sa.PrimaryKeyConstraint("thread_key", "anchor", "run_id"),
+        sqlite_with_rowid=False,
+    )
+    op.create_table(
         "df_idempotency_keys",
         sa.Column("digest", sa.LargeBinary(), nullable=False),
         sa.Column("request", sa.LargeBinary(), nullable=False),

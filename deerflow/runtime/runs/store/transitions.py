@@ -20,7 +20,7 @@ from deerflow.persistence.thread_meta.base import NewThread
 from deerflow.persistence.transaction import Transaction
 from deerflow.persistence.values.objects import collect_garbage
 from deerflow.persistence.values.space import Record
-from deerflow.runtime.events.names import RUN_ENDED, RUN_STARTED
+from deerflow.runtime.events.names import RUN_ENDED, RUN_SKIPPED, RUN_STARTED
 from deerflow.runtime.runs.model import Admission, Cancel, Ending, LateRollbackError, Run
 from deerflow.runtime.runs.store import rows
 
@@ -114,6 +114,7 @@ class Transitions:
         if run.cancel is None or cancel["action"] == "rollback":
             rows.update(self._transaction, run, cancel=cancel)
         if run.attempt == 0:
+            self._announce(RUN_SKIPPED, run, {})
             self.end(run, Ending("interrupted", rolled_back=cancel["action"] == "rollback"))
 
     def end(self, run: Run, ending: Ending) -> bool:
@@ -137,6 +138,8 @@ class Transitions:
             outcome["error"] = ending.error
         if ending.outcome == "paused":
             outcome["paused"] = True
+        if ending.rolled_back:
+            outcome["rolled_back"] = True
         self._announce(RUN_ENDED, run, outcome)
         for hook in self._on_end:
             hook(transaction, thread, run, ending)

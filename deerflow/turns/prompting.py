@@ -1,0 +1,110 @@
+"""The input of a new turn, and of one that is tried again."""
+
+from copy import deepcopy
+from dataclasses import dataclass
+from typing import Any
+
+from langchain_core.messages import BaseMessage, ToolMessage
+from langgraph.types import Overwrite
+
+from deerflow.errors import ConflictError
+from deerflow.persistence.journal import Step
+from deerflow.persistence.thread_keys import ThreadKey
+from deerflow.persistence.thread_meta import rows as thread_rows
+from deerflow.persistence.transaction import Transaction
+from deerflow.runtime.channels import Graph
+from deerflow.turns import messages
+from deerflow.turns.ancestry import before_prompt
+from deerflow.turns.closing import appends, missing_results
+from deerflow.turns.reading import CHANNEL, Entry, MessageReader
+
+
+@dataclass(frozen=True, slots=True)
+class Plan:
+    text: str
+    #: What to write to `messages`.
+    write: Any
+    #: The checkpoint to fork from. None goes on from the latest.
+    checkpoint_id: str | None = None
+    #: Whether it is right only for the state that it was made from.
+    depends_on_state: bool = True
+
+    @property
+    def input(self) -> dict[str, Any]:
+        return {CHANNEL: self.write}
+
+
+async def plan_turn(reader: MessageReader, graph: Graph | None, text: str) -> Plan:
+    """Without `graph`, which is broken, the run will fail anyway."""
+    prompt = _plain(messages.prompt(text))
+    last = await _last_exchange(reader)
+    closing = [*missing_results([entry.item for entry in last])]
+    if graph and not appends(graph):
+        return Plan(text, [*deepcopy((await reader.part(None)).items), *closing, prompt])
+    if last and isinstance(last[-1].message, ToolMessage) and reader.latest_id:
+        # An input drops the output of an unfinished step, such as one tool's result of two.
+        stored = await reader.part(reader.latest_id, slice(last[0].index, None))
+        closing[:0] = deepcopy([entry.item for entry in last[len(stored.items) :]])
+    return Plan(text, [*closing, prompt], depends_on_state=bool(closing))
+
+
+async def plan_retry(reader: MessageReader, graph: Graph | None, text: str | None) -> Plan | None:
+    """Fork before the last prompt. The notes that came after it go ahead of the new one."""
+    old, notes = await _last_prompt_and_notes(reader)
+    if old is None:
+        return None
+    prompt: BaseMessage = messages.prompt(text or "")
+    if text is None:
+        prompt = old.message.model_copy(update={"id": prompt.id}, deep=True)
+    earlier = (await reader.part(old.snapshot_id, slice(old.index))).items
+    base_id = await before_prompt(reader, old)
+    is_plain = not isinstance(old.item, BaseMessage)
+    added = [*deepcopy(notes), _plain(prompt) if is_plain else prompt]
+    if graph and not appends(graph):
+        return Plan(prompt.text, [*deepcopy(earlier), *added], base_id)
+    base = (await reader.part(base_id)).items
+    if base_id and earlier[: len(base)] == base:
+        return Plan(prompt.text, [*deepcopy(earlier[len(base) :]), *added], base_id)
+    # The checkpoint before the prompt is pruned, or the messages have been changed since.
+    return Plan(prompt.text, Overwrite([*deepcopy(earlier), *added]), base_id)
+
+
+def unchanged_since(seq: int, then: Step | None) -> Step:
+    """Return a check that refuses a run if its thread has moved on, and that `then` precedes."""
+
+    def check(transaction: Transaction, thread: ThreadKey) -> None:
+        if then:
+            then(transaction, thread)
+        row = thread_rows.get(transaction, thread.thread_id)
+        is_busy = row and row["status"] == "busy"  # which is refused in its own words
+        if not is_busy and (thread.holder or thread.last_seq != seq):
+            raise ConflictError(f"Thread {thread.thread_id} has just changed. Try again.")
+
+    return check
+
+
+async def _last_exchange(reader: MessageReader) -> list[Entry]:
+    """Return the last message that is no tool result, and the results after it."""
+    entries: list[Entry] = []
+    async for batch in reader.backward(size=4):
+        for entry in batch:
+            entries.insert(0, entry)
+            if not isinstance(entry.message, ToolMessage):
+                return entries
+    return entries
+
+
+async def _last_prompt_and_notes(reader: MessageReader) -> tuple[Entry | None, list[Any]]:
+    notes: list[Any] = []
+    async for batch in reader.backward():
+        for entry in batch:
+            if messages.is_prompt(entry.message):
+                return entry, notes
+            if messages.is_note(entry.message):
+                notes.insert(0, entry.item)
+    return None, []
+
+
+def _plain(prompt: BaseMessage) -> dict[str, Any]:
+    """A graph, and an authorization handler, get a prompt as they would from an SDK."""
+    return {"role": "user", "content": prompt.content, "id": prompt.id}
