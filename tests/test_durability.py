@@ -21,7 +21,8 @@ latch = talking.latch
 def test_runs_go_on_after_a_stop_with_their_input_applied_once(
     serve, database_url, latch, mode, how
 ):
-    server = serve("core", mode=mode, database=database_url)
+    env = {"DEERFLOW_SERVER_LEASE_SECONDS": "2"}
+    server = serve("core", mode=mode, database=database_url, env=env)
     sdk, expected, runs = server.sdk, {}, []
     for durability in ("sync", "async", "exit"):
         thread = new_thread(sdk, "one")
