@@ -1,5 +1,6 @@
 """The commands. Each imports what it needs when it runs, so that `--help` is quick."""
 
+import gc
 import sys
 from contextlib import nullcontext
 from typing import Annotated
@@ -61,11 +62,9 @@ def serve(
         return
 
     from deerflow_cli.listener import bind, check_exposure
-    from deerflow_cli.settings import load_settings, require_postgres
+    from deerflow_cli.settings import load_settings
 
     settings, loaded = load_settings(config, flags)
-    if not settings.server.worker:
-        require_postgres(settings, "A server that executes no runs")
     with bind(settings.server) as listener:
         check_exposure(settings.server, loaded, listener)
         from deerflow_cli.serve import serve_project  # slow, so mistakes are reported before it
@@ -114,6 +113,7 @@ maintenance.add_commands(cli)
 
 
 def main() -> None:
+    gc.set_threshold(200_000)  # collections during the imports would take a seventh of the start
     try:
         cli()
     except DeerflowError as error:
