@@ -10,6 +10,7 @@ import typer
 from deerflow import __version__
 from deerflow.errors import DeerflowError
 from deerflow_cli import maintenance, options
+from deerflow_cli.chats import chats
 
 cli = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 
@@ -110,6 +111,7 @@ def worker(
 
 
 maintenance.add_commands(cli)
+cli.add_typer(chats, name="chats")
 
 
 def main() -> None:

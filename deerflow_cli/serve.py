@@ -17,6 +17,7 @@ from uvicorn.loops.auto import auto_loop_factory
 from deerflow import __version__
 from deerflow.config.app_config import AppConfig
 from deerflow.config.project import Project
+from deerflow.mailbox.waking import mailbox_layer
 from deerflow.runtime.assembly import Runtime, open_runtime
 from deerflow.runtime.auth.policy import load_policy
 from deerflow.runtime.graphs.importing import add_import_paths
@@ -137,7 +138,9 @@ async def _serve(
     try:
         # Resumed runs may need what the lifespan sets up, so it goes first, until it needs us.
         await lifespan.started(unless=loopback.wanted)
-        async with open_runtime(config, project, graphs, referee=TurnReferee) as runtime:
+        async with open_runtime(
+            config, project, graphs, mailbox_layer, referee=TurnReferee
+        ) as runtime:
             attach(api, runtime)
             runtime.webhooks.own_app = loopback
             loopback.open(site, lifespan.state)

@@ -25,6 +25,14 @@ class Call:
 
 
 PUBLIC = {"GET /ok", "GET /ready"}
+#: These take a mailbox's capability, and no user's credentials.
+BY_CAPABILITY = {
+    "GET /api/mailbox/routes",
+    "GET /api/mailbox/inbox",
+    "POST /api/mailbox/routes/{route_id}/messages",
+    "POST /api/mailbox/replies",
+    "POST /api/mailbox/messages/{message_id}/cancel",
+}
 
 RUN = {"assistant_id": "chat", "input": {"messages": ["Hello"]}}
 HER_RUN = RUN | {"assistant_id": "{assistant_id}"}
@@ -136,6 +144,12 @@ CALLS = {
     "POST /api/threads/{thread_id}/branches": Call({"message_id": "{answer_id}"}),
     "GET /api/threads/{thread_id}/events": Call(),
     "GET /api/events": Call(stranger=200, endless=True),
+    # The mailbox
+    "POST /api/mailbox/pairs": Call({"thread_ids": ["{thread_id}", "{busy}"]}, shows=True),
+    "DELETE /api/mailbox/routes/{route_id}": DELETE,
+    "GET /api/threads/{thread_id}/mailbox/routes": Call(shows=True),
+    "POST /api/threads/{thread_id}/mailbox/capability": Call(),
+    "DELETE /api/threads/{thread_id}/mailbox/capability": Call(),
     # The project's own
     "GET /mine": Call(stranger=200),
 }

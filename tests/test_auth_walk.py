@@ -5,7 +5,7 @@ import re
 import uuid
 
 import pytest
-from auth_routes import CALLS, ITEM, PUBLIC, SOCKETS, UNDOCUMENTED
+from auth_routes import BY_CAPABILITY, CALLS, ITEM, PUBLIC, SOCKETS, UNDOCUMENTED
 from fastapi.routing import iter_route_contexts
 from servers import eventually
 from streams import say
@@ -28,7 +28,8 @@ def server(shared_server):
 @pytest.fixture(scope="module")
 def routes(server):
     paths = server.http.get("/openapi.json").json()["paths"]
-    return [f"{method.upper()} {path}" for path in paths for method in paths[path]]
+    every = [f"{method.upper()} {path}" for path in paths for method in paths[path]]
+    return [route for route in every if route not in BY_CAPABILITY]
 
 
 def furnish(alice):
@@ -46,6 +47,8 @@ def furnish(alice):
     ids["pending"] = alice("POST", f"/threads/{ids['busy']}/runs", later)["run_id"]
     ids["cron_id"] = alice("POST", f"{path}/runs/crons", start | {"schedule": "@yearly"})["cron_id"]
     alice("PUT", "/store/items", ITEM | {"value": {"text": SECRET}})
+    pair = {"thread_ids": [ids["thread_id"], ids["busy"]], "labels": [SECRET] * 2}
+    ids["route_id"] = alice("POST", "/api/mailbox/pairs", pair)["routes"][0]["route_id"]
     return ids | {"namespace": "inner", "secret": SECRET}
 
 
@@ -55,6 +58,7 @@ def everything_of(alice, ids):
         *(alice("POST", path, {"limit": 1000}) for path in (*searches, "/store/items/search")),
         *(alice("GET", f"/threads/{ids[name]}/runs") for name in ("thread_id", "busy")),
         alice("GET", f"/threads/{ids['thread_id']}/history", limit=100),
+        alice("GET", f"/api/threads/{ids['thread_id']}/mailbox/routes"),
     ]
 
 
@@ -79,8 +83,9 @@ def test_the_walk_knows_every_route(routes):
         for route in served
         for method in route.methods or ()
     }
-    assert rules.keys() - set(routes) == UNDOCUMENTED
-    assert {route for route, rule in rules.items() if rule is Rule.PUBLIC} == PUBLIC | UNDOCUMENTED
+    assert rules.keys() - set(routes) == UNDOCUMENTED | BY_CAPABILITY
+    public = {route for route, rule in rules.items() if rule is Rule.PUBLIC}
+    assert public == PUBLIC | UNDOCUMENTED | BY_CAPABILITY
 
 
 def test_every_route_refuses_an_anonymous_caller(server, routes):
@@ -91,6 +96,9 @@ def test_every_route_refuses_an_anonymous_caller(server, routes):
             continue
         for headers in NO_CREDENTIALS:
             assert attempt(server, route, ids, headers)[0] == 401, route
+    for route in BY_CAPABILITY:
+        for headers in (*NO_CREDENTIALS, Tenant(server, "alice").headers):
+            assert server.http.request(*route.split(), headers=headers).status_code == 401, route
     for path in ("/threads/search/", "/noauth/threads/search", "//threads/search", "/nowhere"):
         assert server.http.post(server.url + path, content="not JSON").status_code == 401, path
 

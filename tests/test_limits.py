@@ -141,7 +141,8 @@ def test_endless_headers_are_cut_off(server):
 @on_sqlite
 def test_every_route_with_a_limit_holds_it_to_the_page_size(server):
     thread, document = new_thread(server.sdk), server.http.get("/openapi.json").json()
-    checked = 0
+    token = server.http.post(f"/api/threads/{thread}/mailbox/capability").json()["token"]
+    checked, headers = 0, {"X-Mailbox-Capability": token}
     for path, operations in document["paths"].items():
         url = path.replace("{thread_id}", thread).replace("{assistant_id}", "logs")
         name = "store_page_size" if path.startswith("/store") else "page_size"
@@ -155,7 +156,9 @@ def test_every_route_with_a_limit_holds_it_to_the_page_size(server):
             else:
                 continue
             at, past = (
-                server.http.request(method, url, **{place: {"limit": LIMITS[name] + more}})
+                server.http.request(
+                    method, url, headers=headers, **{place: {"limit": LIMITS[name] + more}}
+                )
                 for more in (0, 1)
             )
             assert at.status_code == 200, path

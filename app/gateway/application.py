@@ -10,6 +10,7 @@ from app.gateway.observer import Observer
 from app.gateway.routers import (
     compaction,
     conversion,
+    mailbox,
     meta,
     operations,
     thread_runs,
@@ -40,6 +41,7 @@ _ROUTERS = (
     turn_events,
     compaction,
     conversion,
+    mailbox,
     operations,
     meta,
     api_docs,
@@ -89,6 +91,8 @@ def _is_disabled(path: str, http: HttpConfig) -> bool:
             return http.disable_runs
         case ["threads", _, "commands" | "turns" | "retry"] | ["threads", _, "stream", "events"]:
             return http.disable_threads or http.disable_runs  # these start runs
+        case ["mailbox", *_] | ["threads", _, "mailbox", *_]:
+            return http.disable_threads or http.disable_runs
         case ["threads" | "events", *_]:
             return http.disable_threads
         case ["" | "info" | "metrics" | "docs" | "openapi.json", *_]:

@@ -21,6 +21,7 @@ from deerflow.agents.thread_state import ThreadState, get_thread_state_schema
 from deerflow.config.app_config import get_app_config
 from deerflow.config.model import ModelConfig
 from deerflow.errors import ModelNotSetError
+from deerflow.mailbox.tools import MAILBOX_TOOLS
 from deerflow.runtime import get_checkpoint_mode
 from deerflow.runtime.channels import Graph
 from deerflow.runtime.graphs.registry import before_run
@@ -30,7 +31,7 @@ _PROMPT = (
     "You are a helpful assistant. This conversation has files of its own, which you can use with "
     "your tools. End every turn with an answer to the user, in the user's language."
 )
-_TOOLS = [*FILE_TOOLS]
+_TOOLS = [*FILE_TOOLS, *MAILBOX_TOOLS]
 #: A round of tool calls takes two steps. The limit ends a model that never stops calling.
 _MAX_STEPS = 500
 

@@ -1,0 +1,1 @@
+"""Mail between threads. This imports nothing, so that `deerflow chats` starts quickly."""

@@ -1,0 +1,158 @@
+"""Giving a thread its mail. A message is delivered by the write that stores its run."""
+
+from collections.abc import Sequence
+from functools import partial
+from operator import attrgetter
+
+import structlog
+
+from deerflow.errors import (
+    DatabaseUnavailableError,
+    DeerflowError,
+    ImpossibleRequestError,
+    describe,
+)
+from deerflow.mailbox import mail
+from deerflow.mailbox.framing import as_input
+from deerflow.mailbox.mail import Letter, Mail
+from deerflow.mailbox.readiness import after_failures, blocked_until, when_released
+from deerflow.persistence.columns import now
+from deerflow.persistence.thread_keys import ThreadKey, find_thread, lock_existing_thread
+from deerflow.persistence.transaction import Transaction
+from deerflow.runtime.assembly import Runtime
+from deerflow.runtime.auth.users import acting_as
+from deerflow.runtime.channels import Graph
+from deerflow.runtime.runs.emitting import emitted_event
+from deerflow.runtime.runs.launcher import Draft
+from deerflow.runtime.runs.model import Ending, Run
+from deerflow.runtime.runs.options import RunOptions
+from deerflow.runtime.threads import Thread
+
+logger = structlog.get_logger(__name__)
+
+PURPOSE = {"purpose": "mailbox_wake"}
+_MAX_FAILURES = 100
+_id_of = attrgetter("message_id")
+
+
+class _OvertakenError(Exception):
+    """A run, an edit, a cancel or another process has come first."""
+
+
+class Courier:
+    def __init__(self, runtime: Runtime) -> None:
+        self._runtime = runtime
+        self._store = runtime.runs.store
+        self._database = runtime.database
+
+    async def deliver(self, thread_id: str) -> None:
+        """Wake the thread if it may be woken, and else note when to try again."""
+        problem = None
+        try:
+            if letters := await self._database.aread(partial(self._deliverable, thread_id)):
+                draft = await self._draft(thread_id, letters)
+                hand_over = partial(self._hand_over, draft, [each.mail for each in letters])
+                await self._runtime.runs.submit(draft.run, also=hand_over)
+                return
+        except _OvertakenError:
+            pass
+        except DatabaseUnavailableError:
+            raise
+        except Exception as error:  # noqa: BLE001 - whatever it is, the mail has to stay
+            problem = str(error) if isinstance(error, DeerflowError) else describe(error)
+        await self._database.awrite(partial(self._put_off, thread_id, problem))
+
+    def take_back(
+        self, transaction: Transaction, thread: ThreadKey, run: Run, ending: Ending
+    ) -> None:
+        """Let mail wait again if its run ends, or is undone, without the state having it."""
+        if ending.took_input or run.options.metadata.get("purpose") != PURPOSE["purpose"]:
+            return
+        if these := mail.delivered_to(transaction, thread, run.run_id):
+            mail.update(transaction, thread, these, state="pending", run_id=None, run_hops=None)
+            failures = 0
+            if ending.error and not ending.rolled_back:
+                failures = self._count_failure(transaction, thread, these, ending.error["message"])
+            self._store.set_mail_due(transaction, thread, after_failures(failures))
+
+    def _deliverable(self, thread_id: str, transaction: Transaction) -> list[Letter]:
+        thread = find_thread(transaction, thread_id)
+        if not thread or blocked_until(self._store, transaction, thread):
+            return []
+        waiting = mail.waiting(transaction, thread)
+        return [mail.opened(self._database, transaction, thread, each) for each in waiting]
+
+    async def _draft(self, thread_id: str, letters: Sequence[Letter]) -> Draft:
+        runtime = self._runtime
+        thread = await runtime.threads.get(thread_id)
+        owner = await runtime.authority.owner_of(thread_id) if runtime.authority else None
+        if not (assistant_id := assistant_of(runtime, thread)):
+            raise ImpossibleRequestError(
+                f"Thread {thread_id} has no assistant yet. Run one on it, or set `assistant_id` "
+                "or `graph_id` in its metadata."
+            )
+        options = RunOptions(
+            input={"messages": [as_input(letter) for letter in letters]},
+            metadata=dict(PURPOSE),
+            multitask_strategy="reject",
+        )
+        with acting_as(owner):
+            draft = await runtime.launcher.draft(thread_id, assistant_id, options, user=owner)
+            run = draft.run
+            record = thread.record.copy()
+            record.update({"graph_id": run.graph_id, "assistant_id": run.assistant_id})
+            record["settings"] = run.settings
+            reader = await runtime.threads.reader(Thread(record))
+        if not _takes_messages(reader.graph):
+            raise ImpossibleRequestError(f"Graph {run.graph_id} takes no `messages` as its input")
+        run.options.metadata |= PURPOSE  # a handler of the project's may have replaced it
+        return draft
+
+    def _hand_over(
+        self, draft: Draft, these: list[Mail], transaction: Transaction, thread: ThreadKey
+    ) -> None:
+        waiting = mail.waiting(transaction, thread)
+        is_same = [*map(_id_of, waiting[: len(these)])] == [*map(_id_of, these)]
+        if not is_same or blocked_until(self._store, transaction, thread):
+            raise _OvertakenError
+        if draft.check:
+            draft.check(transaction, thread)
+        hops, run_id = max(each.hops for each in these), draft.run.run_id
+        mail.update(transaction, thread, these, state="delivered", run_id=run_id, run_hops=hops)
+        thread.set_mail_due(transaction, when_released() if waiting[len(these) :] else None)
+
+    def _put_off(self, thread_id: str, problem: str | None, transaction: Transaction) -> None:
+        if not (thread := lock_existing_thread(transaction, thread_id)):
+            return
+        if not (waiting := mail.waiting(transaction, thread)):
+            due = None
+        elif problem:
+            due = after_failures(self._count_failure(transaction, thread, waiting, problem))
+        else:
+            due = blocked_until(self._store, transaction, thread) or now()
+        thread.set_mail_due(transaction, due)
+
+    def _count_failure(
+        self, transaction: Transaction, thread: ThreadKey, these: list[Mail], problem: str
+    ) -> int:
+        """Return how often the newest message has failed before. Its first failure is told."""
+        before = min(each.failures for each in these)
+        mail.update(transaction, thread, these, failures=min(before + 1, _MAX_FAILURES))
+        if not before:
+            event = emitted_event("mailbox.stalled", {"reason": problem, "pending": len(these)})
+            self._store.events.append(transaction, thread, [event])
+            logger.warning("mail has to wait", thread_id=thread.thread_id, cause=problem)
+        return before
+
+
+def assistant_of(runtime: Runtime, thread: Thread) -> str | None:
+    names = thread.record["assistant_id"], thread.record["metadata"].get("assistant_id")
+    named = next((name for name in names if isinstance(name, str) and "\0" not in name), None)
+    return named or thread.graph_name or runtime.graphs.default_id
+
+
+def _takes_messages(graph: Graph) -> bool:
+    """LangGraph drops the keys of an input that its schema lacks, and says nothing."""
+    builder = getattr(graph, "builder", None)
+    keys = builder.schemas[builder.input_schema] if builder else graph.channels
+    return "messages" in keys

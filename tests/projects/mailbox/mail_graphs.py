@@ -1,0 +1,75 @@
+"""Graphs that get mail. Files in the server's folder, named after a thread, hold them up."""
+
+import asyncio
+import os
+from pathlib import Path
+from typing import TypedDict
+
+from langchain.agents import create_agent
+from langchain.agents.middleware import wrap_tool_call
+from langchain_core.messages import AIMessage
+from langgraph.graph import START, MessagesState, StateGraph
+from langgraph.types import interrupt
+
+from deerflow.agents.models import chat_model
+from deerflow.agents.thread_state import get_thread_state_schema
+from deerflow.config.app_config import get_app_config
+from deerflow.mailbox.tools import MAILBOX_TOOLS
+from deerflow.runtime import get_checkpoint_mode
+
+
+def is_set(config, name):
+    return Path(os.environ["SWITCHES"], f"{config['configurable']['thread_id']}.{name}").exists()
+
+
+async def pause(config, name):
+    while is_set(config, name):  # noqa: ASYNC110
+        await asyncio.sleep(0.01)
+
+
+async def read(state, config):
+    await pause(config, "working")
+    text = state["messages"][-1].text
+    if text == "fail":
+        raise ValueError("told to fail")
+    if text == "ask a human":
+        interrupt("May I?")
+    return {"messages": [AIMessage(f"read by {config['configurable'].get('name', 'a clerk')}")]}
+
+
+async def make_clerk(config):
+    if "run_id" in config["configurable"]:
+        await pause(config, "building")
+        if is_set(config, "broken"):
+            raise ValueError("the clerk is broken")
+    elif is_set(config, "looking"):
+        Path(os.environ["SWITCHES"], "looked").touch()  # noqa: ASYNC240
+        await pause(config, "looking")
+    schema = get_thread_state_schema(get_checkpoint_mode(config))
+    return StateGraph(schema).add_node(read, input_schema=schema).add_edge(START, "read").compile()
+
+
+class Count(TypedDict):
+    count: int
+
+
+def in_a_thread(state):
+    agent = create_agent(chat_model(get_app_config().model), MAILBOX_TOOLS)
+    return {"messages": agent.invoke(state)["messages"]}
+
+
+@wrap_tool_call
+async def hesitate(request, handler):
+    result = await handler(request)
+    await pause(request.runtime.config, "sent")
+    return result
+
+
+def make_hesitant():
+    return create_agent(chat_model(get_app_config().model), MAILBOX_TOOLS, middleware=[hesitate])
+
+
+careful = StateGraph(MessagesState).add_node(read).add_edge(START, "read")
+careful = careful.compile(interrupt_before=["read"])
+counter = StateGraph(Count).add_node("add", lambda _: {"count": 1}).add_edge(START, "add")
+blocking = StateGraph(MessagesState).add_node(in_a_thread).add_edge(START, "in_a_thread")
