@@ -69,6 +69,17 @@ def test_a_run_that_the_server_keeps_dying_under_fails_and_frees_its_thread(serv
     assert latch.visits == 1
 
 
+def test_a_run_that_is_handed_back_uses_up_no_attempt(serve, latch):
+    server = serve("core", env={"DEERFLOW_SERVER_MAX_RUN_ATTEMPTS": "2"})
+    thread = new_thread(server.sdk)
+    run = latch.hold(server.sdk, thread)
+    for visits, how in enumerate([signal.SIGTERM, signal.SIGKILL], 2):
+        server.restart(how)
+        latch.reached(visits)
+    latch.open()
+    assert texts(server.sdk.runs.join(thread, run)) == ["held", "before", "after"]
+
+
 def test_a_turn_is_not_lost_behind_a_checkpoint_from_a_clock_that_is_ahead(shared_server):
     server = shared_server("core")
     sdk, thread = server.sdk, new_thread(server.sdk, "one")

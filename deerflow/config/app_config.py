@@ -40,7 +40,7 @@ class ServerConfig(Section):
     max_concurrent_runs: int = Field(128, ge=1)
     """How many runs execute at once. Others wait as `pending`."""
     max_run_attempts: int = Field(5, ge=1)
-    """How often a run is started, when the server keeps stopping under it, before it fails."""
+    """How often a run is started, when the server keeps dying under it, before it fails."""
     drain_seconds: float = Field(10, ge=0)
     """How long a stopping server waits for its runs. The rest resume after the restart."""
     heartbeat_seconds: float = Field(5, gt=0)

@@ -161,6 +161,8 @@ runs = Table(
     # When the first attempt began, and the span that made the run. Null once it has ended.
     Column("started_at", Instant),
     Column("traceparent", Text),
+    # How many attempts a stopping process has handed back. Null once it has ended.
+    Column("handbacks", Integer),
     # How and why the run was asked to stop.
     Column("cancel", Document),
     Column("error", Document),

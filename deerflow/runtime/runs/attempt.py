@@ -55,7 +55,8 @@ _BUILD_SECONDS = 30
 
 
 class TooManyAttemptsError(DeerflowError):
-    """The server stopped under a run each time that it was started."""
+    def __init__(self, lost: int) -> None:
+        super().__init__(f"The server died or lost its database in {lost} of the run's attempts")
 
 
 @dataclass(frozen=True, slots=True)
@@ -98,6 +99,8 @@ class Attempt:
         self._cancel = run.cancel
         self._stopping = run.cancel is not None
         self._timed_out = False
+        #: Even the attempt that was only to end the run has died. Its graph is not built again.
+        self._is_lethal = run.lost_attempts > settings.max_run_attempts
         self._over = asyncio.Event()
         self._task: asyncio.Task[BaseException | None] | None = None
 
@@ -171,10 +174,13 @@ class Attempt:
             return Ending("success")
         if self._timed_out:
             return Ending("timeout", error_of(RunTimeoutError(limit)))
+        if self._stopping and self._cancel:
+            return Ending("interrupted")
         if self._stopping:
-            return Ending("interrupted" if self._cancel else "pending")
+            self._run.handbacks = (self._run.handbacks or 0) + 1
+            return Ending("pending")
         if isinstance(failure, DatabaseUnavailableError | HoldLostError) and (
-            self._run.attempt < self._shop.settings.max_run_attempts
+            self._run.lost_attempts + 1 < self._shop.settings.max_run_attempts
         ):
             logger.warning("run is broken off, to be resumed", cause=str(failure))
             return Ending("pending")
@@ -188,6 +194,8 @@ class Attempt:
         current_attempt.set(Inside(self._run, self._shop.runs, self._saver, self._journal))
         try:
             async with AsyncExitStack() as resources:
+                if self._is_lethal:
+                    raise TooManyAttemptsError(self._run.lost_attempts)
                 await self._bind(resources)
                 resuming = await self._prepare()
                 if not (resuming and await is_at_breakpoint(self._accessor, self._run)):
@@ -216,10 +224,8 @@ class Attempt:
         run = self._run
         if run.attempt == 1:
             return False
-        if run.attempt > self._shop.settings.max_run_attempts:
-            raise TooManyAttemptsError(
-                f"The server stopped during each of the run's {run.attempt - 1} attempts"
-            )
+        if run.lost_attempts >= self._shop.settings.max_run_attempts:
+            raise TooManyAttemptsError(run.lost_attempts)
         latest = await read_metadata(self._saver, thread_config(run.thread_id))
         if latest and latest.get("run_id") == run.run_id:
             return True
@@ -264,7 +270,7 @@ class Attempt:
                     self._took_input
                 )
             if not self._accessor.has_graph:
-                if ending.error and self._task:
+                if (ending.error and self._task) or self._is_lethal:
                     # The graph could not be built, so the state is as it was.
                     return await self._consult(self._referee.judge, ending)
                 async with asyncio.timeout(_BUILD_SECONDS), AsyncExitStack() as resources:

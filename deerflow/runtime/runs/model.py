@@ -55,6 +55,8 @@ class Run:
     created_at: datetime = field(default_factory=now)
     updated_at: datetime = field(default_factory=now)
     attempt: int = 0
+    #: How many attempts a stopping process has handed back. It is stored while the run is live.
+    handbacks: int | None = None
     first_seq: int | None = None
     #: When its first attempt began. Like `traceparent`, it is stored only while the run is live.
     started_at: datetime | None = None
@@ -72,6 +74,11 @@ class Run:
     @property
     def is_live(self) -> bool:
         return self.status in ("pending", "running")
+
+    @property
+    def lost_attempts(self) -> int:
+        """How many attempts before this one were broken off, and not handed back."""
+        return self.attempt - 1 - (self.handbacks or 0)
 
     @property
     def holder(self) -> str:

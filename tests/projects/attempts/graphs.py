@@ -4,6 +4,7 @@ import asyncio
 import operator
 import os
 import signal
+import time
 from contextlib import asynccontextmanager, suppress
 from pathlib import Path
 from typing import Annotated, TypedDict
@@ -28,6 +29,15 @@ async def make_guarded(config):
     if marker and not os.path.exists(marker):  # noqa: ASYNC240
         Path(marker).touch()  # noqa: ASYNC240
         os.kill(os.getpid(), signal.SIGKILL)
+
+
+def make_lethal(config):
+    """Kills the server each time that a run builds it, once the file `trigger` is there."""
+    if trigger := config["configurable"].get("trigger"):
+        while not os.path.exists(trigger):
+            time.sleep(0.01)
+        os.kill(os.getpid(), signal.SIGKILL)
+    return chain(work=lambda _: {"log": ["work"]})
 
 
 async def sleep(state):

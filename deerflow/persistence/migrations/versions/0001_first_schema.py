@@ -173,6 +173,7 @@ def upgrade() -> None:
         sa.Column("first_seq", sa.BigInteger(), nullable=True),
         sa.Column("started_at", sa.BigInteger(), nullable=True),
         sa.Column("traceparent", sa.Text(), nullable=True),
+        sa.Column("handbacks", sa.Integer(), nullable=True),
         sa.Column("cancel", sa.Text(), nullable=True),
         sa.Column("error", sa.Text(), nullable=True),
         sa.Column("usage", sa.Text(), nullable=True),

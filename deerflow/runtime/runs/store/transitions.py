@@ -121,7 +121,7 @@ class Transitions:
         """Record how an attempt ended. Returns whether the thread has more to run."""
         transaction, thread = self._transaction, self._thread
         if ending.status == "pending":
-            rows.update(transaction, run, status="pending")
+            rows.update(transaction, run, status="pending", handbacks=run.handbacks)
             return True
         ((cancel,),) = transaction.fetch(_CANCEL, {"run_id": run.run_id})
         if cancel and cancel["action"] == "rollback" and not ending.rolled_back:
