@@ -152,7 +152,7 @@ def test_the_stream_of_all_threads_has_only_what_is_new(server):
     with listening(server, "/api/events") as read:
         server.sdk.runs.wait(None, "echo", input=say("stateless"))
         new = Chat(server, "echo")
-        assert [read()[key] for key in ["type"]] == ["thread.created"]
+        assert read().items() >= {"thread_id": new.id, "type": "thread.created"}.items()
         old.say("emit")
         assert [read() for _ in range(3)] == [e | {"thread_id": old.id} for e in old.events()[2:]]
         new.post("rename", {"title": "Neu ü"})
@@ -240,6 +240,16 @@ def test_a_stop_keeps_no_text_of_a_failed_attempt(server, fake_model):
     eventually(lambda: chat.events("model.retry")[2:])
     chat.stop(run_id)
     assert chat.texts() == ["Hallo"]
+
+
+def test_a_stop_before_the_graph_starts_keeps_the_prompt(server):
+    chat = Chat(server, "slowly_built")
+    chat.stop(chat.start("wait eins"))
+    assert (chat.texts(), chat.status()) == (["wait eins"], "idle")
+    chat.stop(chat.post("retry", {"text": "wait zwei"}, 202)["run_id"])
+    assert chat.texts() == ["wait zwei"]
+    chat.retry(text="drei")
+    assert chat.texts() == echoed("drei")
 
 
 def test_a_plain_run_is_stopped_as_langgraph_leaves_it(server):
@@ -380,7 +390,7 @@ def test_pages_join_up_by_cursor_and_by_id(server, fake_model):
     for text in ("result", "fail", "fail", "ende"):
         chat.say(text)
     rows = chat.rows()
-    for limit in (1, 4):
+    for limit in (1, 5):
         page = chat.get("transcript", limit=limit)
         paged = page["messages"]
         while "before" in page:
@@ -436,8 +446,8 @@ def test_export_has_the_current_branch_and_no_message_breaks_out(server):
 
 def test_a_title_is_the_given_one_or_the_first_prompt(server):
     chat = Chat(server, "echo")
-    assert title_of(chat) is None
     chat.post("notes", {"text": "Notiz"})
+    assert title_of(chat) is None
     run_id = waiting(chat, "wait für\nmich")
     assert title_of(chat) == "wait für mich"
     chat.stop(run_id)

@@ -58,15 +58,17 @@ class TurnReferee(Referee):
         is_stopped = ending.status in ("interrupted", "timeout") and not ending.rolled_back
         if not (is_stopped and self._keeps_stopped(accessor.graph)):
             return
-        config = thread_config(self.run.thread_id)
-        state = await accessor.aget(config)
+        state = await accessor.aget(thread_config(self.run.thread_id))
         has_begun = (state.metadata or {}).get("run_id") == self.run.run_id
-        if (
-            state.tasks
-            and START not in state.next
-            and (has_begun or self._replies or self._results)
-        ):
-            config["metadata"] = run_config(self.run)["metadata"]
+        asked = run_config(self.run, resuming=has_begun)
+        at = asked["configurable"].get("checkpoint_id")
+        config = thread_config(self.run.thread_id, at)
+        config["metadata"] = asked["metadata"]
+        given = self.run.options.input
+        if START in state.next or (given is not None and not has_begun):
+            if isinstance(given, dict) and CHANNEL in given:  # the prompt has been acknowledged
+                await accessor.amerge(config, {CHANNEL: given[CHANNEL]}, as_node="stop")
+        elif state.tasks and not at and (has_begun or self._replies or self._results):
             replies = self._cut_off(state)
             await close_and_add(
                 accessor, config, state, replies, as_node="stop", results=self._results

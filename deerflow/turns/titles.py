@@ -4,7 +4,7 @@ from collections import OrderedDict
 from typing import Any
 
 from deerflow import jsonio
-from deerflow.errors import DeerflowError, NotFoundError
+from deerflow.errors import NotFoundError
 from deerflow.persistence.events import Event, EventStore
 from deerflow.persistence.thread_keys import lock_existing_thread
 from deerflow.persistence.thread_meta import rows
@@ -48,17 +48,17 @@ class Titles:
 
     async def from_first_prompt(self, threads: ThreadService, record: ThreadRecord) -> str:
         key = record["thread_id"], record.get("state_updated_at", record["updated_at"])
-        if (title := self._first_prompts.get(key)) is None:
+        title = self._first_prompts.get(key)
+        if title is None or (not title and record["status"] == "busy"):  # a run may have added one
             try:
                 prompt = await MessageReader(threads, Thread(record)).first_prompt()
-            except DeerflowError:  # a thread that cannot be read must not hide the list of all
+            except Exception:  # noqa: BLE001 - one unreadable thread must not hide the list of all
                 return ""
             title = shortened(prompt.text) if prompt else ""
-        if title or record["status"] != "busy":
-            self._first_prompts[key] = title
-            self._first_prompts.move_to_end(key)
-            if len(self._first_prompts) > _MAX_REMEMBERED:
-                self._first_prompts.popitem(last=False)
+        self._first_prompts[key] = title
+        self._first_prompts.move_to_end(key)
+        if len(self._first_prompts) > _MAX_REMEMBERED:
+            self._first_prompts.popitem(last=False)
         return title
 
 

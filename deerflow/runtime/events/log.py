@@ -49,6 +49,8 @@ class EventLog:
     def close(self) -> None:
         """End every subscription, once it has read what is committed."""
         self.closed = True
+        if self.on_change:
+            self.on_change("")
         for thread_id in self._readers:
             self._deliver(thread_id, [])
 

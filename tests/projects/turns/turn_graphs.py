@@ -87,6 +87,11 @@ replaced = one_node(Replaced, reply_with_all)
 counter = one_node(Count, lambda _: {"count": 1})
 
 
+async def slowly_built(config):
+    await asyncio.sleep(0.3 if "run_id" in config["configurable"] else 0)
+    return echo(config)
+
+
 def unbuildable(config):
     raise RuntimeError("no such key")
 
