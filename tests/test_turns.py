@@ -9,7 +9,7 @@ from conftest import new_postgres_database
 from conversations import Chat, listening
 from fake_model import Fail, Say
 from servers import Server, eventually
-from streams import say
+from streams import Thread, data_of, is_ending, say, through
 
 KINDS = ["echo", "added", "replaced"]
 
@@ -233,6 +233,17 @@ def test_a_stop_keeps_the_streamed_text(server, fake_model, graph):
     assert script.requests[-1].messages[-2]["content"] == "Grüß dich, du"
 
 
+def test_the_thread_protocol_leaves_a_kept_reply_on_the_page(server, fake_model):
+    fake_model.script(Say("Grüß dich", then="stall"))
+    thread = Thread(server)
+    run_id = thread.start("lead_agent", "Hallo")["result"]["run_id"]
+    with thread.events() as events:
+        through(events, lambda event: "' dich'" in str(event))
+        server.sdk.runs.cancel(thread.id, run_id)
+        last = data_of(through(events, is_ending), "values")[-1]
+    assert [m["content"] for m in last["messages"]] == thread.texts() == ["Hallo", "Grüß dich"]
+
+
 def test_a_stop_keeps_no_text_of_a_failed_attempt(server, fake_model):
     fake_model.script(Say("Halb gesagt", then="cut"), Fail(429, retry_after=25))
     chat = Chat(server)
@@ -400,7 +411,7 @@ def test_pages_join_up_by_cursor_and_by_id(server, fake_model):
     for at in range(len(rows)):
         assert chat.rows(limit=3, before=rows[at]["id"]) == rows[max(at - 3, 0) : at]
     assert chat.rows(limit=2, before=f"@gone:9:{rows[5]['id']}") == rows[3:5]
-    for query, status in [("before=nobody", 404), ("limit=0", 422), ("limit=1001", 422)]:
+    for query, status in [("before=nobody", 404), ("limit=0", 422), ("limit=10001", 422)]:
         assert server.http.get(f"{chat.path}/transcript?{query}").status_code == status
 
 

@@ -28,6 +28,7 @@ _CURSOR = re.compile(r"@([\w-]{0,100}):(\d{1,9}):(.+)", re.DOTALL | re.ASCII)
 #: A batch has this many more messages than its page, for those that are not shown.
 _SPARE = 4
 _SCAN = 200
+_MAX_BATCH = 1000
 _MAX_HINTS = 64
 
 
@@ -48,7 +49,7 @@ class Transcript:
 
     async def page(self, limit: int, before: str | None = None) -> Page:
         """`before` is a row's id, or a page's cursor: that and a hint of where to find it."""
-        size = limit + _SPARE
+        size = min(limit + _SPARE, _MAX_BATCH)
         if before is None:
             return await self._take(self.backward(size=size), limit)
         hint = self._hints().get(before)

@@ -7,6 +7,7 @@ from typing import Annotated
 from fastapi import Header, Query, Request, Response
 
 from app.gateway.access import access_of, checks_itself, narrowed, watch_of
+from app.gateway.fields import Limit
 from app.gateway.responses import (
     EVENT_STREAM,
     LiveResponse,
@@ -43,7 +44,7 @@ async def get_events(
     request: Request,
     thread_id: Id,
     after: After = "0",
-    limit: Annotated[int, Query(ge=1, le=10_000)] = 10_000,
+    limit: Limit | None = None,
     last_event_id: Annotated[str, Header()] = "",
 ) -> Response:
     """Return a thread's turn events. With `Accept: text/event-stream`, go on as they happen."""
@@ -51,7 +52,7 @@ async def get_events(
     await runtime.threads.require(thread_id)
     if EVENT_STREAM in request.headers.get("accept", ""):
         return await _stream(request, thread_id, last_event_id or after)
-    store = runtime.runs.store.events
+    store, limit = runtime.runs.store.events, limit or runtime.config.server.max_page_size
     start = await before_live_turn(store, thread_id) if after == "live" else int(after)
     found, _ = await store.read_lasting(thread_id, start, limit + 1)
     events = [event for each in found[:limit] if (event := turn_event(store, thread_id, each))]

@@ -8,7 +8,7 @@ from fastapi import Query, Request, Response
 from pydantic import BaseModel, Field
 
 from app.gateway.access import access_of, checked_patch, checks_itself, reads_thread
-from app.gateway.fields import AS_A_PAGE
+from app.gateway.fields import AS_A_PAGE, Limit
 from app.gateway.responses import DEGRADED, json_response
 from app.gateway.routers.thread_runs import StartRun, assistant_of, draft_run, run_headers
 from app.gateway.routing import make_router
@@ -27,6 +27,8 @@ from deerflow.turns.reading import MessageReader
 from deerflow.turns.transcript import Transcript
 
 router = make_router("Turns", "/api/threads/{thread_id}")
+
+_PAGE = 200
 
 Planner = Callable[[MessageReader, Graph | None], Awaitable[Plan | None]]
 #: It takes any value, since one that is no string is a 400 here, and not a 422.
@@ -87,12 +89,13 @@ async def post_note(request: Request, thread_id: Id, body: Say) -> Response:
 async def get_transcript(
     request: Request,
     thread_id: Id,
-    limit: Annotated[int, Query(ge=1, le=1000)] = 200,
+    limit: Annotated[Limit | None, Query(description=f"Default: {_PAGE}.")] = None,
     before: Annotated[str, Query(description="A row's `id`, or a page's `before`.")] = "",
     markers: Annotated[bool, Query(description="Whether to show compaction markers.")] = False,
 ) -> Response:
     """Return the newest rows of the whole conversation, oldest first."""
     transcript = await _transcript(request, thread_id, markers=markers)
+    limit = limit or min(_PAGE, runtime_of(request).config.server.max_page_size)
     page = await transcript.page(limit, before or None)
     payload = {"messages": page.rows} | ({"before": page.before} if page.before else {})
     return json_response(payload, headers=DEGRADED if transcript.reader.has_degraded else None)

@@ -76,7 +76,9 @@ class ProtocolWriter:
                 data = {"event": "tool-error", "tool_call_id": call_id, "message": message}
                 yield protocol_name("tools", namespace), data
         if ending.status != "pending":
-            yield from self._closing_values(state if ending.rolled_back else None)
+            # The last values are out of date if the run was undone, or a stop has closed its turn.
+            is_closed = state and (state.metadata or {}).get("source") == "update"
+            yield from self._closing_values(state if ending.rolled_back or is_closed else None)
 
     def _release(self, namespace: Namespace) -> Iterator[Outgoing]:
         if (values := self._held.pop(namespace, None)) is None:
