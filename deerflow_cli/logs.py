@@ -10,7 +10,7 @@ from deerflow.config.operations import LogConfig, TelemetryConfig
 from deerflow.errors import ConfigError
 
 #: Libraries whose lesser lines are noise, or show URLs and headers.
-_QUIET = ("alembic", "httpcore", "httpx", "urllib3", "uvicorn")
+_QUIET = ("alembic", "httpcore", "httpcore2", "httpx", "httpx2", "openai", "urllib3", "uvicorn")
 
 
 def configure_logging(config: LogConfig | None = None) -> None:

@@ -49,9 +49,7 @@ def make_lead_agent(
 
 @lru_cache(maxsize=8)
 def _build(schema: type[ThreadState], settings: ModelConfig, *, with_model: bool) -> Graph:
-    retry = RetryMiddleware(
-        settings.retry, provider=provider_of(settings), api_key=settings.api_key
-    )
+    retry = RetryMiddleware(settings.retry, provider=provider_of(settings))
     compaction = CompactionMiddleware(settings.context_tokens, retry=retry, own_step=True)
     agent = create_agent(
         chat_model(settings) if with_model else _NoModel(missing=missing_settings(settings)),

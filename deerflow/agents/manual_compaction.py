@@ -77,6 +77,7 @@ async def compact_thread(
             return Outcome(latest, messages, reason="not_enough_messages")
         with summary_or_exhausted(latest):
             summary = await (await _summarizer(settings)).asummarize(older)
+        await accessor.reading(thread_id).asettle(thread_id)
         compaction = Compaction(messages, len(messages) - cut, summary, latest, "manual")
         values = _values(accessor, state.values["messages"], compaction)
         await accessor.areplace(thread_config(thread_id), values, as_node="manual_compaction")
@@ -115,7 +116,7 @@ def _cut(messages: Sequence[BaseMessage], keep: Keep | None, context_tokens: int
 async def _summarizer(settings: ModelConfig) -> Summarizer:
     require_model(settings)
     # Retry events belong to a run, and here is none.
-    retrier = Retrier(settings.retry, provider_of(settings), settings.api_key, lambda *_: None)
+    retrier = Retrier(settings.retry, provider_of(settings), announce=lambda *_: None)
     model = await asyncio.to_thread(chat_model, settings)
     return Summarizer(model, settings.context_tokens, retrier)
 

@@ -31,13 +31,12 @@ def provider_of(settings: ModelConfig) -> str:
 
 @lru_cache(maxsize=8)
 def chat_model(settings: ModelConfig) -> "BaseChatModel":
-    """Return the model, with its pool of connections. The first call imports for a second."""
-    from langchain_openai import ChatOpenAI
-
+    """Return the model, with its pool of connections. Only this imports the client."""
+    from deerflow.agents.openai_model import MaskingChatOpenAI
     from deerflow.agents.text_tools import TextToolsModel
 
     require_model(settings)
-    model = ChatOpenAI(
+    model = MaskingChatOpenAI(
         model=str(settings.name),
         base_url=settings.base_url,
         api_key=settings.api_key or _NO_KEY,

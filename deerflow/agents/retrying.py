@@ -8,7 +8,6 @@ from dataclasses import dataclass
 from typing import Any, TypeVar
 
 from langchain_core.exceptions import ContextOverflowError
-from pydantic import SecretStr
 
 from deerflow.agents.failures import Failure, classify
 from deerflow.config.model import RetryConfig
@@ -20,8 +19,6 @@ T = TypeVar("T")
 #: A provider that asks for a longer wait fails the turn at once, and so frees the thread.
 _MAX_RETRY_AFTER_SECONDS = 300
 _MAX_CAUSE_LENGTH = 1000
-#: A shorter key is a placeholder such as `none`, and masking it would garble messages.
-_MIN_SECRET_LENGTH = 8
 
 
 def own_retries(model: object) -> int:
@@ -43,8 +40,6 @@ class Retrier:
 
     policy: RetryConfig
     provider: str
-    #: Masked in errors, since some providers quote the key that they refuse.
-    secret: SecretStr | None = None
     announce: Callable[[str, dict[str, Any]], None] = emit
 
     def call(self, send: Callable[[], T], retract: Callable[[], list[str]] = list) -> T:
@@ -79,7 +74,7 @@ class Retrier:
                 self.announce("model.discard", {"discard": discard})
             if failure is None:
                 raise error
-            raise self._final_error(retry, failure, error) from None  # the cause is not masked
+            raise self._final_error(retry, failure, error) from None
         delay_ms = round(max(self._backoff_ms(retry), failure.retry_after * 1000))
         notice = self._about(retry) | {"delay_ms": delay_ms, "failure": failure.public()}
         self.announce("model.retry", notice | ({"discard": discard} if discard else {}))
@@ -101,10 +96,7 @@ class Retrier:
         return min(plain * (1 + random.uniform(-policy.jitter, policy.jitter)), policy.max_delay_ms)
 
     def _final_error(self, requests: int, failure: Failure, error: Exception) -> Exception:
-        cause = str(error) or type(error).__name__
-        if self.secret and len(self.secret) >= _MIN_SECRET_LENGTH:
-            cause = cause.replace(self.secret.get_secret_value(), "[api_key]")
-        cause = cause[:_MAX_CAUSE_LENGTH]
+        cause = str(error)[:_MAX_CAUSE_LENGTH] or type(error).__name__
         if failure.code == "OVERFLOW":
             return ContextOverflowError(cause)
         facts = [failure.code, "1 request" if requests == 1 else f"{requests} requests"]

@@ -244,9 +244,9 @@ class CheckpointStateAccessor:
         first: CheckpointMetadata = {"source": "input", "step": -1, "parents": {}}
         await self._saver.aput(config, empty_checkpoint(), first, {})
 
-    async def asettle(self, thread_id: str) -> None:
-        """Have the latest checkpoint hold whole values, so that reading it needs no reducer."""
-        inner, config = self.checkpointer, thread_config(thread_id)
+    async def asettle(self, thread_id: str, checkpoint_id: str | None = None) -> None:
+        """Have a checkpoint, by default the latest, hold whole values, which need no reducer."""
+        inner, config = self.checkpointer, thread_config(thread_id, checkpoint_id)
         if self._graph is None or not isinstance(inner, HeldSaver):
             return
         if channels := await inner.unmerged_channels(config):

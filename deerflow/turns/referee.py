@@ -44,6 +44,7 @@ class TurnReferee(Referee):
         self._replies: dict[str, _Reply] = {}
         self._results: dict[str, ToolMessage] = {}
         self._discarded: set[str] = set()
+        self._snapshots: list[str] = []
         self._failure: tuple[str, RunError] | None = None
 
     def begin(self, graph: Graph, translator: Translator) -> None:
@@ -53,8 +54,13 @@ class TurnReferee(Referee):
     def emitted(self, data: Mapping[str, Any]) -> None:
         if isinstance(ids := data.get("discard"), list):
             self._discarded.update(map(str, ids))
+        if isinstance(snapshot_id := data.get("snapshot_checkpoint_id"), str):
+            self._snapshots.append(snapshot_id)
 
     async def wind_up(self, ending: Ending, accessor: CheckpointStateAccessor) -> None:
+        # A transcript reads the snapshots too, in slices, and also when the graph is broken.
+        for snapshot_id in () if ending.rolled_back else self._snapshots:
+            await accessor.reading(self.run.thread_id).asettle(self.run.thread_id, snapshot_id)
         is_stopped = ending.status in ("interrupted", "timeout") and not ending.rolled_back
         if not (is_stopped and self._keeps_stopped(accessor.graph)):
             return

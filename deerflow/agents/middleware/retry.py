@@ -8,7 +8,6 @@ from langchain_core.messages import RemoveMessage
 from langchain_core.outputs import ChatGenerationChunk
 from langchain_core.runnables.config import merge_configs
 from langgraph.graph.message import push_message
-from pydantic import SecretStr
 
 from deerflow.agents.middleware.handlers import AsyncHandler, Handler, Request, Response
 from deerflow.agents.retrying import Retrier, require_no_own_retries
@@ -18,17 +17,13 @@ from deerflow.config.model import RetryConfig
 class RetryMiddleware(AgentMiddleware[Any, Any]):
     """Retries rate limits, timeouts, and failures of the server or the connection.
 
-    `provider` is a name for events and errors, and `api_key` is masked in them.
+    `provider` is a name for events and errors.
     """
 
     def __init__(
-        self,
-        policy: RetryConfig | None = None,
-        *,
-        provider: str = "the provider",
-        api_key: SecretStr | None = None,
+        self, policy: RetryConfig | None = None, *, provider: str = "the provider"
     ) -> None:
-        self.retrier = Retrier(policy or RetryConfig(), provider, api_key)
+        self.retrier = Retrier(policy or RetryConfig(), provider)
 
     def wrap_model_call(self, request: Request, handler: Handler) -> Response:
         streamed = _Streamed()
