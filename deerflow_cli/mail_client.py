@@ -1,9 +1,14 @@
-"""Requests to a server's mailbox."""
+"""Requests to a server's mailbox. Importing httpx would take as long as all else that is done."""
 
+import json
 import os
 import re
 from dataclasses import dataclass, field
+from http.client import HTTPException, InvalidURL
 from typing import Any, Self
+from urllib.error import URLError
+from urllib.parse import urlencode
+from urllib.request import HTTPErrorProcessor, Request, build_opener
 
 from deerflow.errors import ConfigError, DeerflowError
 
@@ -36,27 +41,35 @@ class MailClient:
     def request(
         self, method: str, path: str, body: Any = None, query: dict[str, Any] | None = None
     ) -> Any:
-        import httpx
-
+        url = f"{self.url}/api/mailbox{path}" + (f"?{urlencode(query)}" if query else "")
+        headers = {"X-Mailbox-Capability": self.token, "Content-Type": "application/json"}
+        data = None if body is None else json.dumps(body).encode()
+        status, content = _exchange(Request(url, data, headers, method=method))
         try:
-            response = httpx.request(
-                method,
-                f"{self.url}/api/mailbox{path}",
-                json=body,
-                params=query,
-                headers={"X-Mailbox-Capability": self.token},
-                timeout=_TIMEOUT_SECONDS,
-            )
-        except (httpx.ConnectError, httpx.ConnectTimeout, httpx.InvalidURL) as error:
-            raise DeerflowError(f"The server at DEERFLOW_URL cannot be reached: {error}") from None
-        except httpx.HTTPError as error:
-            raise NoAnswerError(f"The server gave no answer ({type(error).__name__}).") from None
-        try:
-            answer = response.json()
-            if response.is_success:
+            answer = json.loads(content)
+            if status == 200:
                 return answer
             detail = answer["detail"]
         except (ValueError, KeyError, TypeError):
             detail = "What answers at DEERFLOW_URL is not the mailbox"
-        kind = NoAnswerError if response.is_server_error else DeerflowError
-        raise kind(f"{detail} (HTTP {response.status_code})")
+        raise (NoAnswerError if status >= 500 else DeerflowError)(f"{detail} (HTTP {status})")
+
+
+class _AnyStatus(HTTPErrorProcessor):
+    """Raises for no status, and follows no redirect, which would take the token along."""
+
+    def http_response(self, request: Request, response: Any) -> Any:
+        return response
+
+    https_response = http_response
+
+
+def _exchange(request: Request) -> tuple[int, bytes]:
+    try:
+        with build_opener(_AnyStatus).open(request, timeout=_TIMEOUT_SECONDS) as response:
+            return response.status, response.read()
+    except (URLError, InvalidURL, ValueError) as error:  # before the request was sent in full
+        cause = getattr(error, "reason", error)
+        raise DeerflowError(f"The server at DEERFLOW_URL cannot be reached: {cause}") from None
+    except (OSError, HTTPException) as error:
+        raise NoAnswerError(f"The server gave no answer ({type(error).__name__}).") from None

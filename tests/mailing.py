@@ -8,10 +8,10 @@ from pathlib import Path
 from servers import Server, eventually
 
 
-def mail_server(folder, env=None, kind=Server, **options):
+def mail_server(folder, env=None, kind=Server, project="mailbox", **options):
     """It does not sweep within a test's time, so a wake that comes was called for."""
     env = {"SWITCHES": str(folder), "DEERFLOW_SERVER_SWEEP_SECONDS": "600"} | (env or {})
-    return kind("mailbox", folder, env=env, **options)
+    return kind(project, folder, env=env, **options)
 
 
 def ok(response):

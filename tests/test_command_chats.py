@@ -37,6 +37,13 @@ def url_of(listener):
     return f"http://127.0.0.1:{listener.getsockname()[1]}"
 
 
+def request_of(client):
+    request = b""
+    while not request.endswith(b"}"):
+        request += client.recv(65536)
+    return request
+
+
 def run(env, *arguments, stdin=b""):
     return subprocess.run([*COMMAND, *arguments], input=stdin, env=env, capture_output=True)
 
@@ -96,10 +103,7 @@ def test_a_killed_command_stores_nothing_or_is_retried_safely(server, listener):
         late.stdin.close()
         address = server.http.base_url.host, server.http.base_url.port
         with closing(listener.accept()[0]) as client, socket.create_connection(address) as upstream:
-            request = b""
-            while not request.endswith(b"}"):
-                request += client.recv(65536)
-            upstream.sendall(request)
+            upstream.sendall(request_of(client))
             assert upstream.recv(12) == b"HTTP/1.1 200"  # which the command never hears
             late.kill()
     assert chats(a, *arguments, stdin=b"once")["duplicate"]
@@ -143,10 +147,11 @@ def test_it_imports_nothing_heavy_and_names_the_key_when_no_answer_comes(listene
     with subprocess.Popen(
         arguments, stdin=subprocess.PIPE, stderr=subprocess.PIPE, env=env
     ) as sent:
-        listener.accept()[0].close()
+        with closing(listener.accept()[0]) as client:
+            request_of(client)
         *imports, error = sent.stderr.read().decode().splitlines()
     assert "--idempotency-key" in error
     packages = {line.rpartition("|")[2].strip().partition(".")[0] for line in imports}
-    assert "httpx" in packages
-    heavy = {"langgraph", "langchain_core", "app", "fastapi", "sqlalchemy", "pydantic"}
+    assert "typer" in packages
+    heavy = {"langgraph", "langchain_core", "app", "fastapi", "sqlalchemy", "httpx"}
     assert packages & heavy == set()

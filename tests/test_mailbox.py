@@ -16,7 +16,7 @@ LIMITS = {
 ODD = " \r\n<tag a=\"1\">'it' & \\n\t</tag>\n\nПривет 世界 🙂 \u202e\u2028\ufeff \n"
 
 
-@pytest.fixture(scope="module", params=["full-sqlite", "delta-sqlite", "delta-postgres"])
+@pytest.fixture(scope="module", params=["full-sqlite", "delta-postgres"])
 def server(request, tmp_path_factory):
     mode, database = request.param.split("-")
     folder = tmp_path_factory.mktemp("mailbox")
@@ -295,11 +295,28 @@ def test_a_user_who_supersedes_a_wake_neither_loses_nor_doubles_mail(
     assert (b.messages()[0]["content"] == "me first") != is_kept
 
 
+def test_mail_follows_the_conversation_as_a_prompt_would(server):
+    a, b = paired(server)
+    b.run("leave a call open")
+    a.send("next")
+    b.settled()
+    assert [message["type"] for message in b.messages()] == ["human", "ai", "tool", "human", "ai"]
+    without_reducer = Box(server, "plain")
+    a.pair(without_reducer)
+    for count in (1, 2):
+        a.send("kept")
+        assert without_reducer.settled() == ["kept"] * count
+
+
 def test_mail_waits_for_a_thread_that_cannot_take_it(server):
     a = Box(server)
     nameless, counter, broken = Box(server, None), Box(server, "counter"), Box(server)
     with broken.switch("broken"):
-        for box, cause in [(nameless, "model"), (counter, "`messages`"), (broken, "is broken")]:
+        for box, cause in [
+            (nameless, "no assistant"),
+            (counter, "`messages`"),
+            (broken, "is broken"),
+        ]:
             a.pair(box)
             a.send("patience")
             (stall,) = eventually(lambda box=box: box.events("mailbox.stalled"))

@@ -18,7 +18,8 @@ def model():
 @pytest.fixture(scope="module", params=["full", "delta"])
 def server(request, model, tmp_path_factory):
     env = model.environment() | {"DEERFLOW_MAILBOX_MAX_HOPS": "4"}
-    with mail_server(tmp_path_factory.mktemp("agents"), env, mode=request.param) as server:
+    folder, project = tmp_path_factory.mktemp("agents"), "mailbox/agents.json"
+    with mail_server(folder, env, project=project, mode=request.param) as server:
         yield server
 
 

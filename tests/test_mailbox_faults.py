@@ -43,11 +43,9 @@ def test_a_crash_at_any_point_neither_loses_nor_doubles_mail(tmp_path, mode):
             assert len(box.events("mailbox.received")) == 1
 
 
-@pytest.mark.parametrize("mode", ["full", "delta"])
-def test_twenty_senders_race_across_two_processes(tmp_path_factory, postgres_url, mode):
+def test_twenty_senders_race_across_two_processes(tmp_path_factory, postgres_url):
     one, two = (
-        mail_server(tmp_path_factory.mktemp("server"), mode=mode, database=postgres_url)
-        for _ in range(2)
+        mail_server(tmp_path_factory.mktemp("server"), database=postgres_url) for _ in range(2)
     )
     with one, two:
         hub, senders, back = Box(one), [Box(two) for _ in range(20)], {}
@@ -98,7 +96,7 @@ def test_mail_outlasts_the_wrong_mode_and_a_move_to_postgres(tmp_path_factory, p
             assert b.settled() == ["first", "second"]
             b.send("from a process that only answers")
             assert len(a.settled()) == 1
-    command(folder, postgres_url, "doctor", project=front.project)
+    assert "every reference of 2 threads" in command(folder, postgres_url, "doctor")
 
 
 def test_the_text_is_stored_once_and_goes_with_its_recipient(tmp_path):

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from functools import partial
 from operator import attrgetter
+from typing import Any
 
 import structlog
 
@@ -18,6 +19,8 @@ from deerflow.mailbox.mail import Letter, Mail
 from deerflow.mailbox.readiness import after_failures, blocked_until, when_released
 from deerflow.persistence.columns import now
 from deerflow.persistence.thread_keys import ThreadKey, find_thread, lock_existing_thread
+from deerflow.persistence.thread_meta import rows as thread_rows
+from deerflow.persistence.thread_meta.base import ThreadRecord
 from deerflow.persistence.transaction import Transaction
 from deerflow.runtime.assembly import Runtime
 from deerflow.runtime.auth.users import acting_as
@@ -27,6 +30,8 @@ from deerflow.runtime.runs.launcher import Draft
 from deerflow.runtime.runs.model import Ending, Run
 from deerflow.runtime.runs.options import RunOptions
 from deerflow.runtime.threads import Thread
+from deerflow.turns.prompting import plan_addition
+from deerflow.turns.reading import MessageReader
 
 logger = structlog.get_logger(__name__)
 
@@ -50,8 +55,9 @@ class Courier:
         problem = None
         try:
             if letters := await self._database.aread(partial(self._deliverable, thread_id)):
-                draft = await self._draft(thread_id, letters)
-                hand_over = partial(self._hand_over, draft, [each.mail for each in letters])
+                thread = await self._runtime.threads.get(thread_id)
+                draft, these = await self._draft(thread, letters), [each.mail for each in letters]
+                hand_over = partial(self._hand_over, draft, these, thread.record)
                 await self._runtime.runs.submit(draft.run, also=hand_over)
                 return
         except _OvertakenError:
@@ -82,35 +88,41 @@ class Courier:
         waiting = mail.waiting(transaction, thread)
         return [mail.opened(self._database, transaction, thread, each) for each in waiting]
 
-    async def _draft(self, thread_id: str, letters: Sequence[Letter]) -> Draft:
-        runtime = self._runtime
-        thread = await runtime.threads.get(thread_id)
+    async def _draft(self, thread: Thread, letters: Sequence[Letter]) -> Draft:
+        runtime, thread_id = self._runtime, thread.thread_id
         owner = await runtime.authority.owner_of(thread_id) if runtime.authority else None
         if not (assistant_id := assistant_of(runtime, thread)):
             raise ImpossibleRequestError(
                 f"Thread {thread_id} has no assistant yet. Run one on it, or set `assistant_id` "
                 "or `graph_id` in its metadata."
             )
-        options = RunOptions(
-            input={"messages": [as_input(letter) for letter in letters]},
-            metadata=dict(PURPOSE),
-            multitask_strategy="reject",
-        )
+        graph_id = (await runtime.assistants.get(assistant_id)).definition.graph_id
+        named = thread.record.copy()
+        if graph_id != named.get("graph_id"):  # the assistant has been given another graph
+            named.update({"graph_id": None, "metadata": {}, "assistant_id": assistant_id})
         with acting_as(owner):
+            reader = MessageReader(runtime.threads, Thread(named))
+            graph = (await reader.accessor()).graph
+            if not _takes_messages(graph):
+                raise ImpossibleRequestError(f"Graph {graph_id} takes no `messages` as its input")
+            plan = await plan_addition(reader, graph, [as_input(letter) for letter in letters])
+            options = wake_options(plan.input)
             draft = await runtime.launcher.draft(thread_id, assistant_id, options, user=owner)
-            run = draft.run
-            record = thread.record.copy()
-            record.update({"graph_id": run.graph_id, "assistant_id": run.assistant_id})
-            record["settings"] = run.settings
-            reader = await runtime.threads.reader(Thread(record))
-        if not _takes_messages(reader.graph):
-            raise ImpossibleRequestError(f"Graph {run.graph_id} takes no `messages` as its input")
-        run.options.metadata |= PURPOSE  # a handler of the project's may have replaced it
+        draft.run.options.metadata |= PURPOSE  # a handler of the project's may have replaced it
         return draft
 
     def _hand_over(
-        self, draft: Draft, these: list[Mail], transaction: Transaction, thread: ThreadKey
+        self,
+        draft: Draft,
+        these: list[Mail],
+        seen: ThreadRecord,
+        transaction: Transaction,
+        thread: ThreadKey,
     ) -> None:
+        """Mail that has come since the draft is left for later, or a flood would allow no wake."""
+        row = thread_rows.get(transaction, thread.thread_id)
+        if not row or row["state_updated_at"].isoformat() != seen.get("state_updated_at"):
+            raise _OvertakenError  # the input was made for that state
         waiting = mail.waiting(transaction, thread)
         is_same = [*map(_id_of, waiting[: len(these)])] == [*map(_id_of, these)]
         if not is_same or blocked_until(self._store, transaction, thread):
@@ -145,10 +157,21 @@ class Courier:
         return before
 
 
+def wake_options(given: dict[str, Any]) -> RunOptions:
+    """A wake streams, and is stopped, as a turn does."""
+    return RunOptions.model_validate(
+        {
+            "input": given,
+            "metadata": PURPOSE,
+            "multitask_strategy": "reject",
+            "stream_mode": ["messages-tuple", "custom"],
+            "keep_stopped_turn": True,
+        }
+    )
+
+
 def assistant_of(runtime: Runtime, thread: Thread) -> str | None:
-    names = thread.record["assistant_id"], thread.record["metadata"].get("assistant_id")
-    named = next((name for name in names if isinstance(name, str) and "\0" not in name), None)
-    return named or thread.graph_name or runtime.graphs.default_id
+    return thread.record["assistant_id"] or thread.graph_name or runtime.graphs.default_id
 
 
 def _takes_messages(graph: Graph) -> bool:

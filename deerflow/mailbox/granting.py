@@ -4,11 +4,10 @@ import uuid
 from contextlib import suppress
 
 from deerflow.errors import NotFoundError
-from deerflow.mailbox.delivery import PURPOSE, assistant_of
+from deerflow.mailbox.delivery import assistant_of, wake_options
 from deerflow.runtime.assembly import Runtime
 from deerflow.runtime.auth.access import Access
 from deerflow.runtime.auth.runs import grant_run
-from deerflow.runtime.runs.options import RunOptions
 
 
 async def require_may_run(runtime: Runtime, access: Access | None, thread_id: str) -> None:
@@ -18,8 +17,7 @@ async def require_may_run(runtime: Runtime, access: Access | None, thread_id: st
         if name := thread and assistant_of(runtime, thread):
             with suppress(NotFoundError):
                 assistant = await runtime.assistants.get(name)
-        options = RunOptions(input={"messages": []}, metadata=dict(PURPOSE))
-        run_id = str(uuid.uuid4())
+        run_id, options = str(uuid.uuid4()), wake_options({"messages": []})
         await grant_run(access, assistant, thread_id, run_id, options, create_thread=False)
     if thread is None:
         raise NotFoundError("Thread", thread_id)

@@ -36,16 +36,22 @@ class Plan:
 
 async def plan_turn(reader: MessageReader, graph: Graph | None, text: str) -> Plan:
     """Without `graph`, which is broken, the run will fail anyway."""
-    prompt = _plain(messages.prompt(text))
+    return await plan_addition(reader, graph, [_plain(messages.prompt(text))], text)
+
+
+async def plan_addition(
+    reader: MessageReader, graph: Graph | None, new: list[Any], text: str = ""
+) -> Plan:
+    """Add messages at the end, after a result for each call that an earlier turn left open."""
     last = await _last_exchange(reader)
     closing = [*missing_results([entry.item for entry in last])]
     if graph and not appends(graph):
-        return Plan(text, [*deepcopy((await reader.part(None)).items), *closing, prompt])
+        return Plan(text, [*deepcopy((await reader.part(None)).items), *closing, *new])
     if last and isinstance(last[-1].message, ToolMessage) and reader.latest_id:
         # An input drops the output of an unfinished step, such as one tool's result of two.
         stored = await reader.part(reader.latest_id, slice(last[0].index, None))
         closing[:0] = deepcopy([entry.item for entry in last[len(stored.items) :]])
-    return Plan(text, [*closing, prompt], depends_on_state=bool(closing))
+    return Plan(text, [*closing, *new], depends_on_state=bool(closing))
 
 
 async def plan_retry(reader: MessageReader, graph: Graph | None, text: str | None) -> Plan | None:

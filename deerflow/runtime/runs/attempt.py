@@ -254,10 +254,14 @@ class Attempt:
         except Exception as error:  # noqa: BLE001 - whatever it is, the run has to be handed back
             logger.warning("state of the stopped run is unreadable", cause=describe(error))
 
-    async def _took_input(self) -> bool:
+    async def _check_input(self, ending: Ending) -> None:
         """A run's first checkpoint only holds the input, which the next run would discard."""
-        latest = await read_metadata(self._saver, thread_config(self._run.thread_id)) or {}
-        return latest.get("run_id") == self._run.run_id and latest.get("source") != "input"
+        ending.took_input |= ending.status == "success"
+        if not (ending.took_input or ending.rolled_back):
+            config = thread_config(self._run.thread_id)
+            latest = await until_stored(lambda: read_metadata(self._saver, config)) or {}
+            is_own = latest.get("run_id") == self._run.run_id
+            ending.took_input = is_own and latest.get("source") != "input"
 
     async def _conclude(self, ending: Ending) -> None:
         """Undo the run if it is rolled back, and read the state that it leaves."""
@@ -265,10 +269,7 @@ class Attempt:
         try:
             if ending.rolled_back:
                 await until_stored(lambda: self._saver.adelete_for_runs([run.run_id]))
-            else:
-                ending.took_input = ending.status == "success" or await until_stored(
-                    self._took_input
-                )
+            await self._check_input(ending)
             if not self._accessor.has_graph:
                 if (ending.error and self._task) or self._is_lethal:
                     # The graph could not be built, so the state is as it was.
@@ -276,6 +277,7 @@ class Attempt:
                 async with asyncio.timeout(_BUILD_SECONDS), AsyncExitStack() as resources:
                     await self._bind(resources)
             await self._consult(self._referee.wind_up, ending)
+            await self._check_input(ending)  # winding up may have stored it
             self._state = await until_stored(
                 lambda: conclude(run, ending, self._accessor, self._journal, self._recorder)
             )

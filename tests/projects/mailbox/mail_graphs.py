@@ -5,16 +5,11 @@ import os
 from pathlib import Path
 from typing import TypedDict
 
-from langchain.agents import create_agent
-from langchain.agents.middleware import wrap_tool_call
 from langchain_core.messages import AIMessage
 from langgraph.graph import START, MessagesState, StateGraph
 from langgraph.types import interrupt
 
-from deerflow.agents.models import chat_model
 from deerflow.agents.thread_state import get_thread_state_schema
-from deerflow.config.app_config import get_app_config
-from deerflow.mailbox.tools import MAILBOX_TOOLS
 from deerflow.runtime import get_checkpoint_mode
 
 
@@ -32,6 +27,8 @@ async def read(state, config):
     text = state["messages"][-1].text
     if text == "fail":
         raise ValueError("told to fail")
+    if text == "leave a call open":
+        return {"messages": [AIMessage("", tool_calls=[{"id": "1", "name": "f", "args": {}}])]}
     if text == "ask a human":
         interrupt("May I?")
     return {"messages": [AIMessage(f"read by {config['configurable'].get('name', 'a clerk')}")]}
@@ -53,23 +50,11 @@ class Count(TypedDict):
     count: int
 
 
-def in_a_thread(state):
-    agent = create_agent(chat_model(get_app_config().model), MAILBOX_TOOLS)
-    return {"messages": agent.invoke(state)["messages"]}
-
-
-@wrap_tool_call
-async def hesitate(request, handler):
-    result = await handler(request)
-    await pause(request.runtime.config, "sent")
-    return result
-
-
-def make_hesitant():
-    return create_agent(chat_model(get_app_config().model), MAILBOX_TOOLS, middleware=[hesitate])
+class Forgetful(TypedDict):
+    messages: list
 
 
 careful = StateGraph(MessagesState).add_node(read).add_edge(START, "read")
 careful = careful.compile(interrupt_before=["read"])
+plain = StateGraph(Forgetful).add_node("keep", lambda state: state).add_edge(START, "keep")
 counter = StateGraph(Count).add_node("add", lambda _: {"count": 1}).add_edge(START, "add")
-blocking = StateGraph(MessagesState).add_node(in_a_thread).add_edge(START, "in_a_thread")
