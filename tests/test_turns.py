@@ -59,6 +59,8 @@ def test_turns_work_whatever_the_reducer(server, graph):
     assert [row["role"] for row in rows] == ["user", "assistant"] * 2 + ["user"]
     assert [row["note"] for row in rows] == [False] * 4 + [True]
     assert len({row["id"] for row in rows}) == 5
+    long = talked(server, graph, *"abcdef")
+    assert {run["llm_call_count"] for run in long.get("runs")} == {1}
     assert chat.status() == "idle"
 
 

@@ -6,6 +6,7 @@ from typing import Any
 from langchain_core.messages import AIMessage, BaseMessage
 from langgraph.types import StateSnapshot
 
+from deerflow.persistence.values.tracking import identical_prefix
 from deerflow.runtime.checkpoint_state import CheckpointStateAccessor
 
 
@@ -26,21 +27,31 @@ async def usage_of(
     reader: CheckpointStateAccessor, state: StateSnapshot, run_id: str
 ) -> dict[str, int]:
     """Count back from the run's last `state`, so that messages it removed again count too."""
-    seen: dict[str | int, BaseMessage] = {}
+    lists: list[list[Any]] = []
+    earlier: list[Any] = []
     while (state.metadata or {}).get("run_id") == run_id:
-        seen = _messages(state.values) | seen
+        lists.append(_list_in(state.values))
         if state.parent_config is None:
-            return count(seen.values())
+            break
         state = await reader.aget(state.parent_config)
-    earlier = _messages(state.values)
-    return count(message for key, message in seen.items() if key not in earlier)
+    else:
+        earlier = _list_in(state.values)
+    # The states of one reader share their old messages, which then need no look.
+    shared = min((identical_prefix(each, earlier) for each in lists), default=0)
+    seen = {key: m for each in reversed(lists) for key, m in _messages(each, shared).items()}
+    known = _messages(earlier, shared)
+    return count(message for key, message in seen.items() if key not in known)
 
 
-def _messages(values: Any) -> dict[str | int, BaseMessage]:
-    """Return a state's messages by id or, where the reducer gives them none, by position."""
+def _list_in(values: Any) -> list[Any]:
     found = values.get("messages") if isinstance(values, dict) else values
+    return found if isinstance(found, list) else []
+
+
+def _messages(items: list[Any], start: int) -> dict[str | int, BaseMessage]:
+    """Return the messages by id or, where the reducer gives them none, by position."""
     return {
         message.id or position: message
-        for position, message in enumerate(found if isinstance(found, list) else ())
+        for position, message in enumerate(items[start:], start)
         if isinstance(message, BaseMessage)
     }
