@@ -193,9 +193,10 @@ class Sending:
                 )
 
     def _call(self, recipient: ThreadKey) -> None:
-        """Have the recipient woken. Mail counts as its activity, for its time to live."""
-        if row := thread_rows.get(self.transaction, recipient.thread_id):
-            thread_rows.update(self.transaction, row, {})
+        """Have the recipient woken. Mail counts as activity of both threads."""
+        for thread_id in (self.sender_id, recipient.thread_id):
+            if row := thread_rows.get(self.transaction, thread_id):
+                thread_rows.update(self.transaction, row, {})
         if row and row["status"] == "busy":
             recipient.set_mail_due(self.transaction, when_released())
         else:

@@ -20,6 +20,7 @@ from deerflow.errors import (
 )
 from deerflow.mailbox.sending import Outgoing
 from deerflow.mailbox.service import Mailbox
+from deerflow.persistence.retrying import until_stored
 from deerflow.runtime.runs.inside import Inside, current_attempt
 
 _INBOX_SIZE = 10
@@ -27,7 +28,7 @@ _REFUSALS = (ConflictError, InvalidInputError, NotFoundError, TooManyError)
 
 
 def _tool(work: Callable[..., Coroutine[Any, Any, object]]) -> BaseTool:
-    """A refusal is the tool's result. An outage is raised, so that the run is resumed."""
+    """Make a tool for async and sync graphs, whose result is JSON or a refusal."""
 
     @wraps(work)
     async def call(**arguments: Any) -> str:
@@ -93,8 +94,10 @@ async def _send(runtime: ToolRuntime, body: str, **options: Any) -> object:
     # Or a crash could lose the call, and the model would make another, with another key.
     await attempt.secure_step(runtime.config)
     outgoing = Outgoing(body, _key_of(runtime), **options)
-    run = attempt.run
-    return (await _mailbox(attempt).send(run.thread_id, outgoing, run.holder)).plain()
+    run, mailbox = attempt.run, _mailbox(attempt)
+    # An outage leaves it open whether the message is stored, and only this key can find out.
+    receipt = await until_stored(lambda: mailbox.send(run.thread_id, outgoing, run.holder))
+    return receipt.plain()
 
 
 def _key_of(runtime: ToolRuntime) -> str:
