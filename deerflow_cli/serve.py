@@ -174,6 +174,7 @@ def _announce(runtime: Runtime, listener: socket.socket | None, role: Role) -> N
     keyed = "by API key" if runtime.config.server.api_keys else None
     facts = {
         "URL": url,
+        "Console": f"{url}/console" if http.has_console and role != "worker" else None,
         "API docs": None if http.disable_meta or role == "worker" else f"{url}/docs",
         "Graphs": ", ".join(graphs),
         "Role": "worker" if role == "worker" else answering,

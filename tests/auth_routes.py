@@ -150,6 +150,14 @@ CALLS = {
     "GET /api/threads/{thread_id}/mailbox/routes": Call(shows=True),
     "POST /api/threads/{thread_id}/mailbox/capability": Call(),
     "DELETE /api/threads/{thread_id}/mailbox/capability": Call(),
+    # The console
+    "GET /api/console/graphs": Call(stranger=200),
+    "POST /api/console/markdown": Call({"texts": ["*a*"]}, stranger=200),
+    "POST /api/console/threads": Call({"ids": ["{thread_id}"]}, stranger=200, shows=True),
+    "GET /api/console/threads/{thread_id}": Call(shows=True),
+    "GET /api/console/threads/{thread_id}/checkpoints": Call(),
+    "GET /api/console/threads/{thread_id}/checkpoints/{checkpoint_id}/changes": Call(),
+    "GET /api/console/threads/{thread_id}/storage": Call(),
     # The project's own
     "GET /mine": Call(stranger=200),
 }
@@ -160,5 +168,6 @@ SOCKETS = {"/threads/{thread_id}/stream/events"}
 #: The routes that the OpenAPI document leaves out. They are all public.
 UNDOCUMENTED = {
     *("GET /", "GET /docs", "GET /docs/assets/{name}", "GET /openapi.json"),
+    *("GET /console", "GET /console/threads/{thread_id}", "GET /console/static/{name}"),
     *("HEAD /ok", "HEAD /ready"),
 }

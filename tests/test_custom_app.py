@@ -78,7 +78,7 @@ def test_every_url_that_the_server_gives_leads_somewhere_under_the_prefix(server
             # The clients append these to their base URL.
             assert httpx.get(server.url + headers[name]).status_code == 200
     home = httpx.get(server.url, headers={"accept": "text/html"}, follow_redirects=True)
-    assert (home.status_code, home.url) == (200, f"{server.url}/docs")
+    assert (home.status_code, home.url) == (200, f"{server.url}/console")
     assert server.http.post("/threads/", json={}, follow_redirects=True).status_code == 200
 
 

@@ -53,6 +53,7 @@ def test_a_project_needs_no_config_file(tmp_path):
         assert url.startswith("http://127.0.0.1:")
         assert banner == {
             "URL": url,
+            "Console": f"{url}/console",
             "API docs": f"{url}/docs",
             "Graphs": "agent",
             "Mode": "full",

@@ -25,7 +25,7 @@ router = APIRouter(include_in_schema=False)
 @public
 async def home(request: Request) -> Response:
     if "text/html" in request.headers.get("accept", ""):
-        return RedirectResponse("docs")
+        return RedirectResponse(request.app.state.home)
     return json_response({"ok": True})
 
 

@@ -5,6 +5,8 @@ from fastapi.routing import iter_route_contexts
 from starlette.types import Receive, Scope, Send
 
 from app.gateway import api_docs, services
+from app.gateway.console import data as console_data
+from app.gateway.console import page as console_page
 from app.gateway.guard import install_guard
 from app.gateway.observer import Observer
 from app.gateway.routers import (
@@ -45,6 +47,8 @@ _ROUTERS = (
     operations,
     meta,
     api_docs,
+    console_data,
+    console_page,
 )
 
 
@@ -58,6 +62,7 @@ def create_app(http: HttpConfig | None = None) -> FastAPI:
         redirect_slashes=False,  # the redirect's URL would lack a proxy's prefix
         telemetry={"operation_spans": False, "exclude": operations.is_probe},
     )
+    app.state.home = "console" if http.has_console else "docs"
     app.add_middleware(Observer)
     app.router.routes += [
         route
@@ -95,6 +100,8 @@ def _is_disabled(path: str, http: HttpConfig) -> bool:
             return http.disable_threads or http.disable_runs
         case ["threads" | "events", *_]:
             return http.disable_threads
+        case ["console", *_]:
+            return not http.has_console
         case ["" | "info" | "metrics" | "docs" | "openapi.json", *_]:
             return http.disable_meta
     return False

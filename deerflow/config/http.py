@@ -101,11 +101,11 @@ class HttpConfig(Section):
     disable_runs: bool = False
     disable_store: bool = False
     disable_meta: bool = False
+    disable_ui: bool = False
     disable_webhooks: bool = False
     # This server has none of these routes, so they are off whatever is asked.
     disable_mcp: bool = True
     disable_a2a: bool = True
-    disable_ui: bool = True
     middleware_order: Literal["auth_first", "middleware_first"] = "middleware_first"
     enable_custom_route_auth: bool = False
 
@@ -116,8 +116,12 @@ class HttpConfig(Section):
             raise ValueError(f"expected a path such as /api, not {prefix!r}")
         return prefix.removesuffix("/")
 
+    @property
+    def has_console(self) -> bool:
+        return not (self.disable_ui or self.disable_meta or self.disable_threads)
+
     def warnings(self) -> Iterator[str]:
-        for name in ("mcp", "a2a", "ui"):
+        for name in ("mcp", "a2a"):
             if not getattr(self, f"disable_{name}"):
                 yield f"http.disable_{name} is false, but this server has no /{name} routes"
         if "*" in (self.cors.allow_origins or ()):

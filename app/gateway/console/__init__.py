@@ -1,0 +1,1 @@
+"""The console: a page, its static files, and the routes that only it needs."""

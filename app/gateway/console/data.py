@@ -1,0 +1,98 @@
+"""What the console asks for beyond the API. These routes change with the page."""
+
+import asyncio
+
+from fastapi import Request, Response
+from pydantic import Field
+
+from app.gateway import services
+from app.gateway.access import checks_itself, narrowed, signed_in
+from app.gateway.fields import Ids, Limit, Offset
+from app.gateway.responses import json_response
+from app.gateway.routing import make_router
+from deerflow.console import growth, markdown, tree
+from deerflow.console.threads import Catalogue, graph_choices
+from deerflow.persistence.thread_meta.base import ThreadQuery, ThreadStatus
+from deerflow.runtime.checkpoint_state import CheckpointStateAccessor
+from deerflow.runtime.ids import Id, Name
+from deerflow.runtime.runs.options import Fields
+
+router = make_router("Console", "/api/console")
+
+
+class FindThreads(Fields):
+    text: str = Field("", max_length=200, description="Words of a title or an id.")
+    status: ThreadStatus | None = None
+    ids: Ids | None = None
+    limit: Limit = 30
+    offset: Offset = 0
+
+
+class RenderMarkdown(Fields):
+    texts: list[str] = Field(max_length=100)
+
+
+@router.get("/graphs")
+@signed_in
+async def list_graphs(request: Request) -> Response:
+    """List the project's graphs, and whether each can run."""
+    return json_response(graph_choices(services.runtime_of(request).graphs))
+
+
+@router.post("/threads")
+@checks_itself
+async def find_threads(request: Request, body: FindThreads) -> Response:
+    """List threads, last changed first, with their titles, modes and sizes."""
+    query = ThreadQuery(
+        ids=body.ids, status=body.status, sort_by="updated_at", limit=body.limit, offset=body.offset
+    )
+    found, offset = await _catalogue(request).search(await narrowed(request, query), body.text)
+    return json_response({"threads": found, "next": offset})
+
+
+@router.get("/threads/{thread_id}")
+async def describe_thread(request: Request, thread_id: Id) -> Response:
+    """Say what a thread is doing, and what keeps it from being read or run."""
+    return json_response(await _catalogue(request).overview(thread_id))
+
+
+@router.get("/threads/{thread_id}/checkpoints")
+async def list_checkpoints(
+    request: Request, thread_id: Id, limit: Limit = 50, before: Name | None = None
+) -> Response:
+    """List checkpoints without their values, newest first."""
+    reader = await _reader(request, thread_id)
+    return json_response(await tree.steps_of(reader, thread_id, limit, before))
+
+
+@router.get("/threads/{thread_id}/checkpoints/{checkpoint_id}/changes")
+async def list_changes(request: Request, thread_id: Id, checkpoint_id: Name) -> Response:
+    """Compare a checkpoint's state with its parent's."""
+    reader = await _reader(request, thread_id)
+    changes, truncated = await tree.difference(reader, thread_id, checkpoint_id)
+    return json_response({"changes": changes, "truncated": truncated})
+
+
+@router.get("/threads/{thread_id}/storage")
+async def measure_storage(request: Request, thread_id: Id) -> Response:
+    """Give the bytes stored up to each checkpoint, and what whole snapshots would take."""
+    threads = services.thread_service(request)
+    await threads.require(thread_id)
+    return json_response(await growth.growth_of(threads.checkpointer, thread_id))
+
+
+@router.post("/markdown")
+@signed_in
+async def render_markdown(body: RenderMarkdown) -> Response:
+    """Turn each text into a tree of elements."""
+    return json_response(await asyncio.to_thread(markdown.trees_of, body.texts))
+
+
+def _catalogue(request: Request) -> Catalogue:
+    threads, titles = services.thread_service(request), services.titles_of(request)
+    return Catalogue(services.runtime_of(request), threads, titles)
+
+
+async def _reader(request: Request, thread_id: str) -> CheckpointStateAccessor:
+    threads = services.thread_service(request)
+    return await threads.reader(await threads.get(thread_id))

@@ -1,0 +1,98 @@
+// The open thread: what is known of it, and what can be done to it.
+
+import { get, path, post, remove, request } from "./api.js";
+import { titleOf } from "./format.js";
+import { serial } from "./timing.js";
+
+/** The events of all the user's threads, as `event`; `changed` with an id; `missed` after a gap. */
+export const news = new EventTarget();
+
+export const tell = (target, name, detail) => target.dispatchEvent(new CustomEvent(name, { detail }));
+export const listen = (target, name, listener, signal) =>
+  target.addEventListener(name, (event) => listener(event.detail), { signal });
+
+export const createThread = async () => {
+  const { thread_id: id } = await post("threads");
+  tell(news, "changed", id);
+  return id;
+};
+
+const STREAMED = { stream_mode: ["messages-tuple", "custom"], multitask_strategy: "reject" };
+
+/** Tells `facts` when they have been read again, and passes on each `event` of this thread. */
+export class Thread extends EventTarget {
+  facts = null;
+
+  constructor(id, signal) {
+    super();
+    this.id = id;
+    this.refresh = serial(async () => {
+      this.facts = await get(path`api/console/threads/${id}`, signal);
+      tell(this, "facts");
+    });
+  }
+
+  get assistant() {
+    return this.facts.assistant_id ?? this.facts.graph_id;
+  }
+
+  get isBusy() {
+    return this.facts.status === "busy";
+  }
+
+  /** Whether the server could run or edit it now. */
+  get isWritable() {
+    return !this.isBusy && !this.facts.degraded && !this.facts.conflict;
+  }
+
+  say(text, assistant) {
+    return this.#change(path`api/threads/${this.id}/turns`, { text, assistant_id: assistant });
+  }
+
+  retry(text) {
+    return this.#change(path`api/threads/${this.id}/retry`, { text });
+  }
+
+  /** With the config and the context of the last run, which the rest of that run may need. */
+  run(options) {
+    const asBefore = this.facts && { ...this.facts.settings, assistant_id: this.assistant };
+    return this.#change(path`threads/${this.id}/runs`, { ...asBefore, ...STREAMED, ...options });
+  }
+
+  stop() {
+    return this.#change(path`threads/${this.id}/runs/${this.facts.run_id}/cancel`);
+  }
+
+  rename(title) {
+    return this.#change(path`api/threads/${this.id}/rename`, { title });
+  }
+
+  convert() {
+    return this.#change(path`api/threads/${this.id}/convert`, { to: "full" });
+  }
+
+  merge(update) {
+    return this.#change(path`threads/${this.id}/state`, update);
+  }
+
+  replace(update) {
+    return this.#change(path`api/threads/${this.id}/state`, update);
+  }
+
+  async delete() {
+    await remove(path`threads/${this.id}`);
+    tell(news, "changed", this.id);
+  }
+
+  async export() {
+    const response = await request("GET", path`api/threads/${this.id}/export`);
+    return new File([await response.blob()], `${titleOf(this.facts).slice(0, 60)}.md`, { type: "text/markdown" });
+  }
+
+  async #change(url, body) {
+    const answer = await post(url, body);
+    tell(news, "changed", this.id);
+    await this.refresh().catch(() => {}); // the change is made, so its caller must not think otherwise
+    return answer;
+  }
+}

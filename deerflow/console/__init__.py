@@ -1,0 +1,1 @@
+"""What the console shows beyond the API: lists with sizes, checkpoint trees, growth, Markdown."""
