@@ -386,7 +386,11 @@ def test_the_openapi_document_has_the_projects_security(served):
     @served(by_name(), settings={"openapi": given})
     async def _(send):
         document = (await send(None, "GET /openapi.json")).json()
-        assert document["components"]["securitySchemes"] == given["securitySchemes"]
+        schemes = document["components"]["securitySchemes"]
+        assert schemes.pop("MailboxCapability")["name"] == "X-Mailbox-Capability"
+        assert schemes == given["securitySchemes"]
+        inbox = document["paths"]["/api/mailbox/inbox"]["get"]
+        assert inbox["security"] == [{"MailboxCapability": []}]
         assert document["security"] == given["security"]
         assert document["paths"]["/threads"]["post"]["security"] == [{"OAuth2": ["write"]}]
         assert document["paths"]["/ok"]["get"]["security"] == []

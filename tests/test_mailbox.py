@@ -219,6 +219,8 @@ def test_a_busy_thread_wakes_once_for_all_that_is_not_cancelled(server):
     for each in (run_id, queued):
         assert server.sdk.runs.get(b.id, each)["status"] == "success"
     assert len(b.wakes()) == 1
+    stream = server.sdk.runs.join_stream(b.id, run_id, last_event_id="-1")
+    assert {part.event for part in stream} - {"metadata"} == {"values"}  # and none of the mailbox
     assert (
         a.send("2", "2")
         == ok(a.cancel(second))

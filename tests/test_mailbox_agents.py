@@ -117,6 +117,7 @@ def test_a_run_that_is_resumed_after_a_crash_does_not_send_twice(server, model):
     with a.switch("sent"):
         a.start("Send it")
         eventually(b.inbox)
+        assert a.messages()[-1]["tool_calls"]  # the call was on disk first
         server.stop(signal.SIGKILL)
     server.start()
     assert (a.settled(), b.settled()) == ([], ["once"])

@@ -7,6 +7,7 @@ from langgraph.graph import START, StateGraph
 
 from deerflow.agents.thread_state import get_thread_state_schema
 from deerflow.runtime import get_checkpoint_mode
+from deerflow.turns.messages import is_prompt
 
 from .model import ScriptedModel
 
@@ -17,8 +18,8 @@ _TITLE_LENGTH = 60
 async def reply(state: Any) -> dict[str, Any]:
     messages = state["messages"]
     update: dict[str, Any] = {"messages": [await ScriptedModel().ainvoke(messages)]}
-    if messages and not state.get("title"):
-        update["title"] = messages[0].text[:_TITLE_LENGTH]
+    if not state.get("title") and (prompt := next(filter(is_prompt, messages), None)):
+        update["title"] = prompt.text[:_TITLE_LENGTH]
     return update
 
 
