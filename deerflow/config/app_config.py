@@ -23,9 +23,9 @@ _VARIABLE = re.compile(r"\$([A-Za-z_]\w*)|\$\{([A-Za-z_]\w*)\}")
 
 
 class ServerConfig(Section):
-    host: str = Field("127.0.0.1", min_length=1)
+    host: str = Field(default="127.0.0.1", min_length=1)
     """The address to listen on."""
-    port: int = Field(2024, ge=0, le=65535)
+    port: int = Field(default=2024, ge=0, le=65535)
     """The port to listen on. With 0 the system picks a free one."""
     allowed_hosts: list[str] = []
     """The domain names under which the server is reached. `*` stands for any characters."""
@@ -35,42 +35,42 @@ class ServerConfig(Section):
     """Whether to listen beyond loopback with neither `api_keys` nor a project's `auth`."""
     worker: bool = True
     """Whether this process executes runs. If not, it only answers, which takes Postgres."""
-    lease_seconds: float = Field(10, ge=1, le=3600)
+    lease_seconds: float = Field(default=10, ge=1, le=3600)
     """On Postgres, how long a process may be silent before others take over its runs."""
-    max_concurrent_runs: int = Field(128, ge=1)
+    max_concurrent_runs: int = Field(default=128, ge=1)
     """How many runs execute at once. Others wait as `pending`."""
-    max_run_attempts: int = Field(5, ge=1)
+    max_run_attempts: int = Field(default=5, ge=1)
     """How often a run is started, when the server keeps dying under it, before it fails."""
-    drain_seconds: float = Field(10, ge=0)
+    drain_seconds: float = Field(default=10, ge=0)
     """How long a stopping server waits for its runs. The rest resume after the restart."""
-    heartbeat_seconds: float = Field(5, gt=0)
+    heartbeat_seconds: float = Field(default=5, gt=0)
     """The longest silence on a stream or a pending wait."""
-    stream_retention_seconds: float = Field(120, ge=0)
+    stream_retention_seconds: float = Field(default=120, ge=0)
     """How long a run's stream events can be replayed."""
-    resumable_retention_seconds: float = Field(3600, ge=0)
+    resumable_retention_seconds: float = Field(default=3600, ge=0)
     """The same for runs created with `stream_resumable`."""
-    sweep_seconds: float = Field(10, gt=0)
+    sweep_seconds: float = Field(default=10, gt=0)
     """How often expired events and threads are deleted."""
-    max_body_bytes: int = Field(32 * 2**20, ge=1)
+    max_body_bytes: int = Field(default=32 * 2**20, ge=1)
     """The largest request body, or message on a WebSocket."""
     # LangGraph's serializer gives up at 255 levels, and a graph wraps its input in a few more.
-    max_json_depth: int = Field(100, ge=1, le=200)
+    max_json_depth: int = Field(default=100, ge=1, le=200)
     """The deepest nesting in a body."""
-    max_json_values: int = Field(500_000, ge=1)
+    max_json_values: int = Field(default=500_000, ge=1)
     """The most values in a body."""
-    max_metadata_values: int = Field(10_000, ge=1)
+    max_metadata_values: int = Field(default=10_000, ge=1)
     """The most values in a request's `metadata`. A thread's are each indexed."""
-    max_page_size: int = Field(10_000, ge=1, le=30_000)
+    max_page_size: int = Field(default=10_000, ge=1, le=30_000)
     """The most entries in a page, and in a list of ids or runs in a request."""
-    max_store_page_size: int = Field(100_000, ge=1, lt=2**31)
+    max_store_page_size: int = Field(default=100_000, ge=1, lt=2**31)
     """The same for the store, whose clients list a whole namespace with one large limit."""
-    max_page_bytes: int = Field(256 * 2**20, ge=1)
+    max_page_bytes: int = Field(default=256 * 2**20, ge=1)
     """The most state in a page of history or of threads."""
-    max_queued_runs: int = Field(1000, ge=1)
+    max_queued_runs: int = Field(default=1000, ge=1)
     """How many runs may wait on one thread."""
-    max_run_seconds: float = Field(86_400, gt=0, le=10**9)
+    max_run_seconds: float = Field(default=86_400, gt=0, le=10**9)
     """How long after its first start a run is stopped, with the status `timeout`."""
-    max_open_streams: int = Field(10_000, ge=1)
+    max_open_streams: int = Field(default=10_000, ge=1)
     """How many streams, waits and WebSockets one process keeps open."""
 
     @field_validator("allowed_hosts", "api_keys", mode="before")
@@ -98,7 +98,7 @@ class ServerConfig(Section):
 
 
 class DeltaConfig(Section):
-    snapshot_frequency: int = Field(10, ge=1)
+    snapshot_frequency: int = Field(default=10, ge=1)
     """After how many writes a delta channel of `get_thread_state_schema` is stored whole."""
 
 
@@ -107,24 +107,24 @@ class DatabaseConfig(Section):
     """`sqlite:///FILE` or `postgresql://…`. By default `.deerflow/threads.db` in the project."""
     checkpoint_channel_mode: CheckpointMode = "full"
     """`full` or `delta`."""
-    checkpoint_delta: DeltaConfig = Field(default_factory=lambda: DeltaConfig.model_validate({}))
+    checkpoint_delta: DeltaConfig = Field(default_factory=DeltaConfig)
     prepared_statements: bool = True
     """On Postgres. Switch it off behind a pooler that does not support them."""
     listen_url: str | None = None
     """On Postgres, a way past a pooler for the one connection that uses LISTEN."""
-    cache_megabytes: int = Field(64, ge=0)
+    cache_megabytes: int = Field(default=64, ge=0)
     """The memory for the decoded values of recently used threads."""
 
 
 class AppConfig(Section):
     project: Path = Path("langgraph.json")
     """The project's `langgraph.json`, or its folder."""
-    server: ServerConfig = Field(default_factory=lambda: ServerConfig.model_validate({}))
-    database: DatabaseConfig = Field(default_factory=lambda: DatabaseConfig.model_validate({}))
+    server: ServerConfig = Field(default_factory=ServerConfig)
+    database: DatabaseConfig = Field(default_factory=DatabaseConfig)
     model: ModelConfig = ModelConfig()
-    mailbox: MailboxConfig = Field(default_factory=lambda: MailboxConfig.model_validate({}))
-    log: LogConfig = Field(default_factory=lambda: LogConfig.model_validate({}))
-    telemetry: TelemetryConfig = Field(default_factory=lambda: TelemetryConfig.model_validate({}))
+    mailbox: MailboxConfig = Field(default_factory=MailboxConfig)
+    log: LogConfig = Field(default_factory=LogConfig)
+    telemetry: TelemetryConfig = Field(default_factory=TelemetryConfig)
 
     @property
     def project_file(self) -> Path:

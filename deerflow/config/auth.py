@@ -13,17 +13,17 @@ Requirements = list[dict[str, list[str]]]
 
 
 class OpenApiSecurity(Section):
-    schemes: dict[str, dict[str, Any]] = Field({}, alias="securitySchemes")
+    schemes: dict[str, dict[str, Any]] = Field(default={}, alias="securitySchemes")
     security: Requirements = []
     paths: dict[str, dict[str, Requirements]] = {}
     """The requirements of single routes, by path and method."""
 
 
 class AuthCacheConfig(Section):
-    cache_keys: list[Token] = Field(["authorization"], min_length=1)
+    cache_keys: list[Token] = Field(default=["authorization"], min_length=1)
     """The headers that tell callers apart."""
-    ttl_seconds: float = Field(60, gt=0)
-    max_size: int = Field(1000, ge=1)
+    ttl_seconds: float = Field(default=60, gt=0)
+    max_size: int = Field(default=1000, ge=1)
 
 
 class AuthConfig(Section):

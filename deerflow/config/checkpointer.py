@@ -17,7 +17,7 @@ class ThreadTtlConfig(Section):
     strategy: Literal["delete", "keep_latest"] = "delete"
     sweep_interval_minutes: Minutes | None = None
     """By default `server.sweep_seconds`."""
-    sweep_limit: int = Field(1000, ge=1, lt=2**31)
+    sweep_limit: int = Field(default=1000, ge=1, lt=2**31)
 
 
 class SerdeConfig(Section):
@@ -41,8 +41,8 @@ class SerdeConfig(Section):
 class CheckpointerConfig(Section):
     path: ImportPath | None = None
     """A saver that replaces the server's."""
-    ttl: ThreadTtlConfig = Field(default_factory=lambda: ThreadTtlConfig.model_validate({}))
-    serde: SerdeConfig = Field(default_factory=lambda: SerdeConfig.model_validate({}))
+    ttl: ThreadTtlConfig = Field(default_factory=ThreadTtlConfig)
+    serde: SerdeConfig = Field(default_factory=SerdeConfig)
 
     @field_validator("serde", mode="before")
     @classmethod

@@ -51,7 +51,7 @@ class CorsConfig(Section):
     allow_headers: list[Token] = ["*"]
     allow_credentials: bool = False
     expose_headers: list[Token] = []
-    max_age: int = Field(600, ge=0)
+    max_age: int = Field(default=600, ge=0)
 
     @field_validator("allow_origin_regex")
     @classmethod
@@ -70,8 +70,8 @@ class CorsConfig(Section):
 class HeaderRules(Section):
     """Which request headers a graph gets to see."""
 
-    includes: list[Token] = Field([], validation_alias=AliasChoices("includes", "include"))
-    excludes: list[Token] = Field([], validation_alias=AliasChoices("excludes", "exclude"))
+    includes: list[Token] = Field(default=[], validation_alias=AliasChoices("includes", "include"))
+    excludes: list[Token] = Field(default=[], validation_alias=AliasChoices("excludes", "exclude"))
 
     def admits(self, name: str) -> bool:
         included, excluded = self._patterns
@@ -92,10 +92,8 @@ class HttpConfig(Section):
 
     app: ImportPath | None = None
     mount_prefix: str = ""
-    cors: CorsConfig = Field(default_factory=lambda: CorsConfig.model_validate({}))
-    configurable_headers: HeaderRules = Field(
-        default_factory=lambda: HeaderRules.model_validate({})
-    )
+    cors: CorsConfig = Field(default_factory=CorsConfig)
+    configurable_headers: HeaderRules = Field(default_factory=HeaderRules)
     disable_assistants: bool = False
     disable_threads: bool = False
     disable_runs: bool = False

@@ -62,12 +62,10 @@ class Project(Section):
     dependencies: list[str] = []
     env: str | dict[str, str | int | float | bool] = {}
     auth: AuthConfig | None = None
-    http: HttpConfig = Field(default_factory=lambda: HttpConfig.model_validate({}))
-    checkpointer: CheckpointerConfig = Field(
-        default_factory=lambda: CheckpointerConfig.model_validate({})
-    )
-    store: StoreConfig = Field(default_factory=lambda: StoreConfig.model_validate({}))
-    webhooks: WebhooksConfig = Field(default_factory=lambda: WebhooksConfig.model_validate({}))
+    http: HttpConfig = Field(default_factory=HttpConfig)
+    checkpointer: CheckpointerConfig = Field(default_factory=CheckpointerConfig)
+    store: StoreConfig = Field(default_factory=StoreConfig)
+    webhooks: WebhooksConfig = Field(default_factory=WebhooksConfig)
 
     @property
     def folder(self) -> Path:

@@ -28,4 +28,4 @@ class StoreTtlConfig(Section):
 
 class StoreConfig(Section):
     index: StoreIndexConfig | None = None
-    ttl: StoreTtlConfig = Field(default_factory=lambda: StoreTtlConfig.model_validate({}))
+    ttl: StoreTtlConfig = Field(default_factory=StoreTtlConfig)

@@ -23,7 +23,7 @@ class UrlPolicy(Section):
     allowed_domains: list[str] = []
     """Hosts, or `*.example.com` for all below one. If empty, any host is allowed."""
     allowed_ports: list[Annotated[int, Field(ge=1, le=65535)]] = []
-    max_url_length: int = Field(2048, ge=1)
+    max_url_length: int = Field(default=2048, ge=1)
     disable_loopback: bool = True
     """False allows loopback addresses, and paths that call this server's own routes."""
     allowed_networks: list[IPvAnyNetwork] = []
@@ -31,12 +31,12 @@ class UrlPolicy(Section):
 
 
 class WebhooksConfig(Section):
-    url: UrlPolicy = Field(default_factory=lambda: UrlPolicy.model_validate({}))
+    url: UrlPolicy = Field(default_factory=UrlPolicy)
     env_prefix: str = "LG_WEBHOOK_"
     """What the name of each variable in a `${{ env.NAME }}` template must start with."""
     headers: dict[str, str] = {}
-    signing_secret: str | None = Field(None, repr=False)
-    timeout_seconds: float = Field(15, gt=0, le=3600)
+    signing_secret: str | None = Field(default=None, repr=False)
+    timeout_seconds: float = Field(default=15, gt=0, le=3600)
     retry_seconds: list[Annotated[float, Field(ge=0, le=7 * 86400)]] = [1, 5, 30, 120, 600, 3600]
     """The pause before each retry."""
 

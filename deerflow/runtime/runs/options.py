@@ -60,8 +60,8 @@ class GraphConfig(Fields):
     configurable: dict[str, Any] = {}
     tags: list[str] = []
     metadata: dict[str, Any] = {}
-    recursion_limit: int | None = Field(None, ge=1, le=2**31)
-    max_concurrency: int | None = Field(None, ge=1, le=2**31)
+    recursion_limit: int | None = Field(default=None, ge=1, le=2**31)
+    max_concurrency: int | None = Field(default=None, ge=1, le=2**31)
     run_name: str | None = None
 
     def plain(self) -> dict[str, Any]:
@@ -128,7 +128,7 @@ class RunOptions(Fields):
     input: Any = None
     command: RunCommand | None = None
     metadata: dict[str, Any] = {}
-    config: GraphConfig = Field(default_factory=lambda: GraphConfig.model_validate({}))
+    config: GraphConfig = Field(default_factory=GraphConfig)
     context: dict[str, Any] = {}
     checkpoint: CheckpointAddress | None = None
     interrupt_before: Literal["*"] | list[str] | None = None
