@@ -32,12 +32,13 @@ from deerflow.runtime.graphs.registry import GraphRegistry
 from deerflow.runtime.membership import Chore, Membership, join
 from deerflow.runtime.observing.health import Health
 from deerflow.runtime.observing.metrics import Metrics
-from deerflow.runtime.runs.attempt import Attempt, Workshop
+from deerflow.runtime.runs.attempt import Attempt
 from deerflow.runtime.runs.dispatcher import LocalDispatcher
 from deerflow.runtime.runs.launcher import RunLauncher
 from deerflow.runtime.runs.manager import RunManager
 from deerflow.runtime.runs.refereeing import Referee
 from deerflow.runtime.runs.store.sql import SqlRunStore
+from deerflow.runtime.runs.workshop import Workshop
 from deerflow.runtime.savers import open_checkpointer
 from deerflow.runtime.slots import Slots
 from deerflow.runtime.store import open_store

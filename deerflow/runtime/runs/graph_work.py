@@ -1,0 +1,191 @@
+"""What an attempt does with its graph: build it, stream it, and read the state that it leaves."""
+
+import asyncio
+from collections.abc import Awaitable, Callable, Mapping
+from contextlib import AsyncExitStack, aclosing
+from typing import Any, cast
+
+import structlog
+from langgraph.graph import END
+from langgraph.types import StateSnapshot
+
+from deerflow.checkpoint.held import HeldSaver
+from deerflow.errors import (
+    DeerflowError,
+    describe,
+)
+from deerflow.langgraph_private import server_runtime
+from deerflow.persistence.journal import Journal
+from deerflow.persistence.retrying import until_stored
+from deerflow.runtime.auth.store import for_user
+from deerflow.runtime.auth.users import current_user
+from deerflow.runtime.checkpoint_state import CheckpointStateAccessor, thread_config
+from deerflow.runtime.events.translation import Translator
+from deerflow.runtime.gate import read_metadata
+from deerflow.runtime.graphs.factories import build_graph
+from deerflow.runtime.runs.breakpoints import is_at_breakpoint
+from deerflow.runtime.runs.conclusion import conclude
+from deerflow.runtime.runs.emitting import current_sink
+from deerflow.runtime.runs.inside import Inside, current_attempt
+from deerflow.runtime.runs.invocation import run_config, stream_graph
+from deerflow.runtime.runs.model import Ending, Run, error_of
+from deerflow.runtime.runs.recorder import Recorder
+from deerflow.runtime.runs.workshop import Workshop
+from deerflow.runtime.summaries import saver_for, workspace_for
+
+logger = structlog.get_logger(__name__)
+
+#: How long a stopped run waits for a factory, only to read the state that it leaves.
+_BUILD_SECONDS = 30
+
+
+class TooManyAttemptsError(DeerflowError):
+    def __init__(self, lost: int) -> None:
+        super().__init__(f"The server died or lost its database in {lost} of the run's attempts")
+
+
+class GraphWork:
+    """`Attempt` calls `run`, then `settle` or `conclude`, and at last `finish`."""
+
+    def __init__(self, workshop: Workshop, run: Run, journal: Journal) -> None:
+        self._shop = workshop
+        self._run = run
+        self._journal = journal
+        wait = run.options.durability == "sync"
+        self._saver = saver_for(workshop.checkpointer, self._journal, wait=wait)
+        self._accessor = CheckpointStateAccessor.without_graph(
+            self._saver, mode=workshop.mode, problem="The run's graph has not been built."
+        )
+        settings = workshop.settings
+        self._recorder = Recorder(
+            self._journal,
+            workshop.log,
+            workspace_for(self._saver, self._journal),
+            run.run_id,
+            settings.resumable_retention_seconds
+            if run.options.stream_resumable
+            else settings.stream_retention_seconds,
+        )
+        self._translator = Translator(run)
+        self._referee = workshop.referee(run, self._journal)
+        self._state: StateSnapshot | None = None
+        #: Even the attempt that was only to end the run has died. Its graph is not built again.
+        self._is_lethal = run.lost_attempts > settings.max_run_attempts
+
+    async def run(self) -> BaseException | None:
+        """Return what the graph has failed with. It sets context variables, so give it a task."""
+        current_sink.set(self._emit)
+        current_attempt.set(Inside(self._run, self._shop.runs, self._saver, self._journal))
+        try:
+            async with AsyncExitStack() as resources:
+                if self._is_lethal:
+                    raise TooManyAttemptsError(self._run.lost_attempts)
+                await self._bind(resources)
+                resuming = await self._prepare()
+                if not (resuming and await is_at_breakpoint(self._accessor, self._run)):
+                    await self._stream(resuming=resuming)
+        except (Exception, SystemExit) as error:  # noqa: BLE001 - it becomes the run's error
+            return error
+        return None
+
+    def return_objects(self) -> None:
+        """Offer the graph's objects to the thread's next run. No node may be running any more."""
+        if isinstance(self._saver, HeldSaver):
+            self._saver.return_objects()
+
+    async def settle(self) -> None:
+        """Leave a state that needs no reducer, as the next server's graph may be broken."""
+        try:
+            await self._accessor.reading(self._run.thread_id).asettle(self._run.thread_id)
+        except Exception as error:  # noqa: BLE001 - whatever it is, the run has to be handed back
+            logger.warning("state of the stopped run is unreadable", cause=describe(error))
+
+    async def conclude(self, ending: Ending, *, was_started: bool) -> None:
+        """Undo the run if it is rolled back, and read the state that it leaves."""
+        run = self._run
+        try:
+            if ending.rolled_back:
+                await until_stored(lambda: self._saver.adelete_for_runs([run.run_id]))
+            await self._check_input(ending)
+            if not self._accessor.has_graph:
+                if (ending.error and was_started) or self._is_lethal:
+                    # The graph could not be built, so the state is as it was.
+                    return await self._consult(self._referee.judge, ending)
+                async with asyncio.timeout(_BUILD_SECONDS), AsyncExitStack() as resources:
+                    await self._bind(resources)
+            await self._consult(self._referee.wind_up, ending)
+            await self._check_input(ending)  # winding up may have stored it
+            self._state = await until_stored(
+                lambda: conclude(run, ending, self._accessor, self._journal, self._recorder)
+            )
+        except Exception as error:  # noqa: BLE001 - whatever it is, the run has to end
+            logger.warning("state after the run is unreadable", cause=describe(error))
+            if ending.status == "success":
+                ending.status, ending.error = "error", error_of(error)
+        return await self._consult(self._referee.judge, ending)
+
+    async def finish(self, ending: Ending) -> None:
+        """Queue the closing events, and leave them to the transaction that ends the run."""
+        self._recorder.close()
+        for name, payload in self._translator.finish(ending, self._state):
+            await self._recorder.record_last(name, payload)
+
+    def _emit(self, type: str, data: Mapping[str, Any]) -> None:
+        self._referee.emitted(data)
+        self._recorder.emit(type, data)
+
+    async def _bind(self, resources: AsyncExitStack) -> None:
+        run, shop = self._run, self._shop
+        runtime = server_runtime("threads.create_run", shop.store, run.options.context or None)
+        building = build_graph(
+            shop.graphs.factory(run.graph_id), run_config(run), shop.mode, runtime
+        )
+        graph = await resources.enter_async_context(building)
+        self._accessor = CheckpointStateAccessor.bind(
+            graph, self._saver, mode=shop.mode, store=for_user(shop.store, current_user.get())
+        )
+
+    async def _prepare(self) -> bool:
+        """Return whether an earlier attempt has applied the input, so that this one resumes."""
+        run = self._run
+        if run.attempt == 1:
+            return False
+        if run.lost_attempts >= self._shop.settings.max_run_attempts:
+            raise TooManyAttemptsError(run.lost_attempts)
+        latest = await read_metadata(self._saver, thread_config(run.thread_id))
+        if latest and latest.get("run_id") == run.run_id:
+            return True
+        # The run has no checkpoint of its own to go on from, so it starts over from a clean slate.
+        if isinstance(self._saver, HeldSaver):
+            await self._saver.adelete_for_runs([run.run_id])
+        return False
+
+    async def _stream(self, *, resuming: bool) -> None:
+        run, options = self._run, self._run.options
+        if options.command and options.command.only_ends and not resuming:
+            await self._accessor.aupdate(run_config(run), None, as_node=END)
+            resuming = not options.command.update
+        unheard = run.awaited and not options.stream_resumable
+        self._referee.begin(self._accessor.graph, self._translator)
+        events = stream_graph(self._accessor.graph, run, self._translator, resuming=resuming)
+        async with aclosing(cast(Any, events)):
+            async for name, payload in events:
+                if not unheard or self._shop.log.is_watched(run.thread_id):
+                    await self._recorder.record(name, payload)
+
+    async def _check_input(self, ending: Ending) -> None:
+        """A run's first checkpoint only holds the input, which the next run would discard."""
+        ending.took_input |= ending.status == "success"
+        if not (ending.took_input or ending.rolled_back):
+            config = thread_config(self._run.thread_id)
+            latest = await until_stored(lambda: read_metadata(self._saver, config)) or {}
+            is_own = latest.get("run_id") == self._run.run_id
+            ending.took_input = is_own and latest.get("source") != "input"
+
+    async def _consult(
+        self, call: Callable[[Ending, CheckpointStateAccessor], Awaitable[None]], ending: Ending
+    ) -> None:
+        try:
+            await until_stored(lambda: call(ending, self._accessor))
+        except Exception as error:  # noqa: BLE001 - whatever it is, the run has to end
+            logger.warning("turn ends as its graph has left it", cause=describe(error))
