@@ -7,17 +7,15 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-import structlog
 from langgraph.store.base import BaseStore
 
 from deerflow.config.app_config import AppConfig
 from deerflow.config.project import Project
-from deerflow.errors import DatabaseUnavailableError, ThreadBusyError
 from deerflow.persistence.assistants import AssistantStore
 from deerflow.persistence.database import Database
 from deerflow.persistence.deletions import expire_deletions
 from deerflow.persistence.idempotency import expire_keys
-from deerflow.persistence.thread_meta.base import ThreadRecord, Ttl
+from deerflow.persistence.thread_meta.base import Ttl
 from deerflow.persistence.thread_meta.sql import SqlThreadMetaStore
 from deerflow.runtime.assistants import AssistantService
 from deerflow.runtime.auth.access import Authority
@@ -26,6 +24,7 @@ from deerflow.runtime.auth.store import ScopedStore
 from deerflow.runtime.auth.users import current_user
 from deerflow.runtime.chores import interval, repeating
 from deerflow.runtime.crons.service import CronService
+from deerflow.runtime.expiry import expire_threads
 from deerflow.runtime.gate import Saver
 from deerflow.runtime.graphs.factories import GraphCache
 from deerflow.runtime.graphs.registry import GraphRegistry
@@ -42,11 +41,8 @@ from deerflow.runtime.runs.workshop import Workshop
 from deerflow.runtime.savers import open_checkpointer
 from deerflow.runtime.slots import Slots
 from deerflow.runtime.store import open_store
-from deerflow.runtime.summaries import saver_for
 from deerflow.runtime.threads import ThreadService
 from deerflow.runtime.webhooks.service import Webhooks, open_webhooks
-
-logger = structlog.get_logger(__name__)
 
 
 @dataclass(slots=True)
@@ -83,28 +79,6 @@ class Runtime:
             self.dispatcher.drain(seconds), self.runs.log.outlast_followers(seconds)
         )
         self.runs.log.close()
-
-    async def expire_threads(self) -> None:
-        for due in await self.thread_store.expired(self.project.checkpointer.ttl.sweep_limit):
-            try:
-                await self._expire(due)
-            except ThreadBusyError:
-                pass
-            except DatabaseUnavailableError:
-                raise
-            except Exception:  # one thread must not keep the others from expiring
-                logger.exception("thread cannot expire", thread_id=due["thread_id"])
-
-    async def _expire(self, due: ThreadRecord) -> None:
-        thread_id, ttl = due["thread_id"], due.get("ttl")
-        async with self.runs.hold(thread_id) as hold:
-            if await self.thread_store.get(thread_id) != due:
-                return  # it has been used since
-            if ttl and ttl["strategy"] == "keep_latest":
-                await saver_for(self.checkpointer, hold).aprune([thread_id])
-                await self.thread_store.stop_expiry(thread_id, hold)
-            else:
-                await self.threads.erase(hold)
 
 
 #: A layer above this one. It is called before any run starts, and entered once runs may.
@@ -153,8 +127,9 @@ async def open_runtime(
             await enter(repeating(run_store.events.expire, sweep))
             await enter(repeating(partial(expire_keys, database), 3600))
             await enter(repeating(partial(expire_deletions, database), 600))
-            expiry = interval(project.checkpointer.ttl.sweep_interval_minutes, sweep)
-            await enter(repeating(runtime.expire_threads, expiry))
+            ttl = project.checkpointer.ttl
+            expire = partial(expire_threads, runtime.threads, runtime.thread_store, ttl.sweep_limit)
+            await enter(repeating(expire, interval(ttl.sweep_interval_minutes, sweep)))
         yield runtime
 
 
