@@ -22,11 +22,12 @@ from app.gateway.routing import make_router
 from app.gateway.run_requests import CreateRun
 from app.gateway.run_streams import closer, run_result, run_stream
 from app.gateway.services import runtime_of
-from deerflow.errors import InvalidInputError, NotFoundError, QueueFullError, ThreadBusyError
+from deerflow.errors import InvalidInputError, NotFoundError
 from deerflow.runtime import savers
 from deerflow.runtime.assembly import Runtime
 from deerflow.runtime.auth.policy import as_uuid
 from deerflow.runtime.ids import Id
+from deerflow.runtime.runs.batches import launch_all
 from deerflow.runtime.runs.following import Follower
 from deerflow.runtime.runs.model import Cancel, CancelAction, Run, RunStatus
 from deerflow.runtime.runs.options import Fields, StreamMode
@@ -109,27 +110,7 @@ async def create_runs(
     if key := await key_of(request, None):
         for index, draft in enumerate(drafts):
             draft.key = key.part(index)
-    limit = runtime.config.server.max_queued_runs
-    queued: dict[str, int] = {}
-    for draft in drafts:
-        if await runtime.launcher.is_repeat(draft):
-            continue
-        thread_id = draft.run.thread_id
-        record = await runtime.thread_store.get(thread_id)
-        if record is None and draft.new_thread is None:
-            raise NotFoundError("Thread", thread_id)
-        is_busy = thread_id in queued or (record and record["status"] == "busy")
-        if is_busy and draft.run.options.multitask_strategy == "reject":
-            raise ThreadBusyError(thread_id)
-        if thread_id not in queued:
-            queued[thread_id] = await runtime.runs.store.queued(thread_id) if is_busy else 0
-        queued[thread_id] += 1
-        if draft.run.options.multitask_strategy != "enqueue":
-            queued[thread_id] = 1  # it takes the place of those that wait
-        elif queued[thread_id] > limit:
-            raise QueueFullError(thread_id, limit)
-    for draft in drafts:
-        await runtime.launcher.launch(draft)
+    await launch_all(runtime.launcher, drafts, runtime.config.server.max_queued_runs)
     return json_response([run_payload(draft.run) for draft in drafts])
 
 
