@@ -1,8 +1,6 @@
 """Threads."""
 
-import re
 import uuid
-from collections.abc import Collection
 from contextlib import suppress
 from typing import Annotated, Any, Literal
 
@@ -10,7 +8,7 @@ from fastapi import Header, Request, Response
 from langgraph.types import StateUpdate
 from pydantic import Field, field_validator
 
-from app.gateway import services
+from app.gateway import extraction, services
 from app.gateway.access import (
     access_of,
     checked_patch,
@@ -53,8 +51,6 @@ ThreadField = Literal[
     "values",
     "interrupts",
 ]
-_PATH = re.compile(r"(values|metadata|config|interrupts)(\.[^.\[\]]+|\[-?\d{1,9}\])*")
-_PATH_STEP = re.compile(r"\.?([^.\[\]]+)|\[(-?\d+)\]")
 
 
 class Update(Fields):
@@ -109,11 +105,7 @@ class SearchThreads(CountThreads):
     @classmethod
     def _are_paths(cls, extract: dict[str, str]) -> dict[str, str]:
         for path in extract.values():
-            if not _PATH.fullmatch(path):
-                raise ValueError(
-                    f"{path!r} must be like values.messages[-1].content, "
-                    "and start with values, metadata, config or interrupts"
-                )
+            extraction.check_path(path)
         return extract
 
 
@@ -138,12 +130,12 @@ async def create_thread(request: Request, body: CreateThread) -> Response:
 @router.post("/search")
 @checks_itself
 async def search_threads(request: Request, body: SearchThreads) -> Response:
-    paths = {alias: _steps(path) for alias, path in body.extract.items()}
+    paths = {alias: extraction.steps_of(path) for alias, path in body.extract.items()}
     query = body.query(request)
     query.sort_by, query.descending = body.sort_by, body.sort_order == "desc"
     query.limit, query.offset = body.limit, body.offset
     query.max_bytes = get_app_config().server.max_page_bytes
-    query.value_keys = _value_keys(body.select, paths.values())
+    query.value_keys = extraction.value_keys(body.select, paths.values())
     wanted = [*(body.select or ["interrupts"]), *(path[0] for path in paths.values())]
     query.interrupts = "interrupts" in wanted
     page = await services.thread_service(request).threads.search(await narrowed(request, query))
@@ -152,7 +144,7 @@ async def search_threads(request: Request, body: SearchThreads) -> Response:
         thread = _thread(record)
         if body.select:
             thread |= {"context": {}, **record.get("settings", {})}
-        extracted = {alias: _extract(record, path) for alias, path in paths.items()}
+        extracted = {alias: extraction.extract(record, path) for alias, path in paths.items()}
         found.append(selected(thread, body.select) | ({"extracted": extracted} if paths else {}))
     return page_response(found, body.offset, more=page.has_more, total=page.total)
 
@@ -252,33 +244,3 @@ def _thread(record: ThreadRecord) -> dict[str, Any]:
         "values": None if stored is None else values.get(ROOT_KEY, values),
         "interrupts": record.get("interrupts") or {},
     }
-
-
-def _steps(path: str) -> list[str | int]:
-    return [key or int(index) for key, index in _PATH_STEP.findall(path)]
-
-
-def _value_keys(
-    select: list[ThreadField] | None, paths: Collection[list[str | int]]
-) -> Collection[str] | Literal["all"]:
-    """Return the values that must be loaded for these fields and paths."""
-    inner = [path[1:2] for path in paths if path[0] == "values"]
-    if not select or "values" in select or [] in inner:
-        return "all"
-    return {key if isinstance(key, str) else ROOT_KEY for (key,) in inner}
-
-
-def _extract(record: ThreadRecord, path: list[str | int]) -> Any:
-    value: Any = {**record, **record.get("settings", {})}.get(str(path[0]))
-    if path[0] == "values" and value:
-        keys = value.keys() & {ROOT_KEY, path[1]} if path[1:] else value
-        value = {key: jsonio.loads(value[key]) for key in keys}
-        value = value.get(ROOT_KEY, value)
-    for step in path[1:]:
-        if isinstance(value, dict):
-            value = value.get(step)
-        elif isinstance(value, list) and isinstance(step, int) and -len(value) <= step < len(value):
-            value = value[step]
-        else:
-            return None
-    return value
