@@ -12,7 +12,7 @@ from app.gateway.errors import detail_of
 from app.gateway.run_requests import CreateRun
 from app.gateway.services import runtime_of
 from deerflow import errors
-from deerflow.runtime.checkpoint_state import CheckpointStateAccessor, thread_config
+from deerflow.runtime.checkpoint_state import thread_config
 from deerflow.runtime.events.channels import ChannelReader
 from deerflow.runtime.ids import Id
 from deerflow.runtime.runs.options import Fields
@@ -95,15 +95,12 @@ class Commands:
 
     async def tree(self, params: Params) -> dict[str, Any]:
         run_id = TreeRequest.model_validate(params).run_id
-        await self.gate()
+        await runtime_of(self.connection).threads.gate(self.thread_id)
         reader = ChannelReader(runtime_of(self.connection).runs, self.thread_id)
         try:
             return {"result": {"tree": await reader.tree(run_id)}}
         except errors.NotFoundError as error:
             raise CommandError("no_such_run", str(error)) from None
-
-    async def gate(self) -> None:
-        await gate(self.connection, self.thread_id)
 
     async def _open_interrupts(self) -> tuple[str | None, set[str]]:
         """Return the thread's assistant, and the interrupts that no run is about to answer."""
@@ -117,15 +114,6 @@ class Commands:
         state = await (await runtime.threads.reader(thread)).aget(thread_config(self.thread_id))
         waiting = {interrupt.id for interrupt in state.interrupts} - taken
         return thread.record["assistant_id"] or thread.graph_name, waiting
-
-
-async def gate(connection: HTTPConnection, thread_id: str) -> None:
-    """Refuse a thread that this server's checkpoint mode cannot read."""
-    threads = runtime_of(connection).threads
-    door = CheckpointStateAccessor.without_graph(
-        threads.checkpointer, mode=threads.mode, problem=""
-    )
-    await door.agate(thread_config(thread_id))
 
 
 async def execute(document: Any, handlers: Mapping[str, Handler]) -> dict[str, Any]:

@@ -50,7 +50,6 @@ class ProtocolSocket:
         self._thread_id = thread_id
         self._runtime = runtime_of(socket)
         self._watch = watch_of(socket, thread_id)
-        self._commands = Commands(socket, thread_id)
         self._reader = ChannelReader(self._runtime.runs, thread_id)
         self._selections: dict[str, Selection] = {}
         #: Subscriptions that are granted, and begin once their command is answered.
@@ -58,7 +57,7 @@ class ProtocolSocket:
         #: The number of the last event that `_selections` were offered.
         self._offered = 0
         self._sending = asyncio.Lock()
-        self._handlers = self._commands.handlers | {
+        self._handlers = Commands(socket, thread_id).handlers | {
             "subscription.subscribe": self._subscribe,
             "subscription.unsubscribe": self._unsubscribe,
             "subscription.reconnect": self._reconnect,
@@ -171,7 +170,7 @@ class ProtocolSocket:
     async def _grant(self, selections: dict[str, Selection], since: int | None) -> None:
         if len(self._selections) + len(selections) > MAX_SUBSCRIPTIONS:
             raise TooLargeError(f"A connection has at most {MAX_SUBSCRIPTIONS:,} subscriptions")
-        await self._commands.gate()
+        await self._runtime.threads.gate(self._thread_id)
         newest = await self._runtime.runs.store.events.last_seq(self._thread_id)
         start = await self._reader.replay_start(since, newest)
         for selection in selections.values():

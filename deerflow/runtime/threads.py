@@ -112,6 +112,10 @@ class ThreadService:
         elif await read_metadata(self.checkpointer, thread_config(thread_id)) is None:
             raise NotFoundError("Thread", thread_id)
 
+    async def gate(self, thread_id: str) -> None:
+        """Refuse a thread that this server's checkpoint mode cannot read."""
+        await self._without_graph(self.checkpointer, "").agate(thread_config(thread_id))
+
     async def reader(self, thread: Thread) -> CheckpointStateAccessor:
         """Return an accessor for one read. If the graph cannot be built, it is degraded."""
         try:
@@ -236,7 +240,7 @@ class ThreadService:
     ) -> Thread:
         """Copy a thread with its whole history. `claim` may change the copy's row, or refuse."""
         savers.require(self.checkpointer, "copy")
-        await self._without_graph(self.checkpointer, "").agate(thread_config(source.thread_id))
+        await self.gate(source.thread_id)
         thread_id, record = str(uuid.uuid4()), source.record
         same: dict[str, Any] = {key: record.get(key) for key in ("graph_id", "settings", "ttl")}
         new = NewThread(thread_id, record["metadata"], record["assistant_id"], **same)

@@ -9,7 +9,7 @@ from app.gateway.access import (
     watch_of,
 )
 from app.gateway.errors import error_response, status_of
-from app.gateway.protocol_commands import CommandError, Commands, execute, gate, refusal
+from app.gateway.protocol_commands import CommandError, Commands, execute, refusal
 from app.gateway.protocol_socket import ProtocolSocket
 from app.gateway.responses import json_response, sse_frame
 from app.gateway.routing import make_router
@@ -48,7 +48,7 @@ async def stream_events(
 ) -> Response:
     """Replay the thread's recent events and stay open. The thread need not exist yet."""
     runtime = runtime_of(request)
-    await gate(request, thread_id)
+    await runtime.threads.gate(thread_id)
     reader = ChannelReader(runtime.runs, thread_id)
 
     async def frame(event: Event) -> bytes:

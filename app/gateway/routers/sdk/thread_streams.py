@@ -11,7 +11,6 @@ from app.gateway.access import (
     watch_of,
 )
 from app.gateway.fields import thread_path
-from app.gateway.protocol_commands import gate
 from app.gateway.responses import sse_frame
 from app.gateway.routers.sdk.runs import LastEventId, Modes, listed
 from app.gateway.routing import make_router
@@ -45,7 +44,7 @@ async def join_thread_stream(
     modes = listed("stream_mode", stream_mode, allowed)
     modes = (modes + listed("stream_modes", stream_modes, allowed)) or ["run_modes"]
     await runtime.threads.require(thread_id)
-    await gate(request, thread_id)
+    await runtime.threads.gate(thread_id)
 
     async def start(newest: int) -> int | None:
         return parse_cursor(last_event_id, newest) if last_event_id else newest
