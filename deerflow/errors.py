@@ -12,6 +12,13 @@ class ConfigError(DeerflowError):
     """A setting, a config file or a project file is wrong."""
 
 
+class MissingExtraError(ConfigError):
+    """`what` takes a package that is not installed."""
+
+    def __init__(self, what: str, extra: str, cause: ImportError) -> None:
+        super().__init__(f"{what} needs the `{extra}` extra of deerflow-threads ({cause})")
+
+
 class InvalidInputError(DeerflowError):
     """A value given by the caller is not acceptable."""
 

@@ -7,7 +7,7 @@ import sys
 import structlog
 
 from deerflow.config.operations import LogConfig, TelemetryConfig
-from deerflow.errors import ConfigError
+from deerflow.errors import MissingExtraError
 
 #: Libraries whose lesser lines are noise, or show URLs and headers.
 _QUIET = ("alembic", "httpcore", "httpcore2", "httpx", "httpx2", "openai", "urllib3", "uvicorn")
@@ -56,7 +56,5 @@ def configure_tracing(config: TelemetryConfig) -> None:
         try:
             from deerflow_cli.tracing import export_traces
         except ImportError as error:
-            raise ConfigError(
-                f"telemetry.otlp_endpoint needs the `otel` extra of deerflow-threads ({error})"
-            ) from None
+            raise MissingExtraError("telemetry.otlp_endpoint", "otel", error) from None
         export_traces(str(config.otlp_endpoint))

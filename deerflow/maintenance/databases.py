@@ -8,7 +8,7 @@ from pathlib import Path
 
 import sqlalchemy as sa
 
-from deerflow.errors import ConfigError
+from deerflow.errors import ConfigError, MissingExtraError
 from deerflow.persistence import sqlite, tables
 from deerflow.persistence.database import Database, display_url, parse_url
 from deerflow.persistence.migrate import known_revisions, stored_revision
@@ -57,9 +57,7 @@ class ReadOnlyDatabase:
                 isolation_level="REPEATABLE READ", postgresql_readonly=True
             )
         except ImportError as error:
-            raise ConfigError(
-                f"Postgres needs the `postgres` extra of deerflow-threads ({error})"
-            ) from None
+            raise MissingExtraError("Postgres", "postgres", error) from None
 
     def close(self) -> None:
         self._engine.dispose()

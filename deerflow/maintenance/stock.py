@@ -11,7 +11,7 @@ from langgraph.checkpoint.serde.base import SerializerProtocol
 from langgraph.checkpoint.sqlite import SqliteSaver
 
 from deerflow.checkpoint.records import CheckpointRecord, Place, Saved
-from deerflow.errors import ConfigError, describe
+from deerflow.errors import ConfigError, MissingExtraError, describe
 from deerflow.langgraph_private import PLACEHOLDER_STEP
 from deerflow.maintenance.databases import disk_bytes
 from deerflow.maintenance.history import Inventory, answers, damaged, holds_answers
@@ -195,9 +195,7 @@ def _postgres_saver() -> Any:
     try:
         from langgraph.checkpoint.postgres import PostgresSaver
     except ImportError as error:
-        raise ConfigError(
-            f"A stock Postgres database needs the `postgres` extra of deerflow-threads ({error})"
-        ) from None
+        raise MissingExtraError("A stock Postgres database", "postgres", error) from None
     return PostgresSaver
 
 

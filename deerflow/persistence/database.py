@@ -14,7 +14,7 @@ import sqlalchemy as sa
 from langgraph.checkpoint.serde.base import SerializerProtocol
 from langgraph.checkpoint.serde.jsonplus import JsonPlusSerializer
 
-from deerflow.errors import ConfigError
+from deerflow.errors import ConfigError, MissingExtraError
 from deerflow.persistence import sqlite
 from deerflow.persistence.migrate import migrate
 from deerflow.persistence.transaction import Transaction, driver_errors
@@ -189,9 +189,7 @@ def _connect_postgres(url: sa.URL, prepare: bool, stall_seconds: float | None) -
     try:
         from deerflow.persistence.postgres import Connections
     except ImportError as error:
-        raise ConfigError(
-            f"Postgres needs the `postgres` extra of deerflow-threads ({error})"
-        ) from None
+        raise MissingExtraError("Postgres", "postgres", error) from None
     return Connections(
         url, _READERS + _POSTGRES_WRITERS, prepare=prepare, stall_seconds=stall_seconds
     )

@@ -6,7 +6,7 @@ from contextlib import AbstractAsyncContextManager, asynccontextmanager, nullcon
 from typing import Literal, Protocol
 
 from deerflow.config.app_config import AppConfig
-from deerflow.errors import ConfigError
+from deerflow.errors import MissingExtraError
 from deerflow.persistence.ownership import sole_server
 from deerflow.runtime.chores import repeating
 from deerflow.runtime.events.log import EventLog
@@ -57,8 +57,6 @@ async def join(config: AppConfig, store: SqlRunStore) -> AsyncIterator[Membershi
     try:
         from deerflow.runtime.cluster.member import join_cluster
     except ImportError as error:
-        raise ConfigError(
-            f"Postgres needs the `postgres` extra of deerflow-threads ({error})"
-        ) from None
+        raise MissingExtraError("Postgres", "postgres", error) from None
     async with join_cluster(config, store) as member:
         yield member
