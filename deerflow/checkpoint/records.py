@@ -16,6 +16,7 @@ from langgraph.checkpoint.base import (
 )
 from langgraph.checkpoint.serde.base import SerializerProtocol
 
+from deerflow.errors import DamagedDataError
 from deerflow.persistence.values.decoding import build, decode
 from deerflow.persistence.values.encoding import Encoder
 from deerflow.persistence.values.nodes import Node, Ref, items_of
@@ -49,6 +50,12 @@ class Place(NamedTuple):
                 "checkpoint_id": self.checkpoint_id,
             }
         }
+
+
+def damaged(place: Place, cause: str) -> DamagedDataError:
+    return DamagedDataError(
+        f"Checkpoint {place.checkpoint_id} of thread {place.thread_id} is damaged: {cause}"
+    )
 
 
 class Delta(NamedTuple):

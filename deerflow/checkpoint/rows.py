@@ -9,7 +9,7 @@ from typing import Any
 import sqlalchemy as sa
 from langgraph.checkpoint.serde.base import SerializerProtocol
 
-from deerflow.checkpoint.records import CheckpointRecord, Place, Saved, WriteBatch
+from deerflow.checkpoint.records import CheckpointRecord, Place, Saved, WriteBatch, damaged
 from deerflow.checkpoint.snapshots import snapshots_of
 from deerflow.errors import DamagedDataError
 from deerflow.persistence.failures import copy_failures
@@ -295,6 +295,4 @@ def _naming(place: Place) -> Iterator[None]:
     try:
         yield
     except DamagedDataError as error:
-        raise DamagedDataError(
-            f"Checkpoint {place.checkpoint_id} of thread {place.thread_id} is damaged: {error}"
-        ) from None
+        raise damaged(place, str(error)) from None

@@ -8,6 +8,7 @@ from typing import Any
 import sqlalchemy as sa
 
 from deerflow.errors import NotFoundError, ThreadBusyError
+from deerflow.maintenance.history import History
 from deerflow.persistence import tables
 from deerflow.persistence.database import Database
 from deerflow.persistence.thread_keys import ThreadKey, find_thread, lock_thread
@@ -58,6 +59,14 @@ def stamp_of(transaction: Transaction, thread: ThreadKey | None) -> Stamp:
         for table in (tables.checkpoints, tables.writes)
     ]
     return thread.key, thread.epoch, thread.last_seq, *counts
+
+
+def load_idle(history: History, transaction: Transaction) -> tuple[Stamp, int]:
+    """Fill `history` from a thread that is not running. Returns its stamp and its size."""
+    thread = require_thread(transaction, history.thread_id)
+    stamp = stamp_of(transaction, thread)
+    history.load(transaction, thread)
+    return stamp, stored_bytes(transaction, thread)
 
 
 async def commit(

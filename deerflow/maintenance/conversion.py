@@ -1,16 +1,15 @@
 """Moving a thread between the checkpoint modes."""
 
 import asyncio
+from functools import partial
 
 from deerflow.checkpoint import SqlSaver, rows
 from deerflow.config.app_config import CheckpointMode
 from deerflow.errors import GraphUnavailableError, ImpossibleRequestError
 from deerflow.maintenance.changes import (
     Outcome,
-    Stamp,
     commit,
-    require_thread,
-    stamp_of,
+    load_idle,
     stored_bytes,
 )
 from deerflow.maintenance.history import History
@@ -38,13 +37,7 @@ async def convert_thread(
     database = service.checkpointer.database
     history = History(thread_id, database.serde)
 
-    def read(transaction: Transaction) -> tuple[Stamp, int]:
-        thread = require_thread(transaction, thread_id)
-        stamp = stamp_of(transaction, thread)
-        history.load(transaction, thread)
-        return stamp, stored_bytes(transaction, thread)
-
-    stamp, size = await database.aread(read)
+    stamp, size = await database.aread(partial(load_idle, history))
     known = await service.get(thread_id)
     reader = await service.reader(known)
     before = {saved.record.place: saved.record for saved in history}

@@ -168,12 +168,6 @@ def is_placeholder(record: CheckpointRecord) -> bool:
     return record.step_metadata.get("step") == PLACEHOLDER_STEP
 
 
-def damaged(place: Place, cause: str) -> DamagedDataError:
-    return DamagedDataError(
-        f"Checkpoint {place.checkpoint_id} of thread {place.thread_id} is damaged: {cause}"
-    )
-
-
 def differs(place: Place) -> DamagedDataError:
     return DamagedDataError(
         f"Checkpoint {place.checkpoint_id} of thread {place.thread_id} would not read as the "

@@ -4,10 +4,10 @@ from dataclasses import replace
 
 from langgraph.pregel import Pregel
 
-from deerflow.checkpoint.records import CheckpointRecord, Saved
+from deerflow.checkpoint.records import CheckpointRecord, Saved, damaged
 from deerflow.errors import DeerflowError, GraphUnavailableError, describe
 from deerflow.langgraph_private import COUNTERS_KEY, DeltaSnapshot, replay_channels
-from deerflow.maintenance.history import History, HistorySaver, damaged, differs
+from deerflow.maintenance.history import History, HistorySaver, differs
 from deerflow.persistence.values.decoding import decode
 from deerflow.persistence.values.tracking import same, view
 from deerflow.runtime.channels import Graph

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from datetime import UTC, datetime
+from functools import partial
 
 import sqlalchemy as sa
 
@@ -9,10 +10,8 @@ from deerflow.checkpoint.records import CheckpointRecord, Place
 from deerflow.checkpoint.snapshots import snapshots_of
 from deerflow.maintenance.changes import (
     Outcome,
-    Stamp,
     commit,
-    require_thread,
-    stamp_of,
+    load_idle,
     stored_bytes,
 )
 from deerflow.maintenance.history import History, is_placeholder
@@ -37,13 +36,7 @@ async def prune_thread(
 ) -> Outcome:
     history = History(thread_id, database.serde)
 
-    def read(transaction: Transaction) -> tuple[Stamp, int]:
-        thread = require_thread(transaction, thread_id)
-        stamp = stamp_of(transaction, thread)
-        history.load(transaction, thread)
-        return stamp, stored_bytes(transaction, thread)
-
-    stamp, size = database.read(read)
+    stamp, size = database.read(partial(load_idle, history))
     if not (doomed := _without_snapshots(history, _doomed([s.record for s in history], keep))):
         return Outcome(False, note="it has nothing to prune")
     for place in doomed:

@@ -10,11 +10,11 @@ from langgraph.checkpoint.base import Checkpoint, CheckpointTuple, writes_sort_k
 from langgraph.checkpoint.serde.base import SerializerProtocol
 from langgraph.checkpoint.sqlite import SqliteSaver
 
-from deerflow.checkpoint.records import CheckpointRecord, Place, Saved
+from deerflow.checkpoint.records import CheckpointRecord, Place, Saved, damaged
 from deerflow.errors import ConfigError, MissingExtraError, describe
 from deerflow.langgraph_private import PLACEHOLDER_STEP
 from deerflow.maintenance.databases import disk_bytes
-from deerflow.maintenance.history import Inventory, answers, damaged, holds_answers
+from deerflow.maintenance.history import Inventory, answers, holds_answers
 from deerflow.maintenance.verbatim import Verbatim
 from deerflow.persistence import sqlite
 from deerflow.persistence.database import display_url, parse_url
