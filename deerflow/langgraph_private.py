@@ -32,6 +32,8 @@ __all__ = [
     "MISSING",
     "PLACEHOLDER_STEP",
     "RUNTIME_KEY",
+    "SDK_APP_MODULE",
+    "SDK_ROOT_PATH",
     "STRICT_RESUME_KEY",
     "DeltaSnapshot",
     "TranscriptWrite",
@@ -55,6 +57,10 @@ COUNTERS_KEY = "counters_since_delta_snapshot"
 
 #: The step of the empty row that anchors a new thread's delta writes under `exit` durability.
 PLACEHOLDER_STEP = -2
+#: Where the SDK's `get_client()` without a URL looks for the `app` of the server that it runs in.
+SDK_APP_MODULE = "langgraph_api.server"
+#: The root path of that client's calls.
+SDK_ROOT_PATH = "/noauth"
 
 
 def holds_messages(channel: object) -> bool:

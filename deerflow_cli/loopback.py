@@ -9,14 +9,10 @@ from typing import Any, TypeVar
 
 from starlette.types import ASGIApp, Receive, Scope, Send
 
+from deerflow.langgraph_private import SDK_APP_MODULE, SDK_ROOT_PATH
 from deerflow.runtime.auth.users import IN_PROCESS_KEY, current_user
 
 T = TypeVar("T")
-
-#: Where the SDK looks for the application of the server that it runs in.
-_SDK_LOOKUP = "langgraph_api.server"
-#: The root path of the SDK's calls. A webhook, whose path a client has chosen, lacks it.
-_SDK_ROOT = "/noauth"
 
 
 class Loopback:
@@ -29,7 +25,7 @@ class Loopback:
         self.wanted: asyncio.Future[None] = loop.create_future()
 
     def offer_to_sdk(self) -> None:
-        sys.modules[_SDK_LOOKUP] = module = ModuleType(_SDK_LOOKUP)
+        sys.modules[SDK_APP_MODULE] = module = ModuleType(SDK_APP_MODULE)
         vars(module)["app"] = self
 
     def open(self, app: ASGIApp, state: dict[str, Any]) -> None:
@@ -39,7 +35,7 @@ class Loopback:
         if not self._loop.is_running():
             raise RuntimeError("get_client() cannot reach the server while it imports the project")
         caller = asyncio.get_running_loop()
-        if scope.get("root_path") == _SDK_ROOT:
+        if scope.get("root_path") == SDK_ROOT_PATH:  # a webhook, with a client's path, lacks it
             scope = {**scope, IN_PROCESS_KEY: current_user.get()}
 
         async def serve() -> None:
