@@ -278,13 +278,9 @@ def test_a_thread_whose_run_failed_or_was_stopped_is_woken(server):
     assert len(b.settled()) == 3
 
 
-@pytest.mark.parametrize(
-    ("phase", "strategy", "wakes"),
-    [("working", "rollback", 1), ("working", "interrupt", 1), ("building", "interrupt", 2)],
-)
-def test_a_user_who_supersedes_a_wake_neither_loses_nor_doubles_mail(
-    server, phase, strategy, wakes
-):
+@pytest.mark.parametrize("strategy", ["interrupt", "rollback"])
+@pytest.mark.parametrize("phase", ["building", "working"])
+def test_a_user_who_supersedes_a_wake_neither_loses_nor_doubles_mail(server, phase, strategy):
     a, b = paired(server)
     with b.switch(phase):
         a.send("keep me")
@@ -292,9 +288,8 @@ def test_a_user_who_supersedes_a_wake_neither_loses_nor_doubles_mail(
         run_id = b.start("me first", multitask_strategy=strategy)
     server.sdk.runs.join(b.id, run_id)
     assert b.settled() == ["keep me"]
-    assert len(b.wakes()) == wakes
-    is_kept = (phase, strategy) == ("working", "interrupt")
-    assert (b.messages()[0]["content"] == "me first") != is_kept
+    assert len(b.wakes()) == 1  # one that is rolled back is not listed
+    assert (b.messages()[0]["content"] == "me first") == (strategy == "rollback")
 
 
 def test_mail_follows_the_conversation_as_a_prompt_would(server):
