@@ -60,15 +60,23 @@ def test_a_bad_call_gets_an_error_and_the_turn_goes_on(server, fake_model):
     [
         ('{"path": "a", "content": "die erste Hälf', "length", "reached its limit"),
         ("path=a, content=ö", None, "no valid JSON"),
+        ('{"path": "a", "content": "er sagt "grüß dich" und geht"}', None, "no valid JSON"),
+        ("{path: a}", None, "no valid JSON"),
     ],
 )
-def test_a_malformed_call_does_not_run(agent_server, fake_model, arguments, reason, problem):
-    chat, step = Chat(agent_server()), Say(calls=[("write_file", arguments)], finish_reason=reason)
+def test_a_malformed_call_does_not_run(server, fake_model, arguments, reason, problem):
+    chat, step = Chat(server), Say("Gut.", calls=[("write_file", arguments)], finish_reason=reason)
+    if server.env["DEERFLOW_MODEL_TOOL_PROTOCOL"] == "text":
+        block = f'<tool_call>\n{{"name": "write_file", "arguments": {arguments}'
+        step = Say(f"Gut.\n{block}" + ("" if reason else "}\n</tool_call>"), finish_reason=reason)
     script = fake_model.script(step, "Das ging nicht.", otherwise=step)
-    assert error_of(chat.say("Schreib")) is None
+    assert error_of(chat.say("Schreib")) is None and chat.texts()[1] == "Gut."
     assert problem in script.requests[1].messages[-1]["content"]
     assert error_of(chat.say("Nochmal"))["error"] == "malformed_tool_call"
-    assert len(script.requests) == 2 + 4 and not chat.values()["files"]
+    body = {"assistant_id": "lead_agent", "input": {"messages": "Los"}, "stream_protocol": True}
+    ended = server.http.post(f"/threads/{chat.id}/runs/wait", json=body).json()
+    assert ended["__error__"]["error"] == "malformed_tool_call"
+    assert len(script.requests) == 2 + 4 + 4 and not chat.values()["files"]
 
 
 def test_the_text_protocol_sends_nothing_but_alternating_text(agent_server, fake_model):

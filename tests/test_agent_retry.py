@@ -149,5 +149,6 @@ def test_a_stall_stops_at_the_bound(serve, mode, protocol):
         parts = chat.say("Los")
         assert [n["failure"]["code"] for n in notices(parts, "model.retry")] == ["TIMEOUT"] * 2
         assert error_of(parts)["failure"] == {"code": "TIMEOUT", "status": None}
+        assert "stream_chunk_timeout" not in error_of(parts)["message"]
         eventually(lambda: len(script.requests) == 3)
         assert shown(parts) == [] and chat.texts() == ["Los"]

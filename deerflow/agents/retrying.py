@@ -97,6 +97,8 @@ class Retrier:
 
     def _final_error(self, requests: int, failure: Failure, error: Exception) -> Exception:
         cause = str(error)[:_MAX_CAUSE_LENGTH] or type(error).__name__
+        if seconds := getattr(error, "timeout_s", None):  # its own words are advice on LangChain
+            cause = f"It was silent for {seconds:g} s in the middle of its reply."
         if failure.code == "OVERFLOW":
             return ContextOverflowError(cause)
         facts = [failure.code, "1 request" if requests == 1 else f"{requests} requests"]

@@ -27,6 +27,7 @@ from deerflow.turns.text_protocol import (
     RESULT_OPEN,
     format_call,
     format_result,
+    split_broken_calls,
     split_calls,
 )
 
@@ -40,6 +41,8 @@ To call one, write this and stop:
 {example}
 
 Its result comes in the next message, after {result}. When you need no tool, just answer."""
+#: The arguments of a call that cannot be read. LangChain makes an invalid call of it.
+_NO_JSON = "malformed"
 
 
 class TextToolsModel(BaseChatModel):
@@ -78,7 +81,7 @@ class TextToolsModel(BaseChatModel):
     def _stream(
         self, messages: list[BaseMessage], stop: Any = None, run_manager: Any = None, **more: Any
     ) -> Iterator[ChatGenerationChunk]:
-        reply = _Reply(may_call=bool(more.get("tools")))
+        reply = _Reply(more.get("tools") or ())
         for chunk in self.model.stream(**_request(messages, stop, **more)):
             yield reply.add(chunk)
         yield reply.finish()
@@ -86,7 +89,7 @@ class TextToolsModel(BaseChatModel):
     async def _astream(
         self, messages: list[BaseMessage], stop: Any = None, run_manager: Any = None, **more: Any
     ) -> AsyncIterator[ChatGenerationChunk]:
-        reply = _Reply(may_call=bool(more.get("tools")))
+        reply = _Reply(more.get("tools") or ())
         async for chunk in self.model.astream(**_request(messages, stop, **more)):
             yield reply.add(chunk)
         yield reply.finish()
@@ -121,15 +124,15 @@ def _as_text(message: BaseMessage) -> BaseMessage:
 class _Reply:
     """Passes prose on as it comes, and holds back all from where a call may begin."""
 
-    def __init__(self, *, may_call: bool) -> None:
-        self._may_call = may_call
+    def __init__(self, tools: Sequence[Any]) -> None:
+        self._tools = {tool["function"]["name"] for tool in tools}
         self._text = ""
         self._sent = 0
 
     def add(self, chunk: AIMessage) -> ChatGenerationChunk:
         self._text = (self._text + chunk.text).lstrip()
         unsent = self._text[self._sent :]
-        prose = _before_call(unsent).rstrip() if self._may_call else unsent
+        prose = _before_call(unsent).rstrip() if self._tools else unsent
         self._sent += len(prose)
         about = chunk.response_metadata
         piece = AIMessageChunk(
@@ -138,15 +141,13 @@ class _Reply:
         return ChatGenerationChunk(message=piece)
 
     def finish(self) -> ChatGenerationChunk:
-        prose, calls = split_calls(self._text) if self._may_call else (self._text, [])
+        prose, calls = split_calls(self._text) if self._tools else (self._text, [])
+        prose, broken = split_broken_calls(prose, self._tools)
+        written = [(call.name, json.dumps(call.args, ensure_ascii=False)) for call in calls]
+        written += [(name, _NO_JSON) for name in broken]
         chunks = [
-            tool_call_chunk(
-                name=call.name,
-                args=json.dumps(call.args, ensure_ascii=False),
-                id=f"call_{uuid.uuid4().hex[:24]}",
-                index=index,
-            )
-            for index, call in enumerate(calls)
+            tool_call_chunk(name=name, args=args, id=f"call_{uuid.uuid4().hex[:24]}", index=index)
+            for index, (name, args) in enumerate(written)
         ]
         rest = AIMessageChunk(
             content=prose[self._sent :], tool_call_chunks=chunks, chunk_position="last"

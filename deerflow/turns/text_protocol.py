@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,6 +11,9 @@ RESULT_OPEN, RESULT_CLOSE = "<tool_response>", "</tool_response>"
 
 _OPENING = re.compile(rf"{CALL_OPEN}\s*(?=\{{)")
 _CLOSING = re.compile(rf"\s*(?:{CALL_CLOSE}|\Z)")
+_BROKEN = re.compile(
+    rf'{CALL_OPEN}\s*\{{\s*"name"\s*:\s*"([^"]*)".*?(?:{CALL_CLOSE}|\Z)', re.DOTALL
+)
 
 
 @dataclass(frozen=True, slots=True)
@@ -38,6 +42,14 @@ def split_calls(text: str) -> tuple[str, list[TextCall]]:
     if not calls:
         return text, []
     return "\n\n".join(filter(None, [*prose, text[done:].strip()])), calls
+
+
+def split_broken_calls(prose: str, tools: Collection[str]) -> tuple[str, list[str]]:
+    """Take out of what `split_calls` has left the blocks that name a tool, and return the names."""
+    names = [name for name in _BROKEN.findall(prose) if name in tools]
+    if not names:
+        return prose, []
+    return _BROKEN.sub(lambda block: "" if block[1] in tools else block[0], prose).strip(), names
 
 
 def _call_at(text: str, start: int) -> tuple[TextCall, int] | None:

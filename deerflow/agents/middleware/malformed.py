@@ -1,15 +1,24 @@
 """Tool calls that must not run, since the model has not written them properly."""
 
 import itertools
+import json
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
 from langchain.agents.middleware import AgentMiddleware
-from langchain_core.messages import AIMessage, BaseMessage, HumanMessage, ToolMessage
+from langchain_core.callbacks import BaseCallbackHandler
+from langchain_core.messages import (
+    AIMessage,
+    AIMessageChunk,
+    BaseMessage,
+    HumanMessage,
+    ToolMessage,
+)
+from langchain_core.messages.ai import add_ai_message_chunks
 from langchain_core.messages.tool import tool_call
 
-from deerflow.agents.middleware.handlers import AsyncHandler, Handler, Request, Response
+from deerflow.agents.middleware.handlers import AsyncHandler, Handler, Request, Response, overheard
 from deerflow.turns import TurnError
 from deerflow.turns.messages import marked, marks_of
 
@@ -21,18 +30,49 @@ _MAX_IN_A_TURN = 3
 class MalformedCallMiddleware(AgentMiddleware[Any, Any]):
     """Answers such a call with an error, so that the model can try again, a few times in a turn.
 
-    LangChain would end the turn at arguments that are not JSON, and would complete those that
-    were cut short, so that a tool might write half a file.
+    LangChain would end the turn at arguments that are not JSON. Of streamed ones it keeps as much
+    as makes sense, up to a cut or a stray quote, so that a tool might write half a file.
     """
 
     def wrap_model_call(self, request: Request, handler: Handler) -> Response:
-        return _checked(request, handler(request))
+        written = _Written()
+        return _checked(request, handler(overheard(request, written)), written)
 
     async def awrap_model_call(self, request: Request, handler: AsyncHandler) -> Response:
-        return _checked(request, await handler(request))
+        written = _Written()
+        return _checked(request, await handler(overheard(request, written)), written)
 
 
-def _checked(request: Request, response: Response) -> Response:
+class _Written(BaseCallbackHandler):
+    """Keeps the calls of the model's latest attempt as they were streamed."""
+
+    run_inline = True
+
+    def __init__(self) -> None:
+        self._chunks: list[AIMessageChunk] = []
+
+    def on_chat_model_start(self, *_: Any, **__: Any) -> None:
+        self._chunks = []
+
+    def on_llm_new_token(self, token: Any, *, chunk: Any = None, **_: Any) -> None:
+        message = getattr(chunk, "message", None)
+        if isinstance(message, AIMessageChunk) and message.tool_call_chunks:
+            self._chunks.append(message)
+
+    def malformed_ids(self) -> set[str | None]:
+        calls = add_ai_message_chunks(*self._chunks).tool_call_chunks if self._chunks else ()
+        return {call["id"] for call in calls if not _is_json(call["args"] or "{}")}
+
+
+def _is_json(text: str) -> bool:
+    try:
+        json.loads(text, strict=False)
+    except (ValueError, RecursionError):
+        return False
+    return True
+
+
+def _checked(request: Request, response: Response, written: _Written) -> Response:
     reply, *rest = response.result
     if rest or not isinstance(reply, AIMessage):
         return response
@@ -41,23 +81,24 @@ def _checked(request: Request, response: Response) -> Response:
         for call in reply.invalid_tool_calls
         if call["id"]
     ]
-    refused = [(call, _NOT_JSON) for call in invalid]
+    malformed, problem = written.malformed_ids(), _NOT_JSON
+    refused = [*(call for call in reply.tool_calls if call["id"] in malformed), *invalid]
     if reply.response_metadata.get("finish_reason") == "length":
-        refused += [(call, _CUT_SHORT) for call in reply.tool_calls[-1:]]
+        refused, problem = refused or reply.tool_calls[-1:], _CUT_SHORT
     if not refused:
         return response
     if _refused_in_turn(request.messages) >= _MAX_IN_A_TURN:
-        message = f"The model keeps writing malformed tool calls. {refused[0][1]}"
+        message = f"The model keeps writing malformed tool calls. {problem}"
         raise TurnError("malformed_tool_call", message)
     errors = [
         ToolMessage(
-            text,
+            problem,
             tool_call_id=call["id"],
             name=call["name"],
             status="error",
             additional_kwargs=marked(malformed=True),
         )
-        for call, text in refused
+        for call in refused
     ]
     calls = {"tool_calls": [*reply.tool_calls, *invalid], "invalid_tool_calls": []}
     return replace(response, result=[reply.model_copy(update=calls), *errors])

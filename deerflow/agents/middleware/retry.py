@@ -6,10 +6,9 @@ from langchain.agents.middleware import AgentMiddleware
 from langchain_core.callbacks import BaseCallbackHandler
 from langchain_core.messages import RemoveMessage
 from langchain_core.outputs import ChatGenerationChunk
-from langchain_core.runnables.config import merge_configs
 from langgraph.graph.message import push_message
 
-from deerflow.agents.middleware.handlers import AsyncHandler, Handler, Request, Response
+from deerflow.agents.middleware.handlers import AsyncHandler, Handler, Request, Response, overheard
 from deerflow.agents.retrying import Retrier, require_no_own_retries
 from deerflow.config.model import RetryConfig
 
@@ -45,10 +44,8 @@ class _Streamed(BaseCallbackHandler):
         self._ids: set[str] = set()
 
     def watch(self, request: Request) -> Request:
-        model = request.model
-        require_no_own_retries(model)
-        both = merge_configs({"callbacks": model.callbacks}, {"callbacks": [self]})["callbacks"]
-        return request.override(model=model.model_copy(update={"callbacks": both}))
+        require_no_own_retries(request.model)
+        return overheard(request, self)
 
     def on_llm_new_token(self, token: Any, *, chunk: Any = None, **_: Any) -> None:
         if isinstance(chunk, ChatGenerationChunk) and chunk.message.id:
