@@ -106,6 +106,42 @@ def test_a_repeated_request_makes_one_turn(server):
     assert len(chat.events("turn.started")) == 2
 
 
+def test_a_retry_has_what_came_with_its_prompt(server):
+    chat = Chat(server, "echo", thread_id=server.sdk.threads.create()["thread_id"])
+    for name in "ä", "ö":  # the first turn has no checkpoint before its input
+        server.sdk.runs.wait(chat.id, "echo", input={"messages": "lies", "files": {name: "ü"}})
+        chat.retry()
+        chat.retry(text="neu")
+        assert chat.values()["files"][name] == "ü" and "lies" not in chat.values()["files"]
+    assert chat.texts() == echoed("neu", "neu")
+
+
+@pytest.mark.parametrize("bad", [{"messages": [{"text": "ü"}]}, {"messages": "x", "files": ["a"]}])
+def test_an_input_that_a_reducer_refuses_leaves_the_thread_usable(server, bad):
+    chat = talked(server, "echo", "eins")
+
+    def fail():
+        body = {"assistant_id": "echo", "input": bad}
+        assert "__error__" in server.http.post(f"/threads/{chat.id}/runs/wait", json=body).json()
+
+    fail()
+    state = server.sdk.threads.get_state(chat.id)
+    assert len(state["values"]["messages"]) == 2 and state["tasks"][0]["error"]
+    assert chat.status() == "error" and chat.rows()[-1]["error"]
+    assert server.sdk.threads.copy(chat.id)["status"] == "error"
+    assert chat.say("zwei") == {"outcome": "completed"}
+    fail()
+    assert chat.retry(text="drei") == ("drei", "completed")
+    fail()
+    chat.post("notes", {"text": "Notiz"})
+    fail()
+    chat.post("state", {"values": {"title": "Titel"}})
+    fail()
+    server.sdk.threads.update_state(chat.id, {"messages": [("ai", "Nachtrag")]}, as_node="reply")
+    said = [message["content"].partition(" #")[0] for message in chat.values()["messages"]]
+    assert said == [*echoed("eins", "drei"), "Notiz", "Nachtrag"]
+
+
 def test_every_run_starts_and_ends_once(server):
     chat, runs = Chat(server, "echo"), server.sdk.runs
     assert chat.say("emit")["outcome"] == "completed"

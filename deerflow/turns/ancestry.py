@@ -2,6 +2,7 @@
 
 from collections.abc import AsyncIterator
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from deerflow.checkpoint import SqlSaver, rows
 from deerflow.checkpoint.records import Place
@@ -23,6 +24,13 @@ class Link:
     run_id: str | None
 
 
+class TurnStart(NamedTuple):
+    #: The last checkpoint from before the turn. None if it is pruned.
+    before_id: str | None
+    #: The checkpoint that holds the input with which the prompt came, if there is one.
+    input_id: str | None
+
+
 async def newest_first(saver: Saver, thread_id: str) -> AsyncIterator[Link]:
     """Yield the checkpoints of every branch. A parent comes after its children."""
     before = None
@@ -32,18 +40,16 @@ async def newest_first(saver: Saver, thread_id: str) -> AsyncIterator[Link]:
         before = page[-1].checkpoint_id
 
 
-async def before_prompt(
-    reader: MessageReader, prompt: Entry, start: str | None = None
-) -> str | None:
-    """Return the last ancestor of `start` that lacks `prompt`, its last. None if it is pruned."""
-    wanted, child, found = start or reader.latest_id, None, None
+async def start_of_turn(reader: MessageReader, prompt: Entry, end: str | None = None) -> TurnStart:
+    """Search the ancestors of `end`, by default the latest checkpoint, whose last is `prompt`."""
+    wanted, child, found, input_id = end or reader.latest_id, None, None, None
     async for link in newest_first(reader.threads.checkpointer, reader.thread.thread_id):
         if wanted is None or link.checkpoint_id < wanted:
             break
         if link.checkpoint_id != wanted:
             continue
         if found:
-            return link.checkpoint_id  # so that the new turn is the old one's sibling
+            return TurnStart(link.checkpoint_id, input_id)  # a new turn is the old one's sibling
         is_within_run = child and child.source == "loop" and child.run_id == link.run_id
         if child and (link.source == "input" or not is_within_run):
             last = await reader.last_prompt(link.checkpoint_id)
@@ -51,8 +57,9 @@ async def before_prompt(
                 found = link.checkpoint_id
                 if link.source != "input":
                     break
+                input_id = found if is_within_run else None
         wanted, child = link.parent_id, link
-    return found
+    return TurnStart(found, input_id)
 
 
 async def _page(saver: Saver, thread_id: str, before: str | None) -> list[Link]:

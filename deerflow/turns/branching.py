@@ -18,7 +18,7 @@ from deerflow.runtime.checkpoint_state import thread_config
 from deerflow.runtime.gate import unmerged_channels
 from deerflow.runtime.summaries import saver_for
 from deerflow.runtime.threads import Thread
-from deerflow.turns.ancestry import before_prompt, newest_first
+from deerflow.turns.ancestry import newest_first, start_of_turn
 from deerflow.turns.reading import Entry, MessageReader, Position, as_message
 from deerflow.turns.referee import lack_of_answer
 from deerflow.turns.titles import TITLE_KEY
@@ -111,7 +111,7 @@ def _new_thread(
 async def _copy_turn(reader: MessageReader, checkpoint_id: str, target: str) -> None:
     """Copy the turn's two ends, and the snapshots behind them. Markers name those by their ids."""
     prompt = await reader.last_prompt(checkpoint_id)
-    start = await before_prompt(reader, prompt, checkpoint_id) if prompt else None
+    start = (await start_of_turn(reader, prompt, checkpoint_id)).before_id if prompt else None
     parents: dict[str, str | None] = {}
     for end in filter(None, (start, checkpoint_id)):
         async for batch in reader.backward(Position(end), 200):

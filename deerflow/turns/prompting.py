@@ -1,10 +1,11 @@
 """The input of a new turn, and of one that is tried again."""
 
 from copy import deepcopy
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from langchain_core.messages import BaseMessage, ToolMessage
+from langgraph.graph import START
 from langgraph.types import Overwrite
 
 from deerflow.errors import ConflictError
@@ -13,8 +14,9 @@ from deerflow.persistence.thread_keys import ThreadKey
 from deerflow.persistence.thread_meta import rows as thread_rows
 from deerflow.persistence.transaction import Transaction
 from deerflow.runtime.channels import Graph
+from deerflow.runtime.checkpoint_state import thread_config
 from deerflow.turns import messages
-from deerflow.turns.ancestry import before_prompt
+from deerflow.turns.ancestry import start_of_turn
 from deerflow.turns.closing import appends, missing_results
 from deerflow.turns.reading import CHANNEL, Entry, MessageReader
 
@@ -28,10 +30,12 @@ class Plan:
     checkpoint_id: str | None = None
     #: Whether it is right only for the state that it was made from.
     depends_on_state: bool = True
+    #: The other keys of the input.
+    others: dict[str, Any] = field(default_factory=dict)
 
     @property
     def input(self) -> dict[str, Any]:
-        return {CHANNEL: self.write}
+        return self.others | {CHANNEL: self.write}
 
 
 async def plan_turn(reader: MessageReader, graph: Graph | None, text: str) -> Plan:
@@ -63,16 +67,18 @@ async def plan_retry(reader: MessageReader, graph: Graph | None, text: str | Non
     if text is None:
         prompt = old.message.model_copy(update={"id": prompt.id}, deep=True)
     earlier = (await reader.part(old.snapshot_id, slice(old.index))).items
-    base_id = await before_prompt(reader, old)
+    base_id, input_id = await start_of_turn(reader, old)
     is_plain = not isinstance(old.item, BaseMessage)
     added = [*deepcopy(notes), _plain(prompt) if is_plain else prompt]
+    write: Any
     if graph and not appends(graph):
-        return Plan(prompt.text, [*deepcopy(earlier), *added], base_id)
-    base = (await reader.part(base_id)).items
-    if base_id and earlier[: len(base)] == base:
-        return Plan(prompt.text, [*deepcopy(earlier[len(base) :]), *added], base_id)
-    # The checkpoint before the prompt is pruned, or the messages have been changed since.
-    return Plan(prompt.text, Overwrite([*deepcopy(earlier), *added]), base_id)
+        write = [*deepcopy(earlier), *added]
+    elif base_id and earlier[: len(base := (await reader.part(base_id)).items)] == base:
+        write = [*deepcopy(earlier[len(base) :]), *added]
+    else:  # the checkpoint before the prompt is pruned, or the messages have been changed since
+        write = Overwrite([*deepcopy(earlier), *added])
+    others = await _other_input(reader, input_id) if input_id else {}
+    return Plan(prompt.text, write, base_id, others=others)
 
 
 def unchanged_since(seq: int, then: Step | None) -> Step:
@@ -87,6 +93,14 @@ def unchanged_since(seq: int, then: Step | None) -> Step:
             raise ConflictError(f"Thread {thread.thread_id} has just changed. Try again.")
 
     return check
+
+
+async def _other_input(reader: MessageReader, checkpoint_id: str) -> dict[str, Any]:
+    """Return what came with a prompt, such as the files that it asks about."""
+    config = thread_config(reader.thread.thread_id, checkpoint_id)
+    saved = await reader.threads.checkpointer.aget_tuple(config)
+    given = saved.checkpoint["channel_values"].get(START) if saved else None
+    return {k: v for k, v in given.items() if k != CHANNEL} if isinstance(given, dict) else {}
 
 
 async def _last_exchange(reader: MessageReader) -> list[Entry]:
