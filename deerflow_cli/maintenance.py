@@ -12,7 +12,10 @@ from deerflow_cli.options import ConfigFile, DatabaseUrl, ProjectFile
 if TYPE_CHECKING:
     from deerflow_cli.workbench import Workbench
 
-Threads = Annotated[list[str] | None, typer.Argument(metavar="[THREAD]...", show_default=False)]
+Threads = Annotated[
+    list[str] | None,
+    typer.Argument(metavar="THREAD", help="Only these threads.", show_default=False),
+]
 Everything = Annotated[bool, typer.Option("--all", help="Every thread.")]
 DryRun = Annotated[bool, typer.Option("--dry-run", help="Check and report, and write nothing.")]
 Thread = Annotated[str, typer.Argument(metavar="THREAD")]
