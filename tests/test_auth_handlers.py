@@ -11,16 +11,14 @@ from types import ModuleType
 import httpx
 import pytest
 import structlog
-from fastapi import FastAPI, HTTPException, Request
+from fastapi import FastAPI, HTTPException
 from in_process import without_logs
 from langgraph.graph import StateGraph
 from langgraph_sdk import Auth
 
-from app.gateway import services
-from app.gateway.access import act_as_owner, public
+from app.gateway.access import public
 from app.gateway.application import attach, create_app
 from app.gateway.routing import make_router
-from app.gateway.run_requests import CreateRun
 from app.gateway.site import create_site
 from deerflow.config.app_config import AppConfig
 from deerflow.config.project import Project
@@ -315,11 +313,8 @@ def test_a_new_route_is_closed_until_it_says_otherwise(served):
 
     @router.post("/threads/{thread_id}/mail")
     @public
-    async def wake(request: Request, thread_id: str):
-        await act_as_owner(request, thread_id)
-        draft = await CreateRun.model_validate(RUN).draft(request, thread_id)
-        await services.runtime_of(request).launcher.launch(draft)
-        return draft.run.run_id
+    async def marked():
+        return "open"
 
     @served(owners_only(), router=router)
     async def _(send):
@@ -330,9 +325,7 @@ def test_a_new_route_is_closed_until_it_says_otherwise(served):
             ("GET /api/everything", [401, 403, 403]),
         ]:
             assert [(await send(u, route)).status_code for u in (None, "bob", "ada")] == statuses
-        run_id = (await send(None, "POST /api/threads/t/mail")).json()
-        result = await send("ada", f"GET /threads/t/runs/{run_id}/join")
-        assert result.json()["user"]["identity"] == "ada"
+        assert (await send(None, "POST /api/threads/t/mail")).json() == "open"
 
 
 @pytest.mark.parametrize("guards_own", [False, True])

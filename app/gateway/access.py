@@ -12,11 +12,11 @@ from typing import Any, TypeVar
 
 from starlette.requests import HTTPConnection
 
-from app.gateway.services import runtime_of, thread_service
+from app.gateway.services import thread_service
 from deerflow.errors import ForbiddenError, NotFoundError
 from deerflow.persistence.thread_meta.base import NewThread, ThreadQuery
 from deerflow.runtime.auth.access import Access
-from deerflow.runtime.auth.users import User, current_user
+from deerflow.runtime.auth.users import User
 from deerflow.runtime.auth.watching import Watch
 from deerflow.runtime.threads import Thread
 
@@ -109,11 +109,3 @@ async def is_allowed(check: Awaitable[object]) -> bool:
     except (ForbiddenError, NotFoundError):
         return False
     return True
-
-
-async def act_as_owner(request: HTTPConnection, thread_id: str) -> None:
-    """Go on as the user who made the thread. The route must have checked a capability for it."""
-    if authority := runtime_of(request).authority:
-        owner = await authority.owner_of(thread_id)
-        request.scope[ACCESS_KEY] = authority.access(owner)
-        current_user.set(owner)
