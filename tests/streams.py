@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
+from talking import user
 from websockets.sync.client import connect
 
 ALL_CHANNELS = [
@@ -19,10 +20,6 @@ class Frame:
     event: str
     data: Any
     id: str | None
-
-
-def say(text):
-    return {"messages": [{"role": "user", "content": text}]}
 
 
 def frames_of(response):
@@ -81,7 +78,7 @@ class Thread:
         return response.json()
 
     def start(self, graph, text, **params):
-        return self.command("run.start", assistant_id=graph, input=say(text), **params)
+        return self.command("run.start", assistant_id=graph, input=user(text), **params)
 
     @contextmanager
     def events(self, channels=ALL_CHANNELS, headers=None, **selection):

@@ -10,7 +10,8 @@ from langgraph.checkpoint.base import empty_checkpoint
 from langgraph_sdk import get_sync_client
 from langgraph_sdk.errors import NotFoundError
 from servers import Worker, eventually
-from streams import ALL_CHANNELS, is_ending, say, through
+from streams import ALL_CHANNELS, is_ending, through
+from talking import user
 from tenants import Tenant
 from websockets.exceptions import ConnectionClosed
 
@@ -53,7 +54,7 @@ def test_the_sdk_works_with_a_token_and_finds_no_thread_of_another(server, alice
     ):
         thread = hers.threads.create(metadata={"owner": bob.name})
         assert thread["metadata"] == {"owner": alice.name}
-        assert len(hers.runs.wait(thread["thread_id"], "chat", input=say("Hi"))["messages"]) == 2
+        assert len(hers.runs.wait(thread["thread_id"], "chat", input=user("Hi"))["messages"]) == 2
         assert his.threads.search() == []
         with pytest.raises(NotFoundError):
             his.threads.get_state(thread["thread_id"])
@@ -86,12 +87,12 @@ def test_a_patch_cannot_change_the_owner(alice, bob):
 
 def test_a_reader_may_follow_and_copy_a_shared_thread_but_not_change_it(alice, bob):
     thread_id = alice.thread(readers=[bob.name])
-    alice.run(thread_id, "chat", say("Hi"))
+    alice.run(thread_id, "chat", user("Hi"))
     path = f"/threads/{thread_id}"
     copy = bob("POST", f"{path}/copy")
     assert (copy["metadata"]["owner"], len(copy["values"]["messages"])) == (bob.name, 2)
     assert bob("POST", "/threads/count", {}) == 2
-    later = {"assistant_id": "chat", "input": say("Later"), "after_seconds": 3600}
+    later = {"assistant_id": "chat", "input": user("Later"), "after_seconds": 3600}
     run = f"{path}/runs/{alice('POST', f'{path}/runs', later)['run_id']}"
     assert bob("GET", run)["status"] == "pending"
     for ending in ("join", "stream"):
@@ -107,10 +108,10 @@ def test_a_reader_may_follow_and_copy_a_shared_thread_but_not_change_it(alice, b
 
 def test_a_thread_that_a_run_makes_is_its_users(alice, bob):
     thread_id, planted = str(uuid.uuid4()), {"metadata": {"owner": bob.name}}
-    alice.run(thread_id, "chat", say("Hi"), if_not_exists="create", **planted)
-    alice.run(None, "chat", say("Hi"), on_completion="keep", **planted)
+    alice.run(thread_id, "chat", user("Hi"), if_not_exists="create", **planted)
+    alice.run(None, "chat", user("Hi"), on_completion="keep", **planted)
     assert [each("POST", "/threads/count", {}) for each in (alice, bob)] == [2, 0]
-    run = alice("POST", "/runs", {"assistant_id": "chat", "input": say("Hi")})
+    run = alice("POST", "/runs", {"assistant_id": "chat", "input": user("Hi")})
     join = f"/threads/{run['thread_id']}/runs/{run['run_id']}/join"
     assert (alice.status("GET", join), bob.status("GET", join)) == (200, 404)
     assert bob.status("GET", f"/runs/{run['run_id']}/stream") == 404
@@ -124,8 +125,10 @@ def test_a_batch_with_one_foreign_thread_makes_no_run(alice, bob):
 
 
 def test_an_idempotency_key_does_not_fetch_the_run_of_another(alice, bob):
-    body, key = {"assistant_id": "chat", "input": say("Hi")}, {"idempotency-key": "same"}
-    first, his, again = (user("POST", "/runs", body, key)["run_id"] for user in (alice, bob, alice))
+    body, key = {"assistant_id": "chat", "input": user("Hi")}, {"idempotency-key": "same"}
+    first, his, again = (
+        tenant("POST", "/runs", body, key)["run_id"] for tenant in (alice, bob, alice)
+    )
     assert first == again != his
 
 
@@ -170,7 +173,7 @@ def test_listening_to_an_unused_id_does_not_show_whoever_takes_it(alice, bob):
         alice.stream("POST", path, selection) as own,
     ):
         assert socket.command("subscription.subscribe", **selection)["type"] == "success"
-        start = {"assistant_id": "chat", "input": say("Hi")}
+        start = {"assistant_id": "chat", "input": user("Hi")}
         alice(
             "POST",
             f"/threads/{thread_id}/commands",
@@ -186,7 +189,7 @@ def test_a_stream_ends_when_its_thread_is_no_longer_shared(alice, bob):
     thread_id = alice.thread(readers=[bob.name])
     with bob.stream("GET", f"/threads/{thread_id}/stream") as frames:
         alice("PATCH", f"/threads/{thread_id}", {"metadata": {"readers": []}})
-        alice.run(thread_id, "chat", say("Hi"))
+        alice.run(thread_id, "chat", user("Hi"))
         assert [frame for frame in frames if frame.data] == []
 
 
@@ -194,10 +197,10 @@ def test_a_websocket_takes_no_command_after_its_token_is_revoked(alice, tmp_path
     alice.headers["authorization"] += f"@{tmp_path / 'revoked'}"
     with alice.socket(f"/threads/{alice.thread()}/stream/events") as socket:
         assert (
-            socket.command("run.start", assistant_id="chat", input=say("Hi"))["type"] == "success"
+            socket.command("run.start", assistant_id="chat", input=user("Hi"))["type"] == "success"
         )
         (tmp_path / "revoked").touch()
-        answer = socket.command("run.start", assistant_id="chat", input=say("Hi"))
+        answer = socket.command("run.start", assistant_id="chat", input=user("Hi"))
         assert answer["error"] == "permission_denied"
 
 
@@ -217,7 +220,7 @@ def test_a_graph_gets_its_user_whatever_the_request_claims(alice, bob):
         "threads": 1,
     }
     assert not claimed.keys() & alice("GET", f"/threads/{thread_id}/state")["metadata"].keys()
-    assert alice.run(None, "tool", say("Hi"))["messages"][-1]["content"] == alice.name
+    assert alice.run(None, "tool", user("Hi"))["messages"][-1]["content"] == alice.name
 
 
 def test_an_edge_gets_the_user_and_the_settings_in_a_state_update_too(alice):
@@ -251,14 +254,16 @@ def test_nobody_can_prepare_the_assistant_of_a_graph_that_is_yet_to_come(server,
 def test_a_factory_builds_for_each_user(server, alice):
     assert alice.run(alice.thread(), "tailored", {})["answer"] == alice.name
     path = f"/assistants/{alice('POST', '/assistants', {'graph_id': 'tailored'})['assistant_id']}"
-    for user in (alice, Tenant(server, "root")):
-        assert f"for_{user.name}" in [node["id"] for node in user("GET", f"{path}/graph")["nodes"]]
+    for tenant in (alice, Tenant(server, "root")):
+        assert f"for_{tenant.name}" in [
+            node["id"] for node in tenant("GET", f"{path}/graph")["nodes"]
+        ]
 
 
 def test_a_graph_uses_the_store_as_its_user(server, alice, bob):
-    for user in (alice, bob):
-        notes = dict.fromkeys(["sync", "async", "blocking", "client"], user.name)
-        assert user.run(None, "memory", {"note": user.name})["answer"] == notes
+    for tenant in (alice, bob):
+        notes = dict.fromkeys(["sync", "async", "blocking", "client"], tenant.name)
+        assert tenant.run(None, "memory", {"note": tenant.name})["answer"] == notes
     item = alice("GET", "/store/items", namespace="notes", key="sync")
     assert (item["namespace"], item["value"]) == ([alice.name, "notes"], {"note": alice.name})
     for name in ("*", "ada.lovelace"):
@@ -270,7 +275,7 @@ def test_no_credential_reaches_a_client_a_checkpoint_or_the_log(server, alice):
     thread_id, seen = alice.thread(), []
     path = f"/threads/{thread_id}"
     modes = ["values", "updates", "messages-tuple", "tasks", "checkpoints", "debug", "events"]
-    for graph, given in [("tool", say("Hi")), ("who", {}), ("who", {"note": "fail"})]:
+    for graph, given in [("tool", user("Hi")), ("who", {}), ("who", {"note": "fail"})]:
         body = {"assistant_id": graph, "input": given, "stream_mode": [*modes, "tools"]}
         seen.append(alice.send("POST", f"{path}/runs/stream", body, UPSTREAM).text)
     assert digest(UPSTREAM["x-upstream-token"]) in seen[1]
@@ -319,7 +324,7 @@ def test_a_cron_stops_using_a_thread_that_its_owner_has_lost(server, alice, bob)
 
 def test_a_webhook_to_the_servers_own_api_has_no_rights(server, alice, bob):
     thread_id = alice.thread()
-    body = {"assistant_id": "chat", "input": say("Hi"), "webhook": f"/threads/{thread_id}/runs"}
+    body = {"assistant_id": "chat", "input": user("Hi"), "webhook": f"/threads/{thread_id}/runs"}
     run_id = bob("POST", "/runs", body)["run_id"]
     line = eventually(
         lambda: [line for line in server.log.splitlines() if run_id in line and "webhook" in line]

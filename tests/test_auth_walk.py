@@ -8,7 +8,7 @@ import pytest
 from auth_routes import BY_CAPABILITY, CALLS, ITEM, PUBLIC, SOCKETS, UNDOCUMENTED
 from fastapi.routing import iter_route_contexts
 from servers import eventually
-from streams import say
+from talking import user
 from tenants import Tenant
 from websockets.exceptions import InvalidStatus
 
@@ -38,7 +38,7 @@ def furnish(alice):
     ids = {"assistant_id": alice("POST", "/assistants", made)["assistant_id"]}
     ids["thread_id"], ids["busy"] = alice.thread(note=SECRET), alice.thread()
     path = f"/threads/{ids['thread_id']}"
-    start = {"assistant_id": "chat", "input": say(SECRET), "stream_resumable": True}
+    start = {"assistant_id": "chat", "input": user(SECRET), "stream_resumable": True}
     ids["run_id"] = alice("POST", f"{path}/runs", start)["run_id"]
     alice("GET", f"{path}/runs/{ids['run_id']}/join")
     ids["checkpoint_id"] = alice("GET", f"{path}/state")["checkpoint_id"]

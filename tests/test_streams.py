@@ -8,7 +8,8 @@ from contextlib import closing
 
 import pytest
 from servers import eventually
-from streams import Thread, say, sse, through
+from streams import Thread, sse, through
+from talking import user
 
 EVERY_MODE = [
     *("values", "updates", "messages", "messages-tuple", "custom", "tasks"),
@@ -26,7 +27,7 @@ def new_thread(server):
 
 
 def stream(server, graph, text, modes, thread=None, **options):
-    body = {"assistant_id": graph, "input": say(text), "stream_mode": modes, **options}
+    body = {"assistant_id": graph, "input": user(text), "stream_mode": modes, **options}
     path = f"/threads/{thread or new_thread(server)}/runs/stream"
     with sse(server, "POST", path, json=body) as frames:
         return [frame for frame in frames if frame.event != ":"]
@@ -118,7 +119,7 @@ def test_a_rejoin_has_the_input_before_the_first_token(server, tmp_path):
     thread, text = new_thread(server), f"second {tmp_path / 'go'}"
     stream(server, "chat", "first", "values", thread)
     modes = ["values", "messages-tuple"]
-    run_id = server.sdk.runs.create(thread, "chat", input=say(text), stream_mode=modes)["run_id"]
+    run_id = server.sdk.runs.create(thread, "chat", input=user(text), stream_mode=modes)["run_id"]
     query = {"checkpoint_id": "unknown", "namespace": ""}
     path, headers = f"/threads/{thread}/runs/{run_id}/stream", {"Last-Event-ID": "-1"}
     for _ in ("live", "after a reload"):
@@ -155,7 +156,7 @@ def test_a_slow_reader_holds_nothing_up_and_misses_nothing(server):
 def test_a_rejoin_after_a_kill_goes_on_from_its_cursor(serve, tmp_path):
     server = serve("streams")
     thread, text = new_thread(server), f"one two {tmp_path / 'go'} three"
-    body = {"assistant_id": "chat", "input": say(text), "stream_mode": "messages-tuple"}
+    body = {"assistant_id": "chat", "input": user(text), "stream_mode": "messages-tuple"}
     with sse(server, "POST", f"/threads/{thread}/runs/stream", json=body) as frames:
         first, one, two = (next(f for f in frames if f.event != ":") for _ in range(3))
     server.restart(signal.SIGKILL)
@@ -170,7 +171,7 @@ def test_heartbeats_and_gaps(serve, tmp_path):
     settings = {"HEARTBEAT": "0.05", "STREAM_RETENTION": "0", "SWEEP": "0.05"}
     server = serve("streams", env={f"DEERFLOW_SERVER_{k}_SECONDS": v for k, v in settings.items()})
     thread = new_thread(server)
-    body = {"assistant_id": "chat", "input": say(f"hi {tmp_path / 'go'}")}
+    body = {"assistant_id": "chat", "input": user(f"hi {tmp_path / 'go'}")}
     run_id = server.http.post(f"/threads/{thread}/runs", json=body).json()["run_id"]
     for method, path, content, beat in [
         ("GET", f"/threads/{thread}/runs/{run_id}/stream", None, b": heartbeat"),
@@ -227,7 +228,7 @@ def test_the_modes_of_a_thread_stream(server, key):
 
 def test_a_thread_stream_tells_which_interrupts_were_answered(server):
     thread = new_thread(server)
-    asked = server.sdk.runs.wait(thread, "approvals", input=say("go"))["__interrupt__"][0]["id"]
+    asked = server.sdk.runs.wait(thread, "approvals", input=user("go"))["__interrupt__"][0]["id"]
     with sse(server, "GET", f"/threads/{thread}/stream?stream_mode=lifecycle") as frames:
         command = {"resume": {asked: "yes"}}
         run = server.sdk.runs.create(thread, "approvals", command=command, stream_resumable=True)

@@ -5,7 +5,8 @@ import signal
 
 import pytest
 from langgraph_sdk import get_client
-from streams import ALL_CHANNELS, Thread, data_of, is_ending, say, through
+from streams import ALL_CHANNELS, Thread, data_of, is_ending, through
+from talking import user
 from websockets.exceptions import ConnectionClosed
 
 from deerflow.runtime.events.channels import REPLAYED_RUNS
@@ -105,7 +106,7 @@ def test_the_sdk_tells_simultaneous_replies_apart(thread, transport):
             get_client(url=thread.server.url, api_key=None) as client,
             client.threads.stream(assistant_id="pair", transport=transport) as session,
         ):
-            await session.run.start(input=say("go"))
+            await session.run.start(input=user("go"))
             replies = [reply async for reply in session.messages]
             return [await reply.text for reply in replies], await session.output
 
@@ -249,7 +250,7 @@ def test_a_replay_has_the_input_before_the_first_token(thread, tmp_path):
 def test_runs_of_the_other_routes_show_up(thread):
     sdk = thread.server.sdk
     sdk.threads.create(thread_id=thread.id)
-    sdk.runs.create(thread.id, "approvals", input=say("go"), stream_resumable=True)
+    sdk.runs.create(thread.id, "approvals", input=user("go"), stream_resumable=True)
     with thread.events() as stream:
         events = through(stream, is_ending)
     assert kinds(events, "lifecycle") == ["running", "interrupted"]
@@ -290,7 +291,7 @@ def test_a_socket_carries_commands_and_subscriptions(thread):
         socket.command("subscription.subscribe", channels=["lifecycle"])
 
         def turn():
-            head = socket.command("run.start", assistant_id="gated", input=say("hi"))
+            head = socket.command("run.start", assistant_id="gated", input=user("hi"))
             messages = [head, *through(socket, lambda m: m["type"] == "event" and is_ending(m))]
             return [message["method"] for message in messages if message["type"] == "event"]
 
@@ -331,7 +332,7 @@ def test_events_and_subscriptions_outlive_a_restart_and_the_gate_holds(serve):
         assert through(socket, is_ending) == events[4:]
 
     commands = {
-        "run.start": {"assistant_id": "chat", "input": say("again")},
+        "run.start": {"assistant_id": "chat", "input": user("again")},
         "input.respond": {"interrupt_id": "0" * 32, "response": "yes"},
         "agent.getTree": {},
     }

@@ -9,7 +9,8 @@ from conftest import new_postgres_database
 from conversations import Chat, listening
 from fake_model import Fail, Say
 from servers import Server, eventually
-from streams import Thread, data_of, is_ending, say, through
+from streams import Thread, data_of, is_ending, through
+from talking import user
 
 KINDS = ["echo", "added", "replaced"]
 
@@ -153,7 +154,7 @@ def test_every_run_starts_and_ends_once(server):
     assert chat.ending(failed) == {"outcome": "error", "error": error}
     assert chat.stop(waiting(chat), "rollback") == {"outcome": "cancelled", "rolled_back": True}
     for action in ("interrupt", "rollback"):
-        late = runs.create(chat.id, "echo", input=say("spät"), after_seconds=100)["run_id"]
+        late = runs.create(chat.id, "echo", input=user("spät"), after_seconds=100)["run_id"]
         runs.cancel(chat.id, late, action=action)
         assert chat.ending(late)["outcome"] == "cancelled"
     events = chat.events()
@@ -168,7 +169,7 @@ def test_every_run_starts_and_ends_once(server):
 
 
 def test_an_emitted_event_is_also_on_the_custom_stream(server):
-    parts = server.sdk.runs.stream(None, "echo", input=say("emit"), stream_mode="custom")
+    parts = server.sdk.runs.stream(None, "echo", input=user("emit"), stream_mode="custom")
     assert [p.data for p in parts if p.event == "custom"] == [{"type": "progress", "stück": 1}]
 
 
@@ -188,7 +189,7 @@ def test_the_stream_of_events_replays_and_follows(server):
 def test_the_stream_of_all_threads_has_only_what_is_new(server):
     old = talked(server, "echo", "eins")
     with listening(server, "/api/events") as read:
-        server.sdk.runs.wait(None, "echo", input=say("stateless"))
+        server.sdk.runs.wait(None, "echo", input=user("stateless"))
         new = Chat(server, "echo")
         assert read().items() >= {"thread_id": new.id, "type": "thread.created"}.items()
         old.say("emit")
@@ -197,7 +198,7 @@ def test_the_stream_of_all_threads_has_only_what_is_new(server):
         assert read().items() >= {"thread_id": new.id, "data": {"title": "Neu ü"}}.items()
         server.http.delete(new.path)
         assert read().items() >= {"thread_id": new.id, "type": "thread.deleted"}.items()
-        server.sdk.runs.wait(new.id, "echo", input=say("wieder"), if_not_exists="create")
+        server.sdk.runs.wait(new.id, "echo", input=user("wieder"), if_not_exists="create")
         assert [read()["type"] for _ in range(3)] == [
             "thread.created",
             "turn.started",
@@ -211,7 +212,7 @@ def test_the_stream_of_all_threads_has_only_what_is_new(server):
 @pytest.mark.parametrize("text", ["empty", "call", "result", "marker"])
 def test_a_turn_without_an_answer_fails_where_that_is_asked_for(server, text):
     chat = Chat(server, "strict")
-    parts = list(server.sdk.runs.stream(chat.id, "strict", input=say(text)))
+    parts = list(server.sdk.runs.stream(chat.id, "strict", input=user(text)))
     assert (parts[-1].event, parts[-1].data["error"]) == ("error", "no_final_answer")
     assert chat.events()[-1]["data"]["error"]["type"] == "no_final_answer"
     assert chat.status() == "error"
@@ -226,7 +227,7 @@ def test_text_after_a_marker_and_an_interrupt_are_no_failures(server):
     chat = talked(server, "strict", "marker und Text")
     assert chat.say("ask") == {"outcome": "interrupted"}
     asked = {"configurable": {"require_final_answer": True}}
-    parts = server.sdk.runs.stream(None, "added", input=say("empty"), config=asked)
+    parts = server.sdk.runs.stream(None, "added", input=user("empty"), config=asked)
     assert list(parts)[-1].data["error"] == "no_final_answer"
 
 
@@ -303,7 +304,7 @@ def test_a_stop_before_the_graph_starts_keeps_the_prompt(server):
 
 def test_a_plain_run_is_stopped_as_langgraph_leaves_it(server):
     chat = Chat(server, "echo")
-    run_id = server.sdk.runs.create(chat.id, "echo", input=say("wait"))["run_id"]
+    run_id = server.sdk.runs.create(chat.id, "echo", input=user("wait"))["run_id"]
     eventually(lambda: chat.events("waiting"))
     chat.stop(run_id)
     assert chat.get("state")["next"] == ["reply"]
@@ -320,7 +321,7 @@ def test_finished_tools_are_kept_and_open_calls_closed(server, fake_model, graph
     eventually(lambda: chat.events("working"))
     if how == "slowly":
         chat.stop(run_id)
-        server.sdk.runs.wait(chat.id, graph, input=say("Weiter"))
+        server.sdk.runs.wait(chat.id, graph, input=user("Weiter"))
     else:
         assert chat.ending(run_id)["outcome"] == "error"
         assert chat.say("Weiter") == {"outcome": "completed"}
