@@ -3,6 +3,7 @@
 import gc
 import sys
 from contextlib import nullcontext
+from pathlib import Path
 from typing import Annotated
 
 import typer
@@ -47,15 +48,8 @@ def serve(
     ] = False,
 ) -> None:
     """Serve a LangGraph project."""
-    flags = {
-        "project": project,
-        "database.url": database,
-        "database.checkpoint_channel_mode": checkpoint_mode,
-        "server.host": host,
-        "server.port": port,
-        "server.worker": False if no_worker else None,
-        "server.allow_anonymous": allow_anonymous or None,
-    }
+    flags = _flags(project, database, checkpoint_mode, host, port, allow_anonymous)
+    flags["server.worker"] = False if no_worker else None
     if reload:
         from deerflow_cli.reload import serve_with_reload
 
@@ -91,15 +85,8 @@ def worker(
 
     if host and port is None:
         raise typer.BadParameter("a worker listens only if it is given --port", param_hint="--host")
-    flags = {
-        "project": project,
-        "database.url": database,
-        "database.checkpoint_channel_mode": checkpoint_mode,
-        "server.host": host,
-        "server.port": port,
-        "server.worker": True,
-        "server.allow_anonymous": allow_anonymous or None,
-    }
+    flags = _flags(project, database, checkpoint_mode, host, port, allow_anonymous)
+    flags["server.worker"] = True
     settings, loaded = load_settings(config, flags)
     require_postgres(settings, "`deerflow worker`")
     with nullcontext() if port is None else bind(settings.server) as listener:
@@ -108,6 +95,25 @@ def worker(
         from deerflow_cli.serve import serve_project
 
         serve_project(settings, loaded, listener, role="worker")
+
+
+def _flags(
+    project: Path | None,
+    database: str | None,
+    mode: str | None,
+    host: str | None,
+    port: int | None,
+    allow_anonymous: bool,
+) -> dict[str, object]:
+    """Return the options that servers and workers share, by the keys of their settings."""
+    return {
+        "project": project,
+        "database.url": database,
+        "database.checkpoint_channel_mode": mode,
+        "server.host": host,
+        "server.port": port,
+        "server.allow_anonymous": allow_anonymous or None,
+    }
 
 
 maintenance.add_commands(cli)
