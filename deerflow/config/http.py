@@ -10,7 +10,8 @@ from pydantic import AfterValidator, AliasChoices, Field, field_validator
 from deerflow.config.files import ImportPath, Section
 
 _ORIGIN = re.compile(r"[a-z][a-z0-9+.-]*://[^\s/*?#@]+")
-_TOKEN = re.compile(r"[\w!#$%&'*+.^`|~-]+", re.ASCII)
+#: A token of HTTP: the name of a header or of a method.
+HTTP_TOKEN = re.compile(r"[\w!#$%&'*+.^`|~-]+", re.ASCII)
 
 #: Headers that carry credentials. Only their exact name in `includes` lets one through.
 _CREDENTIALS = re.compile(
@@ -36,7 +37,7 @@ def _origin(text: str) -> str:
 
 
 def _token(text: str) -> str:
-    if not _TOKEN.fullmatch(text.strip()):
+    if not HTTP_TOKEN.fullmatch(text.strip()):
         raise ValueError(f"expected one name, in which * stands for any characters, not {text!r}")
     return text.strip().lower()
 

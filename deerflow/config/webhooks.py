@@ -8,10 +8,10 @@ from typing import Annotated
 from pydantic import Field, IPvAnyNetwork
 
 from deerflow.config.files import Section
+from deerflow.config.http import HTTP_TOKEN
 from deerflow.errors import ConfigError
 
 _TEMPLATE = re.compile(r"\$\{\{\s*(.*?)\s*\}\}")
-_HEADER_NAME = re.compile(r"[\w!#$%&'*+.^`|~-]+", re.ASCII)
 _OWN_HEADERS = re.compile(
     r"host|content-(length|type)|transfer-encoding|webhook-(id|timestamp|signature)", re.IGNORECASE
 )
@@ -44,7 +44,7 @@ class WebhooksConfig(Section):
         headers = {}
         for name, template in self.headers.items():
             key = f"webhooks.headers.{name}"
-            if not _HEADER_NAME.fullmatch(name) or _OWN_HEADERS.fullmatch(name):
+            if not HTTP_TOKEN.fullmatch(name) or _OWN_HEADERS.fullmatch(name):
                 raise ConfigError(f"{key}: not the name of a header that may be set")
             value = headers[name] = self._resolve(key, template).strip()
             if not (value.isascii() and value.isprintable()):
