@@ -10,9 +10,7 @@ from fastapi import APIRouter, FastAPI, Request, Response
 from fastapi.openapi.docs import get_swagger_ui_html
 from fastapi.responses import FileResponse, RedirectResponse
 
-from app.gateway.access import (
-    public,
-)
+from app.gateway.access import public
 from app.gateway.api_security import with_security
 from app.gateway.responses import json_response
 

@@ -10,10 +10,7 @@ from fastapi import WebSocket, WebSocketDisconnect, status
 from pydantic import Field
 from starlette.websockets import WebSocketState
 
-from app.gateway.access import (
-    access_of,
-    watch_of,
-)
+from app.gateway.access import access_of, watch_of
 from app.gateway.bodies import parse_json
 from app.gateway.guard import guard_of
 from app.gateway.protocol_commands import CommandError, Commands, Params, execute, refusal

@@ -6,12 +6,7 @@ from functools import partial
 from deerflow.checkpoint import SqlSaver, rows
 from deerflow.config.app_config import CheckpointMode
 from deerflow.errors import GraphUnavailableError, ImpossibleRequestError
-from deerflow.maintenance.changes import (
-    Outcome,
-    commit,
-    load_idle,
-    stored_bytes,
-)
+from deerflow.maintenance.changes import Outcome, commit, load_idle, stored_bytes
 from deerflow.maintenance.history import History
 from deerflow.maintenance.merging import check_complete, count_only_unmerged, graph_of, merge
 from deerflow.maintenance.summary import describe_latest, record_summary

@@ -8,12 +8,7 @@ import sqlalchemy as sa
 
 from deerflow.checkpoint.records import CheckpointRecord, Place
 from deerflow.checkpoint.snapshots import snapshots_of
-from deerflow.maintenance.changes import (
-    Outcome,
-    commit,
-    load_idle,
-    stored_bytes,
-)
+from deerflow.maintenance.changes import Outcome, commit, load_idle, stored_bytes
 from deerflow.maintenance.history import History, is_placeholder
 from deerflow.maintenance.merging import check_complete
 from deerflow.persistence import tables

@@ -6,12 +6,7 @@ encode it again.
 
 from collections.abc import Mapping
 
-from langgraph.channels import (
-    BinaryOperatorAggregate,
-    DeltaChannel,
-    EphemeralValue,
-    LastValue,
-)
+from langgraph.channels import BinaryOperatorAggregate, DeltaChannel, EphemeralValue, LastValue
 from langgraph.checkpoint.serde.base import SerializerProtocol
 from langgraph.checkpoint.serde.types import TASKS
 from langgraph.pregel import Pregel

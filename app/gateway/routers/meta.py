@@ -4,9 +4,7 @@ from importlib.metadata import version
 
 from fastapi import Request, Response
 
-from app.gateway.access import (
-    signed_in,
-)
+from app.gateway.access import signed_in
 from app.gateway.responses import json_response
 from app.gateway.routing import make_router
 from app.gateway.services import runtime_of

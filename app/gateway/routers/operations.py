@@ -4,10 +4,7 @@ from fastapi import Request, Response
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
 from starlette.types import Scope
 
-from app.gateway.access import (
-    public,
-    signed_in,
-)
+from app.gateway.access import public, signed_in
 from app.gateway.responses import json_response
 from app.gateway.routing import make_router
 from app.gateway.services import runtime_of

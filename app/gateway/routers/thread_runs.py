@@ -5,12 +5,7 @@ from typing import Annotated, Any, Literal
 from fastapi import Header, Request, Response
 from pydantic import BeforeValidator, ConfigDict, field_validator
 
-from app.gateway.access import (
-    access_of,
-    check_cancel,
-    checks_itself,
-    reads_thread,
-)
+from app.gateway.access import access_of, check_cancel, checks_itself, reads_thread
 from app.gateway.fields import Limit, Offset, thread_path
 from app.gateway.responses import LiveResponse, json_response, page_response, sse_frame
 from app.gateway.routers.sdk.runs import by_client

@@ -10,10 +10,7 @@ from langgraph.graph import END
 from langgraph.types import StateSnapshot
 
 from deerflow.checkpoint.held import HeldSaver
-from deerflow.errors import (
-    DeerflowError,
-    describe,
-)
+from deerflow.errors import DeerflowError, describe
 from deerflow.langgraph_private import server_runtime
 from deerflow.persistence.journal import Journal
 from deerflow.persistence.retrying import until_stored

@@ -9,11 +9,7 @@ from fastapi import Request, Response
 from langgraph_sdk.schema import CronSelectField, CronSortBy
 from pydantic import AfterValidator
 
-from app.gateway.access import (
-    access_of,
-    checks_itself,
-    user_of_request,
-)
+from app.gateway.access import access_of, checks_itself, user_of_request
 from app.gateway.fields import Limit, Offset, SortOrder, selected
 from app.gateway.header_settings import settings_from_headers
 from app.gateway.responses import json_response, page_response

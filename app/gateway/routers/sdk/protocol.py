@@ -4,10 +4,7 @@ from typing import Annotated, Any
 
 from fastapi import Body, Header, Request, Response, WebSocket
 
-from app.gateway.access import (
-    awaits_thread,
-    watch_of,
-)
+from app.gateway.access import awaits_thread, watch_of
 from app.gateway.errors import error_response, status_of
 from app.gateway.protocol_commands import CommandError, Commands, execute, refusal
 from app.gateway.protocol_socket import ProtocolSocket

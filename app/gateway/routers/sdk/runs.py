@@ -9,12 +9,7 @@ from langgraph_sdk.schema import RunSelectField
 from pydantic import model_validator
 from pydantic.alias_generators import to_snake
 
-from app.gateway.access import (
-    access_of,
-    check_cancel,
-    checks_itself,
-    is_allowed,
-)
+from app.gateway.access import access_of, check_cancel, checks_itself, is_allowed
 from app.gateway.fields import AS_A_PAGE, Ids, Limit, Offset, selected, thread_path
 from app.gateway.idempotency import key_of
 from app.gateway.responses import LiveResponse, json_response

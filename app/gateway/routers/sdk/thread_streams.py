@@ -7,9 +7,7 @@ from typing import get_args
 from fastapi import Request, Response
 from langgraph_sdk.schema import ThreadStreamMode
 
-from app.gateway.access import (
-    watch_of,
-)
+from app.gateway.access import watch_of
 from app.gateway.fields import thread_path
 from app.gateway.responses import sse_frame
 from app.gateway.routers.sdk.runs import LastEventId, Modes, listed
