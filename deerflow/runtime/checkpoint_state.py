@@ -41,6 +41,7 @@ from deerflow.runtime.channels import Graph, fit_to_mode, has_delta_channel
 from deerflow.runtime.checkpoint_mode import check_mode, without_marker
 from deerflow.runtime.gate import GatedSaver, Saver, read_metadata
 from deerflow.runtime.raw_state import raw_snapshot
+from deerflow.runtime.refused_writes import read_state
 
 T = TypeVar("T")
 
@@ -143,7 +144,7 @@ class CheckpointStateAccessor:
             await self.agate(config)
         if self._reads_through_graph(config):
             async with self._saver.explaining_replay():
-                snapshot = await self._through_graph(config, subgraphs)
+                snapshot = await read_state(self.graph, self._saver, config, subgraphs=subgraphs)
         elif saved := await self._saver.aget_tuple(config):
             snapshot = self._raw(saved)
         else:
@@ -265,25 +266,6 @@ class CheckpointStateAccessor:
         data = render(template, workspace.serde)
         self.rendered_bytes += len(data)
         return jsonio.Rendered(data)
-
-    async def _through_graph(self, config: RunnableConfig, subgraphs: bool) -> StateSnapshot:
-        """LangGraph stores a step's writes before its reducers see them, and merges them into the
-        latest state at each read. A write that they refuse would make the thread unreadable."""
-        try:
-            return await self.graph.aget_state(config, subgraphs=subgraphs)
-        except DeerflowError:
-            raise
-        except Exception as error:  # from the graph's reducers, which may raise anything
-            saved = await self._saver.aget_tuple(config)
-            if not (saved and saved.pending_writes):
-                raise
-            refusal = error
-        named: RunnableConfig = config | {
-            "configurable": config["configurable"] | saved.config["configurable"]
-        }
-        state = await self.graph.aget_state(named, subgraphs=subgraphs)  # which merges nothing
-        tasks = (t._replace(result=None, error=refusal) if t.result else t for t in state.tasks)
-        return state._replace(tasks=tuple(tasks))
 
     def _reads_through_graph(self, config: RunnableConfig) -> bool:
         """LangGraph would read a hidden subgraph's namespace as the root's, and so as empty."""
