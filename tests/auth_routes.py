@@ -168,6 +168,6 @@ SOCKETS = {"/threads/{thread_id}/stream/events"}
 #: The routes that the OpenAPI document leaves out. They are all public.
 UNDOCUMENTED = {
     *("GET /", "GET /docs", "GET /docs/assets/{name}", "GET /openapi.json"),
-    *("GET /console", "GET /console/threads/{thread_id}", "GET /console/static/{name}"),
+    *("GET /console", "GET /console/threads/{thread_id}", "GET /console/static/{version}/{name}"),
     *("HEAD /ok", "HEAD /ready"),
 }

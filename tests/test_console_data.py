@@ -5,7 +5,6 @@ import re
 from itertools import pairwise
 from urllib.parse import urljoin
 
-import httpx
 import pytest
 from fastapi.routing import iter_route_contexts
 from langchain_core.messages import convert_to_messages
@@ -104,15 +103,16 @@ def test_the_page_finds_its_files_from_any_of_its_addresses(shared_server, path)
     assert "default-src 'none'" in page.headers["content-security-policy"]
     assert "unsafe" not in page.headers["content-security-policy"]
     urls = {urljoin(str(page.url), url) for url in re.findall(r'(?:href|src)="(.+?)"', page.text)}
-    assert {url.rpartition("/")[0] for url in urls} == {f"{server.url}/console/static"}
+    assert {url.rsplit("/", 2)[0] for url in urls} == {f"{server.url}/console/static"}
 
 
-def test_files_are_revalidated_and_no_others_are_served(shared_server):
-    url = f"{shared_server('core').url}/console/static"
-    tag = httpx.get(f"{url}/main.js").headers["etag"]
-    assert httpx.get(f"{url}/main.js", headers={"if-none-match": tag}).status_code == 304
+def test_files_are_cached_under_their_version_and_no_others_are_served(shared_server):
+    http = shared_server("core").http
+    url = re.search(r'src="(.+)/main.js"', http.get("/console").text)[1]
+    assert "immutable" in http.get(f"{url}/main.js").headers["cache-control"]
+    assert http.get(f"{url}0/main.js").headers["cache-control"] == "no-cache"
     for name in ("none.js", "..%2Fpage.py", "%2E%2E", "%00"):
-        assert httpx.get(f"{url}/{name}").status_code == 404, name
+        assert http.get(f"{url}/{name}").status_code == 404, name
 
 
 @pytest.mark.parametrize("switch", ["ui", "meta", "threads"])

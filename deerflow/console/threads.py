@@ -3,7 +3,12 @@
 from contextlib import suppress
 from dataclasses import dataclass, replace
 
-from deerflow.errors import CheckpointModeMismatchError, DeerflowError, GraphUnavailableError
+from deerflow.errors import (
+    CheckpointModeMismatchError,
+    DamagedDataError,
+    DeerflowError,
+    GraphUnavailableError,
+)
 from deerflow.maintenance.changes import stored_bytes
 from deerflow.maintenance.inspection import Document
 from deerflow.pacing import Pacer
@@ -84,13 +89,15 @@ class Catalogue:
             await reader.agate(config)
         except CheckpointModeMismatchError as error:
             return facts | {"conflict": str(error), "mode": "delta"}
+        except DamagedDataError:
+            return facts  # each view says what it cannot read, and the thread can be deleted
         if thread.graph_name is None:
             return facts
         if not reader.has_graph:
             return facts | {"degraded": reader.problem}
         facts["has_messages"] = CHANNEL in reader.graph.channels
         if thread.record["status"] in ("interrupted", "error") or not thread.has_row:
-            with suppress(GraphUnavailableError):  # the view that needs the state says why
+            with suppress(GraphUnavailableError, DamagedDataError):
                 facts["next"] = list((await reader.aget(config)).next)
         return facts
 

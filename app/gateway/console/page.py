@@ -4,6 +4,7 @@ Every URL in them is relative, so that they work under any prefix, a proxy's inc
 """
 
 from functools import cache
+from hashlib import sha256
 from pathlib import Path
 from string import Template
 
@@ -46,26 +47,39 @@ router = APIRouter(prefix="/console", include_in_schema=False)
 async def page(request: Request) -> Response:
     sent = request.scope["raw_path"]  # the router has dropped any slashes from the end of `path`
     depth = 2 * len(request.path_params) + len(sent) - len(sent.rstrip(b"/"))
-    access = "key" if runtime_of(request).config.server.api_keys else ""
-    return HTMLResponse(_html("../" * depth + "console/static", access), headers=_HEADERS)
+    runtime = runtime_of(request)
+    access = "user" if runtime.authority else "key" if runtime.config.server.api_keys else "open"
+    assets = "../" * depth + f"console/static/{_version()}"
+    # The page names every module, so that they load at once and not import by import.
+    links = [
+        f'<link rel="{_LINKS[file.suffix]}" href="{assets}/{file.name}">'
+        for file in _static_files()
+        if file.suffix in _LINKS
+    ]
+    html = _template().substitute(assets=assets, links="\n".join(links), access=access)
+    return HTMLResponse(html, headers=_HEADERS)
 
 
-@router.get("/static/{name}")
+@router.get("/static/{version}/{name}")
 @public
-async def static_file(request: Request, name: str) -> Response:
+async def static_file(request: Request, version: str, name: str) -> Response:
     response = await _FILES.get_response(name, request.scope)
     response.headers.update(_HEADERS)
+    if version == _version():  # during an upgrade, another process may have served the page
+        response.headers["Cache-Control"] = "max-age=31536000, immutable"
     return response
 
 
-def _html(assets: str, access: str) -> str:
-    template, files = _parts()
-    links = "\n".join(f'<link rel="{_LINKS[f.suffix]}" href="{assets}/{f.name}">' for f in files)
-    return template.substitute(assets=assets, links=links, access=access)
+@cache
+def _template() -> Template:
+    return Template((_FOLDER / "page.html").read_text("utf-8"))
 
 
 @cache
-def _parts() -> tuple[Template, list[Path]]:
-    """The page names every module, so that they load at once and not import by import."""
-    files = sorted(file for file in (_FOLDER / "static").iterdir() if file.suffix in _LINKS)
-    return Template((_FOLDER / "page.html").read_text("utf-8")), files
+def _static_files() -> list[Path]:
+    return sorted(file for file in (_FOLDER / "static").iterdir() if file.is_file())
+
+
+@cache
+def _version() -> str:
+    return sha256(b"".join(map(Path.read_bytes, _static_files()))).hexdigest()[:12]

@@ -2,7 +2,7 @@
 
 import { parse } from "./format.js";
 
-export const root = new URL("../../", import.meta.url);
+export const root = new URL("../../../", import.meta.url);
 
 const STORED = `deerflow credentials for ${root.pathname}`;
 

@@ -5,7 +5,8 @@ const STATUSES = { idle: "Idle", busy: "Running", interrupted: "Waiting", error:
 
 export const number = (value) => value.toLocaleString("en");
 export const statusName = (status) => STATUSES[status] ?? status;
-export const titleOf = (thread) => thread.title || "Untitled thread";
+export const shortId = (id) => (/^[\da-f]{8}-[\da-f-]{27}$/.test(id) ? id.slice(0, 8) : id);
+export const titleOf = (thread) => thread.title || `Thread ${shortId(thread.thread_id)}`;
 export const pretty = (value) => JSON.stringify(value, null, 2);
 export const moment = (time) => new Date(time).toLocaleString([], { dateStyle: "medium", timeStyle: "medium" });
 

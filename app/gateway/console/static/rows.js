@@ -1,7 +1,7 @@
 // How each kind of row in a conversation looks.
 
 import { h } from "./dom.js";
-import { isObject } from "./format.js";
+import { isObject, shortId } from "./format.js";
 import { jsonView } from "./json-view.js";
 import { link } from "./router.js";
 
@@ -21,7 +21,7 @@ export const reply = (row, prose, calls) =>
 
 export const note = (row) =>
   h("article", { class: "card aside" },
-    row.kind === "mail" ? h("h3", {}, "Mail from ", h("a", { href: link(row.sender) }, row.label || row.sender)) : h("h3", {}, "Note"),
+    row.kind === "mail" ? h("h3", {}, "Mail from ", h("a", { href: link(row.sender) }, row.mail?.label || `thread ${shortId(String(row.sender))}`)) : h("h3", {}, "Note"),
     verbatim(row.text),
   );
 

@@ -4,7 +4,8 @@ import { credentials, request } from "./api.js";
 import { ask } from "./dialogs.js";
 import { field, h } from "./dom.js";
 
-const byKey = document.documentElement.dataset.access === "key";
+const { access } = document.documentElement.dataset;
+const byKey = access === "key";
 const PROBE = "api/console/graphs";
 let asking = null;
 
@@ -34,7 +35,13 @@ function form(reason) {
 credentials.renew = (reason) => (asking ??= form(reason).finally(() => (asking = null)));
 
 /** A project's `auth` may read a cookie, so there the console asks only once it is refused. */
-export const signIn = () => (byKey && !credentials.get() ? credentials.renew() : request("GET", PROBE));
+export async function signIn() {
+  if (byKey && !credentials.get()) await credentials.renew();
+  else if (access !== "open") {
+    // A handler may turn a stranger away with 403 as well as with 401.
+    await request("GET", PROBE).catch((error) => (error.status === 403 ? credentials.renew(error.message) : Promise.reject(error)));
+  }
+}
 
 export function signOut() {
   credentials.set(null);

@@ -95,7 +95,7 @@ export function threadPage(id, menu, signal) {
   }
 
   function gone() {
-    toast(`“${titleOf(thread.facts ?? {})}” has been deleted.`);
+    toast(`“${titleOf(thread.facts ?? { thread_id: id })}” has been deleted.`);
     go(link(), { replace: true });
   }
 
