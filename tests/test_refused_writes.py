@@ -1,5 +1,7 @@
 """A write that a reducer refuses hides no state. tests/test_turns.py goes on from one."""
 
+import asyncio
+
 import pytest
 from langgraph.checkpoint.memory import InMemorySaver
 from langgraph.graph import START, MessagesState, StateGraph
@@ -11,12 +13,11 @@ def one_node(node):
     return StateGraph(MessagesState).add_node("only", node).add_edge(START, "only").compile()
 
 
-@pytest.mark.anyio
-async def test_a_subgraph_with_a_refused_write_is_read():
+def test_a_subgraph_with_a_refused_write_is_read():
     graph = one_node(one_node(lambda _: {"messages": [{"text": "no role"}]}))
     accessor, config = CheckpointStateAccessor.bind(graph, InMemorySaver()), thread_config("t")
     with pytest.raises(ValueError, match="role"):
-        await accessor.graph.ainvoke({"messages": "Grüße"}, config)
-    inner = (await accessor.aget(config, subgraphs=True)).tasks[0].state
+        asyncio.run(accessor.graph.ainvoke({"messages": "Grüße"}, config))
+    inner = asyncio.run(accessor.aget(config, subgraphs=True)).tasks[0].state
     assert [message.text for message in inner.values["messages"]] == ["Grüße"]
     assert "role" in str(inner.tasks[0].error) and inner.next == ("only",)
