@@ -113,7 +113,7 @@ class Commands:
                 taken.update(run.options.command.answered_ids if run.options.command else ())
         state = await (await runtime.threads.reader(thread)).aget(thread_config(self.thread_id))
         waiting = {interrupt.id for interrupt in state.interrupts} - taken
-        return thread.record["assistant_id"] or thread.graph_name, waiting
+        return thread.assistant_name, waiting
 
 
 async def execute(document: Any, handlers: Mapping[str, Handler]) -> dict[str, Any]:

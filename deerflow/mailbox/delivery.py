@@ -97,11 +97,10 @@ class Courier:
                 "or `graph_id` in its metadata."
             )
         graph_id = (await runtime.assistants.get(assistant_id)).definition.graph_id
-        named = thread.record.copy()
-        if graph_id != named.get("graph_id"):  # the assistant has been given another graph
-            named.update({"graph_id": None, "metadata": {}, "assistant_id": assistant_id})
+        if graph_id != thread.record.get("graph_id"):  # the assistant has been given another graph
+            thread = thread.read_by(assistant_id)
         with acting_as(owner):
-            reader = MessageReader(runtime.threads, Thread(named))
+            reader = MessageReader(runtime.threads, thread)
             graph = (await reader.accessor()).graph
             if not _takes_messages(graph):
                 raise ImpossibleRequestError(f"Graph {graph_id} takes no `messages` as its input")
@@ -171,7 +170,7 @@ def wake_options(given: dict[str, Any]) -> RunOptions:
 
 
 def assistant_of(runtime: Runtime, thread: Thread) -> str | None:
-    return thread.record["assistant_id"] or thread.graph_name or runtime.graphs.default_id
+    return thread.assistant_name or runtime.graphs.default_id
 
 
 def _takes_messages(graph: Graph) -> bool:

@@ -65,6 +65,22 @@ class Thread:
         )
         return next((n for n in names if n and isinstance(n, str) and "\0" not in n), None)
 
+    @property
+    def assistant_name(self) -> str | None:
+        """The assistant for a run that names none."""
+        return self.record["assistant_id"] or self.graph_name
+
+    def read_by(self, assistant_id: str) -> "Thread":
+        """Return the thread as if it had never run, and named only this assistant."""
+        record = self.record.copy()
+        record.update({"graph_id": None, "metadata": {}, "assistant_id": assistant_id})
+        return Thread(record)
+
+    def offspring(self, metadata: dict[str, Any]) -> NewThread:
+        """Return the row for a copy or a branch, which runs as this thread does."""
+        same: dict[str, Any] = {k: self.record.get(k) for k in ("graph_id", "settings", "ttl")}
+        return NewThread(str(uuid.uuid4()), metadata, self.record["assistant_id"], **same)
+
 
 @dataclass(frozen=True, slots=True)
 class ThreadService:
@@ -241,14 +257,12 @@ class ThreadService:
         """Copy a thread with its whole history. `claim` may change the copy's row, or refuse."""
         savers.require(self.checkpointer, "copy")
         await self.gate(source.thread_id)
-        thread_id, record = str(uuid.uuid4()), source.record
-        same: dict[str, Any] = {key: record.get(key) for key in ("graph_id", "settings", "ttl")}
-        new = NewThread(thread_id, record["metadata"], record["assistant_id"], **same)
+        new = source.offspring(source.record["metadata"])
         if claim:
             await claim(new)
-        await self.checkpointer.acopy_thread(source.thread_id, thread_id)
+        await self.checkpointer.acopy_thread(source.thread_id, new.thread_id)
         await self.refresh(Thread((await self.threads.create(new))[0]))
-        return await self.get(thread_id)
+        return await self.get(new.thread_id)
 
     async def prune(self, thread_id: str, strategy: Literal["delete", "keep_latest"]) -> None:
         savers.require(self.checkpointer, strategy)

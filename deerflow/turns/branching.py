@@ -1,9 +1,8 @@
 """A new thread from an earlier answer."""
 
-import uuid
 from collections.abc import Awaitable, Callable, Collection
 from dataclasses import dataclass
-from typing import Any, cast
+from typing import cast
 
 from langgraph.checkpoint.base import CheckpointMetadata, CheckpointTuple, copy_checkpoint
 
@@ -104,8 +103,7 @@ def _new_thread(
         "branch_parent_message_id": message_id,
         "branch_created_at": now().isoformat(),
     }
-    same: dict[str, Any] = {key: record.get(key) for key in ("graph_id", "settings", "ttl")}
-    return NewThread(str(uuid.uuid4()), metadata, record["assistant_id"], **same)
+    return source.offspring(metadata)
 
 
 async def _copy_turn(reader: MessageReader, checkpoint_id: str, target: str) -> None:

@@ -171,8 +171,7 @@ async def draft_run(request: Request, thread_id: str, body: StartRun) -> Draft:
 async def assistant_of(runtime: Runtime, thread_id: str) -> str:
     """Return the assistant for a run that names none: its thread's, or else the project's."""
     thread = await runtime.threads.find(thread_id)
-    own = thread and (thread.record["assistant_id"] or thread.graph_name)
-    if name := own or runtime.graphs.default_id:
+    if name := (thread and thread.assistant_name) or runtime.graphs.default_id:
         return name
     raise InvalidInputError(
         "assistant_id: is required, as the thread has none and the project has several graphs: "

@@ -191,13 +191,12 @@ async def _start(
 
 async def _graph_of(request: Request, thread: Thread, assistant_id: str) -> Graph | None:
     """Return the assistant's graph as it is built for reads, unless that fails."""
-    named = thread.record.copy()
-    if assistant_id not in (named["assistant_id"], named.get("graph_id")):
-        named.update({"graph_id": None, "metadata": {}, "assistant_id": assistant_id})
-    accessor = await thread_service(request).reader(Thread(named))
+    if assistant_id not in (thread.record["assistant_id"], thread.record.get("graph_id")):
+        thread = thread.read_by(assistant_id)
+    accessor = await thread_service(request).reader(thread)
     if not accessor.has_graph:
         return None
-    require_messages(accessor.graph, Thread(named).graph_name)
+    require_messages(accessor.graph, thread.graph_name)
     return accessor.graph
 
 
