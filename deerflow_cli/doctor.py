@@ -10,10 +10,11 @@ from langgraph.store.memory import InMemoryStore
 
 from deerflow.errors import DeerflowError, NotFoundError
 from deerflow.langgraph_private import server_runtime
-from deerflow.maintenance.changes import require_thread, thread_ids
+from deerflow.maintenance.changes import thread_ids
 from deerflow.maintenance.checking import problems_of, problems_of_database
 from deerflow.maintenance.databases import ReadOnlyDatabase, disk_bytes, is_absent
 from deerflow.maintenance.inspection import Document, Inspector
+from deerflow.persistence.thread_keys import require_thread
 from deerflow.runtime.graphs.factories import build_graph
 from deerflow_cli.terminal import count, paragraph, print_table, progress, say, size
 from deerflow_cli.views import print_threads

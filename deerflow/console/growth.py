@@ -9,9 +9,9 @@ import sqlalchemy as sa
 
 from deerflow.checkpoint import SqlSaver
 from deerflow.errors import DamagedDataError, ImpossibleRequestError
-from deerflow.maintenance.changes import require_thread, stored_bytes
+from deerflow.maintenance.changes import stored_bytes
 from deerflow.persistence.tables import checkpoints, objects, writes
-from deerflow.persistence.thread_keys import ThreadKey
+from deerflow.persistence.thread_keys import ThreadKey, require_thread
 from deerflow.persistence.transaction import Transaction
 from deerflow.persistence.values.compression import decompress
 from deerflow.persistence.values.nodes import DIGEST_BYTES, digests_in

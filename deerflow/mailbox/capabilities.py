@@ -14,7 +14,7 @@ from deerflow.persistence.columns import now
 from deerflow.persistence.database import Database
 from deerflow.persistence.tables import mail_capabilities as table
 from deerflow.persistence.tables import thread_keys
-from deerflow.persistence.thread_keys import ThreadKey, lock_existing_thread
+from deerflow.persistence.thread_keys import lock_required_thread
 from deerflow.persistence.transaction import Transaction
 
 MAX_CAPABILITIES = 1000
@@ -39,7 +39,7 @@ async def issue(database: Database, thread_id: str, seconds: float) -> Capabilit
     digest, expires_at = _hash(token), now() + timedelta(seconds=seconds)
 
     def work(transaction: Transaction) -> None:
-        thread = _lock(transaction, thread_id)
+        thread = lock_required_thread(transaction, thread_id)
         own = table.c.thread_key == thread.key
         transaction.execute(sa.delete(table).where(own, table.c.expires_at <= now()))
         live = transaction.execute(sa.select(sa.func.count()).where(own)).scalar_one()
@@ -59,7 +59,7 @@ async def revoke(database: Database, thread_id: str, capability_id: str | None) 
     """Revoke one of the thread's capabilities, or all of them."""
 
     def work(transaction: Transaction) -> None:
-        own = table.c.thread_key == _lock(transaction, thread_id).key
+        own = table.c.thread_key == lock_required_thread(transaction, thread_id).key
         digests = transaction.execute(sa.select(table.c.digest).where(own)).scalars()
         doomed = [d for d in digests if capability_id in (None, d[:_ID_BYTES].hex())]
         if capability_id is not None and not doomed:
@@ -91,12 +91,6 @@ def _named_in(token: str) -> str:
         return base64.urlsafe_b64decode(parts[1] + "==").decode().replace("\0", "")
     except ValueError:
         return ""
-
-
-def _lock(transaction: Transaction, thread_id: str) -> ThreadKey:
-    if thread := lock_existing_thread(transaction, thread_id):
-        return thread
-    raise NotFoundError("Thread", thread_id)
 
 
 def _hash(token: str) -> bytes:

@@ -10,7 +10,7 @@ import sqlalchemy as sa
 from deerflow.errors import ConflictError, InvalidInputError, NotFoundError
 from deerflow.persistence.tables import mail_routes as table
 from deerflow.persistence.tables import thread_keys
-from deerflow.persistence.thread_keys import ThreadKey, lock_existing_thread
+from deerflow.persistence.thread_keys import ThreadKey, lock_required_thread
 from deerflow.persistence.thread_meta import rows as thread_rows
 from deerflow.persistence.transaction import Transaction, Upsert
 
@@ -66,11 +66,7 @@ def arriving(transaction: Transaction, target_id: str) -> list[Route]:
 
 def lock_both(transaction: Transaction, one: str, other: str) -> tuple[ThreadKey, ThreadKey]:
     """Lock two threads, always in the same order, so that there is no deadlock."""
-    locked = {}
-    for thread_id in sorted((one, other)):
-        if not (thread := lock_existing_thread(transaction, thread_id)):
-            raise NotFoundError("Thread", thread_id)
-        locked[thread_id] = thread
+    locked = {each: lock_required_thread(transaction, each) for each in sorted((one, other))}
     return locked[one], locked[other]
 
 

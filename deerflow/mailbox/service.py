@@ -11,7 +11,7 @@ from deerflow.mailbox.limits import check_body, check_key
 from deerflow.mailbox.mail import Letter, Mail, State
 from deerflow.mailbox.routes import Route
 from deerflow.mailbox.sending import HopLimitError, Outgoing, Receipt, Sending
-from deerflow.persistence.thread_keys import ThreadKey, find_thread
+from deerflow.persistence.thread_keys import ThreadKey, require_thread
 from deerflow.persistence.transaction import Transaction
 from deerflow.runtime.auth.users import User, without_secrets
 from deerflow.runtime.runs.emitting import emitted_event
@@ -95,8 +95,7 @@ class Mailbox:
         database = self.store.database
 
         def work(transaction: Transaction) -> Inbox:
-            if not (thread := find_thread(transaction, thread_id)):
-                raise NotFoundError("Thread", thread_id)
+            thread = require_thread(transaction, thread_id)
             found = mail.page(transaction, thread, states, limit, before)
             letters = [mail.opened(database, transaction, thread, each) for each in found]
             return Inbox(letters, mail.backlog(transaction, thread)[0])

@@ -7,11 +7,11 @@ from typing import Any
 
 import sqlalchemy as sa
 
-from deerflow.errors import NotFoundError, ThreadBusyError
+from deerflow.errors import ThreadBusyError
 from deerflow.maintenance.history import History
 from deerflow.persistence import tables
 from deerflow.persistence.database import Database
-from deerflow.persistence.thread_keys import ThreadKey, find_thread, lock_thread
+from deerflow.persistence.thread_keys import ThreadKey, find_thread, lock_thread, require_thread
 from deerflow.persistence.transaction import Transaction
 
 #: Something that differs whenever a thread's checkpoints do. None for a thread with no data.
@@ -32,12 +32,6 @@ class Outcome:
 
 class _DryRunError(Exception):
     pass
-
-
-def require_thread(transaction: Transaction, thread_id: str) -> ThreadKey:
-    if thread := find_thread(transaction, thread_id):
-        return thread
-    raise NotFoundError("Thread", thread_id)
 
 
 def require_idle(transaction: Transaction, thread: ThreadKey) -> None:

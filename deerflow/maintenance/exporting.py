@@ -9,12 +9,13 @@ from langgraph.checkpoint.base import WRITES_IDX_MAP
 from deerflow.checkpoint.records import CheckpointRecord, Saved, WriteBatch
 from deerflow.errors import ConflictError, DamagedDataError
 from deerflow.langgraph_private import PLACEHOLDER_STEP
-from deerflow.maintenance.changes import Outcome, require_idle, require_thread, stored_bytes
+from deerflow.maintenance.changes import Outcome, require_idle, stored_bytes
 from deerflow.maintenance.history import History, Inventory, differs, is_placeholder
 from deerflow.maintenance.merging import check_complete, graph_of, merge
 from deerflow.maintenance.replay import check_replay, inherit, replays
 from deerflow.maintenance.stock import StockTarget, StockThread, checkpoint_of, same_contents
 from deerflow.persistence.database import Database
+from deerflow.persistence.thread_keys import require_thread
 from deerflow.persistence.transaction import Transaction
 from deerflow.persistence.values.nodes import items_of
 from deerflow.runtime.threads import ThreadService

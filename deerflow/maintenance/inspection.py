@@ -12,10 +12,11 @@ from deerflow.checkpoint import rows
 from deerflow.checkpoint.records import CheckpointRecord, Place, Saved
 from deerflow.errors import DamagedDataError, NotFoundError
 from deerflow.langgraph_private import DeltaSnapshot
-from deerflow.maintenance.changes import require_thread, stored_bytes
+from deerflow.maintenance.changes import stored_bytes
 from deerflow.maintenance.history import History, is_placeholder, places_of
 from deerflow.maintenance.merging import check_complete
 from deerflow.persistence import tables
+from deerflow.persistence.thread_keys import require_thread
 from deerflow.persistence.thread_meta import rows as thread_rows
 from deerflow.persistence.thread_meta.base import ROOT_KEY
 from deerflow.persistence.transaction import Transaction

@@ -7,14 +7,14 @@ from typing import Any
 import sqlalchemy as sa
 
 from deerflow.errors import DamagedDataError, ThreadBusyError
-from deerflow.maintenance.changes import Outcome, commit, require_thread, stored_bytes
+from deerflow.maintenance.changes import Outcome, commit, stored_bytes
 from deerflow.maintenance.checking import problems_of
 from deerflow.maintenance.databases import ReadOnlyDatabase
 from deerflow.maintenance.history import History
 from deerflow.maintenance.importing import inventory_of, is_ahead
 from deerflow.persistence import tables
 from deerflow.persistence.database import Database
-from deerflow.persistence.thread_keys import ThreadKey
+from deerflow.persistence.thread_keys import ThreadKey, require_thread
 from deerflow.persistence.thread_meta import rows as thread_rows
 from deerflow.persistence.thread_meta.terms import reindex
 from deerflow.persistence.transaction import Transaction

@@ -6,6 +6,7 @@ from datetime import datetime
 
 import sqlalchemy as sa
 
+from deerflow.errors import NotFoundError
 from deerflow.persistence.statements import Prepared
 from deerflow.persistence.tables import thread_keys
 from deerflow.persistence.transaction import Transaction, Upsert
@@ -70,3 +71,15 @@ def lock_thread(transaction: Transaction, thread_id: str) -> ThreadKey:
         row = {"thread_id": thread_id, "epoch": secrets.randbits(63), "last_seq": 0}
         transaction.run(_CREATE, row)
     return thread
+
+
+def require_thread(transaction: Transaction, thread_id: str) -> ThreadKey:
+    if thread := find_thread(transaction, thread_id):
+        return thread
+    raise NotFoundError("Thread", thread_id)
+
+
+def lock_required_thread(transaction: Transaction, thread_id: str) -> ThreadKey:
+    if thread := lock_existing_thread(transaction, thread_id):
+        return thread
+    raise NotFoundError("Thread", thread_id)
