@@ -14,7 +14,7 @@ from langgraph.checkpoint.base import (
 
 from deerflow.checkpoint.records import CheckpointRecord, Delta, Place, Saved
 from deerflow.errors import DamagedDataError
-from deerflow.langgraph_private import COUNTERS_KEY, PLACEHOLDER_STEP, TranscriptWrite
+from deerflow.langgraph_private import COUNTERS_KEY, TranscriptWrite
 from deerflow.persistence.values.decoding import build
 from deerflow.persistence.values.encoding import Encoder, sequence
 from deerflow.persistence.values.nodes import Kind, Node, Ref, items_of
@@ -112,7 +112,7 @@ class Draft:
         metadata = dict(self.metadata)
         own_fields = {key: fields.pop(key) for key in _FIELDS if key in fields}
         own_metadata = {key: metadata.pop(key) for key in _STEP_METADATA if key in metadata}
-        is_first = parent and parent.record.step_metadata.get("step") == PLACEHOLDER_STEP
+        is_first = parent and parent.record.is_placeholder
         return CheckpointRecord(
             place=self.parent.at(checkpoint_id),
             parent_id=None if is_first else self.parent.checkpoint_id,

@@ -17,6 +17,7 @@ from langgraph.checkpoint.base import (
 from langgraph.checkpoint.serde.base import SerializerProtocol
 
 from deerflow.errors import DamagedDataError
+from deerflow.langgraph_private import PLACEHOLDER_STEP
 from deerflow.persistence.values.decoding import build, decode
 from deerflow.persistence.values.encoding import Encoder
 from deerflow.persistence.values.nodes import Node, Ref, items_of
@@ -89,6 +90,11 @@ class CheckpointRecord:
     @property
     def versions(self) -> Mapping[str, Any]:
         return cast(Mapping[str, Any], self.fields.get("channel_versions") or {})
+
+    @property
+    def is_placeholder(self) -> bool:
+        """Whether LangGraph stored this only to hang writes on. It holds no state."""
+        return self.step_metadata.get("step") == PLACEHOLDER_STEP
 
     def structure(self) -> list[Any]:
         deltas = {channel: list(delta) for channel, delta in self.deltas.items()}

@@ -22,7 +22,6 @@ from langgraph.checkpoint.serde.base import SerializerProtocol
 from deerflow.checkpoint import rows
 from deerflow.checkpoint.drafts import Draft
 from deerflow.checkpoint.records import CheckpointRecord, Place, Saved, WriteBatch
-from deerflow.langgraph_private import PLACEHOLDER_STEP
 from deerflow.persistence.database import DEFAULT_CACHE_BYTES, Database, Work
 from deerflow.persistence.erasure import erase_thread
 from deerflow.persistence.journal import Step, insert_rows
@@ -231,7 +230,7 @@ class SqlSaver(BaseCheckpointSaver[str]):
         limit: int | None,
     ) -> rows.Listing:
         def wanted(record: CheckpointRecord) -> bool:
-            if record.step_metadata.get("step") == PLACEHOLDER_STEP:
+            if record.is_placeholder:
                 return False
             metadata = record.metadata(self.serde) if filter else {}
             return all(metadata.get(key) == value for key, value in (filter or {}).items())

@@ -16,11 +16,10 @@ from deerflow import jsonio
 from deerflow.checkpoint import SqlSaver, rows
 from deerflow.checkpoint.records import Place
 from deerflow.errors import NotFoundError
-from deerflow.maintenance.history import is_placeholder
 from deerflow.maintenance.inspection import Document, changes_between
 from deerflow.persistence.tables import checkpoints
 from deerflow.persistence.thread_keys import find_thread
-from deerflow.persistence.thread_meta.base import ROOT_KEY
+from deerflow.persistence.thread_meta.base import by_key
 from deerflow.persistence.transaction import Transaction
 from deerflow.persistence.values.nodes import Kind, Node, Ref
 from deerflow.persistence.values.objects import read_bodies
@@ -59,17 +58,14 @@ async def difference(
 ) -> tuple[list[Document], bool]:
     """Return the changes from a checkpoint's parent, and whether there are more than these."""
     new = await reader.aget(thread_config(thread_id, checkpoint_id))
-    old = {}
+    old: Any = {}
     if new.parent_config:
         with suppress(NotFoundError):  # it has been pruned
             old = (await reader.aget(new.parent_config)).values
     texts = [jsonio.dumps(await reader.arender(thread_id, v)) for v in (old, new.values)]
 
     def compare() -> list[Document]:
-        before, after = (
-            values if isinstance(values, dict) else {ROOT_KEY: values}
-            for values in map(jsonio.loads, texts)
-        )
+        before, after = (by_key(values) for values in map(jsonio.loads, texts))
         return list(islice(changes_between(before, after, []), MAX_CHANGES + 1))
 
     changes = await asyncio.to_thread(compare)
@@ -102,7 +98,7 @@ def _read_steps(
     page = [found for place in places if (found := rows.find(transaction, spaces, place))]
     known = {found.record.place.checkpoint_id: found for found in page}
     steps = []
-    for found in islice((each for each in page if not is_placeholder(each.record)), limit):
+    for found in islice((each for each in page if not each.record.is_placeholder), limit):
         record, parent = found.record, None
         if parent_id := record.parent_id:
             place = record.place.at(parent_id)

@@ -10,7 +10,7 @@ from deerflow.checkpoint.records import CheckpointRecord, Saved, WriteBatch
 from deerflow.errors import ConflictError, DamagedDataError
 from deerflow.langgraph_private import PLACEHOLDER_STEP
 from deerflow.maintenance.changes import Outcome, require_idle, stored_bytes
-from deerflow.maintenance.history import History, Inventory, differs, is_placeholder
+from deerflow.maintenance.history import History, Inventory, differs
 from deerflow.maintenance.merging import check_complete, graph_of, merge
 from deerflow.maintenance.replay import check_replay, inherit, replays
 from deerflow.maintenance.stock import StockTarget, StockThread, checkpoint_of, same_contents
@@ -37,7 +37,7 @@ async def export_thread(
 
     size = database.read(read)
     known = history.inventory()
-    history.saved = {at: s for at, s in history.saved.items() if not is_placeholder(s.record)}
+    history.saved = {at: s for at, s in history.saved.items() if not s.record.is_placeholder}
     if not history.saved:
         return Outcome(False, note="it has no checkpoints")
     anchors = await _fit_deltas(history, service)

@@ -12,9 +12,8 @@ from langgraph.checkpoint.serde.base import SerializerProtocol
 from langgraph.checkpoint.serde.types import RESUME
 
 from deerflow.checkpoint import rows
-from deerflow.checkpoint.records import NULL_TASK_ID, CheckpointRecord, Place, Saved
+from deerflow.checkpoint.records import NULL_TASK_ID, Place, Saved
 from deerflow.errors import DamagedDataError
-from deerflow.langgraph_private import PLACEHOLDER_STEP
 from deerflow.persistence.journal import Row
 from deerflow.persistence.tables import checkpoints
 from deerflow.persistence.thread_keys import ThreadKey
@@ -83,7 +82,7 @@ class History:
     def inventory(self) -> Inventory:
         found: Inventory = set()
         for saved in self:
-            if is_placeholder(saved.record):
+            if saved.record.is_placeholder:
                 continue
             at = saved.record.place[1:]
             found.add(at)
@@ -162,10 +161,6 @@ def holds_answers(task_id: str, channel: str) -> bool:
 def answers(place: Place, task_id: str, given: object) -> Inventory:
     count = len(given) if isinstance(given, list) else 0
     return {(*place[1:], task_id, RESUME, number) for number in range(count)}
-
-
-def is_placeholder(record: CheckpointRecord) -> bool:
-    return record.step_metadata.get("step") == PLACEHOLDER_STEP
 
 
 def differs(place: Place) -> DamagedDataError:

@@ -14,7 +14,7 @@ from deerflow.errors import ConflictError, NotFoundError
 from deerflow.langgraph_private import COUNTERS_KEY
 from deerflow.maintenance.changes import Outcome, Stamp, commit, stamp_of, stored_bytes
 from deerflow.maintenance.databases import ReadOnlyDatabase
-from deerflow.maintenance.history import History, Inventory, differs, is_placeholder
+from deerflow.maintenance.history import History, Inventory, differs
 from deerflow.maintenance.merging import count_only_unmerged, fits, merge
 from deerflow.maintenance.replay import check_replay, inherit
 from deerflow.maintenance.stock import StockThread, WriteRow, same_contents
@@ -117,7 +117,7 @@ def _read(stock: StockThread, history: History) -> History:
     for saved in history:
         record = saved.record
         parent = history.saved.get(record.place.at(record.parent_id))
-        if parent and is_placeholder(parent.record):
+        if parent and parent.record.is_placeholder:
             record.parent_id = None
         if record.deltas.keys() - (record.step_metadata.get(COUNTERS_KEY) or {}).keys():
             count_only_unmerged(saved)

@@ -13,12 +13,12 @@ from deerflow.checkpoint.records import CheckpointRecord, Place, Saved
 from deerflow.errors import DamagedDataError, NotFoundError
 from deerflow.langgraph_private import DeltaSnapshot
 from deerflow.maintenance.changes import stored_bytes
-from deerflow.maintenance.history import History, is_placeholder, places_of
+from deerflow.maintenance.history import History, places_of
 from deerflow.maintenance.merging import check_complete
 from deerflow.persistence import tables
 from deerflow.persistence.thread_keys import require_thread
 from deerflow.persistence.thread_meta import rows as thread_rows
-from deerflow.persistence.thread_meta.base import ROOT_KEY
+from deerflow.persistence.thread_meta.base import by_key
 from deerflow.persistence.transaction import Transaction
 from deerflow.persistence.values.decoding import build
 from deerflow.persistence.values.nodes import items_of
@@ -75,7 +75,7 @@ class Inspector:
             if len(found) == limit:
                 break
             saved = self._read(ns, place.checkpoint_id)
-            if saved and not is_placeholder(saved.record):
+            if saved and not saved.record.is_placeholder:
                 written = dict.fromkeys(write.channel for write in saved.writes())
                 found.append(self._heading(saved.record) | {"writes": [*written]})
         return found
@@ -96,7 +96,7 @@ class Inspector:
         }
         namespaces = {place.ns for place in places_of(self._transaction, self._thread)}
         document = self._heading(record) | {
-            "values": state.values if isinstance(state.values, dict) else {ROOT_KEY: state.values},
+            "values": by_key(state.values),
             "unmerged": unmerged,
             "interrupts": state.interrupts,
             "namespaces": sorted(namespaces - {""}),

@@ -9,7 +9,7 @@ import sqlalchemy as sa
 from deerflow.checkpoint.records import CheckpointRecord, Place
 from deerflow.checkpoint.snapshots import snapshots_of
 from deerflow.maintenance.changes import Outcome, commit, load_idle, stored_bytes
-from deerflow.maintenance.history import History, is_placeholder
+from deerflow.maintenance.history import History
 from deerflow.maintenance.merging import check_complete
 from deerflow.persistence import tables
 from deerflow.persistence.database import Database
@@ -60,7 +60,7 @@ def _doomed(records: list[CheckpointRecord], keep: Retention) -> list[Place]:
     by_ns: dict[str, list[CheckpointRecord]] = {}
     for record in records:
         by_ns.setdefault(record.place.ns, []).append(record)
-    root = [record for record in by_ns.get("", []) if not is_placeholder(record)]
+    root = [record for record in by_ns.get("", []) if not record.is_placeholder]
     recent = [r for r in root if keep.since and _time(r) >= keep.since]
     kept = [*root[-keep.last :], *recent]
     if not kept or (cutoff := min(map(_id, kept))) == _id(root[0]):

@@ -5,10 +5,10 @@ import copy
 from langgraph.checkpoint.serde.types import ERROR, TASKS
 
 from deerflow.errors import DeerflowError, GraphUnavailableError, describe
-from deerflow.maintenance.history import History, HistorySaver, is_placeholder
+from deerflow.maintenance.history import History, HistorySaver
 from deerflow.persistence.thread_keys import ThreadKey
 from deerflow.persistence.thread_meta import rows as thread_rows
-from deerflow.persistence.thread_meta.base import ROOT_KEY, Summary
+from deerflow.persistence.thread_meta.base import Summary, by_key
 from deerflow.persistence.transaction import Transaction
 from deerflow.persistence.values.templates import make_template
 from deerflow.runtime.channels import Graph
@@ -21,7 +21,7 @@ from deerflow.runtime.summaries import interrupts_of, status_of
 async def describe_latest(history: History, graph: Graph | None) -> Summary:
     """Without a graph, a state that has unmerged writes is shown with no values at all."""
     saved = history.latest()
-    if saved is None or is_placeholder(saved.record):
+    if saved is None or saved.record.is_placeholder:
         return Summary("idle", None, {}, uses_delta=False)
     record = saved.record
     if graph is None:
@@ -44,7 +44,7 @@ async def describe_latest(history: History, graph: Graph | None) -> Summary:
                 f"The graph cannot read thread {history.thread_id}: {describe(error)}"
             ) from error
         status = status_of(state)
-    values = state.values if isinstance(state.values, dict) else {ROOT_KEY: state.values}
+    values = by_key(state.values)
     templates = {key: make_template(history.encoder, value, key) for key, value in values.items()}
     return Summary(
         status,

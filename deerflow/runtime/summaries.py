@@ -7,7 +7,7 @@ from langgraph.types import StateSnapshot
 from deerflow.checkpoint import SqlSaver
 from deerflow.checkpoint.held import HeldSaver
 from deerflow.persistence.journal import Journal
-from deerflow.persistence.thread_meta.base import ROOT_KEY, Summary, ThreadStatus
+from deerflow.persistence.thread_meta.base import Summary, ThreadStatus, by_key
 from deerflow.persistence.values.encoding import Encoder, encode_soon
 from deerflow.persistence.values.templates import Template, make_template
 from deerflow.persistence.values.workspace import Workspace
@@ -54,7 +54,7 @@ async def summarize(
     config = thread_config(hold.thread_id)
     if snapshot.created_at is None:
         return Summary("idle", None, {}, uses_delta=False)
-    values = snapshot.values if isinstance(snapshot.values, dict) else {ROOT_KEY: snapshot.values}
+    values = by_key(snapshot.values)
     is_held = isinstance(reader.checkpointer, HeldSaver)
 
     def templates(encoder: Encoder) -> dict[str, Template]:

@@ -18,6 +18,11 @@ PINNED_KEY = "deerflow_pinned"
 ROOT_KEY = "__root__"
 
 
+def by_key(values: Any) -> dict[str, Any]:
+    """Return a state's values as a mapping, whatever its type."""
+    return values if isinstance(values, dict) else {ROOT_KEY: values}
+
+
 class Ttl(TypedDict):
     #: Minutes from the thread's last activity.
     ttl: float
