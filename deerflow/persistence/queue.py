@@ -24,6 +24,8 @@ from deerflow.persistence.migrate import take_turns
 from deerflow.persistence.statements import Prepared
 from deerflow.persistence.transaction import Transaction
 
+__all__ = ["Job", "Jobs", "Queue"]
+
 T = TypeVar("T")
 
 _PATH = sa.bindparam("path", type_=sa.Text)

@@ -5,10 +5,10 @@ from collections.abc import Callable
 from datetime import datetime, timedelta
 
 import structlog
-from procrastinate.jobs import Job
 
 from deerflow.errors import UnavailableError
 from deerflow.persistence.columns import now
+from deerflow.persistence.queue import Job
 from deerflow.persistence.thread_keys import find_thread, lock_thread_if_free
 from deerflow.persistence.transaction import Transaction
 from deerflow.runtime.cluster.lease import Lease
