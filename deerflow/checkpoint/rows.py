@@ -14,10 +14,10 @@ from deerflow.checkpoint.snapshots import snapshots_of
 from deerflow.errors import DamagedDataError
 from deerflow.persistence.failures import copy_failures
 from deerflow.persistence.journal import Row
-from deerflow.persistence.statements import Prepared
+from deerflow.persistence.statements import Prepared, Upsert
 from deerflow.persistence.tables import checkpoints, objects, thread_keys, threads, writes
 from deerflow.persistence.thread_keys import ThreadKey
-from deerflow.persistence.transaction import Transaction, Upsert
+from deerflow.persistence.transaction import Transaction
 from deerflow.persistence.values.nodes import Node
 from deerflow.persistence.values.objects import collect_garbage, load, open_record
 from deerflow.persistence.values.space import Record, Space, SpaceCache

@@ -8,11 +8,12 @@ from typing import Any
 import sqlalchemy as sa
 
 from deerflow.errors import ConflictError, InvalidInputError, NotFoundError
+from deerflow.persistence.statements import Upsert
 from deerflow.persistence.tables import mail_routes as table
 from deerflow.persistence.tables import thread_keys
 from deerflow.persistence.thread_keys import ThreadKey, lock_required_thread
 from deerflow.persistence.thread_meta import rows as thread_rows
-from deerflow.persistence.transaction import Transaction, Upsert
+from deerflow.persistence.transaction import Transaction
 
 MAX_ROUTES = 1000
 

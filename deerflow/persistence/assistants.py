@@ -10,10 +10,10 @@ import sqlalchemy as sa
 from deerflow.persistence.columns import now
 from deerflow.persistence.database import Database
 from deerflow.persistence.metadata_filter import MetadataFilter
-from deerflow.persistence.statements import Prepared
+from deerflow.persistence.statements import Prepared, Upsert
 from deerflow.persistence.tables import assistant_versions as versions
 from deerflow.persistence.tables import assistants, crons
-from deerflow.persistence.transaction import Transaction, Upsert
+from deerflow.persistence.transaction import Transaction
 
 _CREATE = Upsert(assistants, ["assistant_id"])
 _CURRENT = sa.select(assistants, versions.c.definition).join(

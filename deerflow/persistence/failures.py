@@ -7,9 +7,10 @@ from typing import Any
 import sqlalchemy as sa
 
 from deerflow.persistence.columns import now
+from deerflow.persistence.statements import Upsert
 from deerflow.persistence.tables import failures, thread_keys
 from deerflow.persistence.thread_keys import ThreadKey
-from deerflow.persistence.transaction import Transaction, Upsert
+from deerflow.persistence.transaction import Transaction
 
 #: A run's id, and its error.
 Failure = tuple[str, dict[str, Any]]

@@ -7,9 +7,9 @@ from datetime import datetime
 import sqlalchemy as sa
 
 from deerflow.errors import NotFoundError
-from deerflow.persistence.statements import Prepared
+from deerflow.persistence.statements import Prepared, Upsert
 from deerflow.persistence.tables import thread_keys
-from deerflow.persistence.transaction import Transaction, Upsert
+from deerflow.persistence.transaction import Transaction
 
 _THIS_ID = thread_keys.c.thread_id == sa.bindparam("this")
 _FIND = Prepared(sa.select(thread_keys).where(_THIS_ID))

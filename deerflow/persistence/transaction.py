@@ -9,8 +9,6 @@ import sqlalchemy as sa
 from deerflow.errors import DatabaseUnavailableError
 from deerflow.persistence.statements import Prepared, Upsert
 
-__all__ = ["Statement", "Transaction", "Upsert", "driver_errors"]
-
 _OUTAGES = (sa.exc.DBAPIError, sa.exc.TimeoutError, sqlite3.Error, OSError)
 _OUR_FAULTS = (sa.exc.IntegrityError, sa.exc.ProgrammingError, sa.exc.DataError)
 #: Postgres's code for a value that is too large. Trying again would not help.

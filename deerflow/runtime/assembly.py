@@ -28,7 +28,7 @@ from deerflow.runtime.expiry import expire_threads
 from deerflow.runtime.gate import Saver
 from deerflow.runtime.graphs.factories import GraphCache
 from deerflow.runtime.graphs.registry import GraphRegistry
-from deerflow.runtime.membership import Chore, Membership, join
+from deerflow.runtime.membership import BellName, Membership, join
 from deerflow.runtime.observing.health import Health
 from deerflow.runtime.observing.metrics import Metrics
 from deerflow.runtime.runs.attempt import Attempt
@@ -69,7 +69,7 @@ class Runtime:
     health: Health
     metrics: Metrics
     #: One that is set in a process that only answers is set in the workers.
-    bells: dict[Chore, asyncio.Event]
+    bells: dict[BellName, asyncio.Event]
 
     async def drain(self) -> None:
         """Finish or hand back the runs, and then end the streams."""

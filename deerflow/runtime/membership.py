@@ -14,7 +14,8 @@ from deerflow.runtime.runs.dispatcher import Execution, LocalDispatcher
 from deerflow.runtime.runs.model import Run
 from deerflow.runtime.runs.store.sql import SqlRunStore
 
-Chore = Literal["crons", "webhooks", "mail"]
+#: The chores that a process which only answers may give to the workers.
+BellName = Literal["crons", "webhooks", "mail"]
 
 
 class Membership(Protocol):
@@ -27,7 +28,7 @@ class Membership(Protocol):
     def keeping_up(self) -> AbstractAsyncContextManager[None]:
         """Look after what failures, and other processes, leave to the dispatcher and the log."""
 
-    def sharing(self, bells: Mapping[Chore, asyncio.Event]) -> AbstractAsyncContextManager[None]:
+    def sharing(self, bells: Mapping[BellName, asyncio.Event]) -> AbstractAsyncContextManager[None]:
         """Carry the bell of each chore from the processes that only answer to the workers."""
 
 
@@ -44,7 +45,7 @@ class _Alone:
     def keeping_up(self) -> AbstractAsyncContextManager[None]:
         return repeating(self._dispatcher.sweep, self._sweep_seconds)
 
-    def sharing(self, bells: Mapping[Chore, asyncio.Event]) -> AbstractAsyncContextManager[None]:
+    def sharing(self, bells: Mapping[BellName, asyncio.Event]) -> AbstractAsyncContextManager[None]:
         return nullcontext()
 
 

@@ -12,10 +12,11 @@ from langgraph.store.base import Item, ListNamespacesOp, SearchItem, SearchOp
 
 from deerflow.errors import UnserializableError
 from deerflow.persistence.columns import Instant, now
+from deerflow.persistence.statements import Upsert
 from deerflow.persistence.store.filters import Test, meets
 from deerflow.persistence.store.vectors import similarities
 from deerflow.persistence.tables import store_items as items
-from deerflow.persistence.transaction import Transaction, Upsert
+from deerflow.persistence.transaction import Transaction
 
 #: The columns `namespace` and `key`.
 Address = tuple[bytes, bytes]

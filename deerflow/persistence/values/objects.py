@@ -6,10 +6,10 @@ from typing import Any
 import sqlalchemy as sa
 
 from deerflow.errors import DamagedDataError
-from deerflow.persistence.statements import Prepared
+from deerflow.persistence.statements import Prepared, Upsert
 from deerflow.persistence.tables import RECORD_COLUMNS, objects
 from deerflow.persistence.thread_keys import ThreadKey
-from deerflow.persistence.transaction import Transaction, Upsert
+from deerflow.persistence.transaction import Transaction
 from deerflow.persistence.values import nodes
 from deerflow.persistence.values.compression import compress, decompress
 from deerflow.persistence.values.nodes import Node

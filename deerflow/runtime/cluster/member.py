@@ -15,7 +15,7 @@ from deerflow.runtime.cluster.dispatcher import QueueDispatcher
 from deerflow.runtime.cluster.lease import BEATS_PER_LEASE, Lease
 from deerflow.runtime.cluster.log import SharedEventLog
 from deerflow.runtime.cluster.peers import Peers, Topic
-from deerflow.runtime.membership import Chore
+from deerflow.runtime.membership import BellName
 from deerflow.runtime.runs.dispatcher import Execution
 from deerflow.runtime.runs.model import Run
 from deerflow.runtime.runs.store.sql import SqlRunStore
@@ -48,7 +48,7 @@ class Member:
             yield
 
     @asynccontextmanager
-    async def sharing(self, bells: Mapping[Chore, asyncio.Event]) -> AsyncIterator[None]:
+    async def sharing(self, bells: Mapping[BellName, asyncio.Event]) -> AsyncIterator[None]:
         async with AsyncExitStack() as stack:
             for chore, bell in bells.items():
                 if self._settings.worker:

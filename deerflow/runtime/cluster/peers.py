@@ -42,7 +42,7 @@ class Peers:
         self._loop = asyncio.get_running_loop()
         self._lock = threading.Lock()
         self._outbox: dict[str, None] = {}
-        self._has_mail, self._listening = asyncio.Event(), asyncio.Event()
+        self._has_hints, self._listening = asyncio.Event(), asyncio.Event()
         self._sent = asyncio.Event()
 
     def on(self, topic: Topic, handler: Callable[[str], object]) -> None:
@@ -59,7 +59,7 @@ class Peers:
             is_first = not self._outbox
             self._outbox[f"{topic} {subject}"] = None
         if is_first and not self._loop.is_closed():
-            self._loop.call_soon_threadsafe(self._has_mail.set)
+            self._loop.call_soon_threadsafe(self._has_hints.set)
 
     @asynccontextmanager
     async def connected(self) -> AsyncIterator[None]:
@@ -99,8 +99,8 @@ class Peers:
         while True:
             if not self._outbox:
                 self._sent.set()
-                await self._has_mail.wait()
-            self._has_mail.clear()
+                await self._has_hints.wait()
+            self._has_hints.clear()
             self._sent.clear()
             with self._lock:
                 lines, self._outbox = self._outbox, {}
