@@ -4,8 +4,8 @@ import ipaddress
 import os
 import socket
 
-from deerflow.config.app_config import ServerConfig
 from deerflow.config.project import Project
+from deerflow.config.server import ServerConfig
 from deerflow.errors import ConfigError
 
 

@@ -16,7 +16,7 @@ from typing import Any
 import typer
 import watchfiles
 
-from deerflow.config.app_config import ServerConfig
+from deerflow.config.server import ServerConfig
 from deerflow.errors import DeerflowError
 from deerflow_cli.listener import bind, check_exposure
 from deerflow_cli.settings import config_file, load_settings, read_settings

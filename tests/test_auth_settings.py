@@ -6,8 +6,9 @@ import pytest
 from scratch_projects import write_project
 from servers import deerflow
 
-from deerflow.config.app_config import ServerConfig, load_app_config
+from deerflow.config.app_config import load_app_config
 from deerflow.config.project import Project
+from deerflow.config.server import ServerConfig
 from deerflow.errors import ConfigError
 from deerflow_cli.listener import check_exposure
 

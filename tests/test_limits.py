@@ -16,7 +16,7 @@ from websockets.exceptions import ConnectionClosedError, InvalidStatus
 from websockets.sync.client import connect
 
 from app.gateway.bodies import _Gauge
-from deerflow.config.app_config import ServerConfig
+from deerflow.config.server import ServerConfig
 from deerflow.errors import InvalidInputError
 
 LIMITS = {

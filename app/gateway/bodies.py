@@ -12,8 +12,9 @@ from typing import Any
 from starlette.requests import Request
 
 from deerflow import jsonio
-from deerflow.config.app_config import ServerConfig, get_app_config
+from deerflow.config.app_config import get_app_config
 from deerflow.config.files import Key, dotted
+from deerflow.config.server import ServerConfig
 from deerflow.errors import InvalidInputError, TooLargeError
 
 _SLICE_BYTES = 256 * 1024

@@ -14,9 +14,9 @@ from app.gateway.custom_app import cors_of, embed
 from app.gateway.custom_auth import guard_custom_app
 from app.gateway.responses import json_response
 from app.gateway.routers import operations
-from deerflow.config.app_config import ServerConfig
 from deerflow.config.files import validate
 from deerflow.config.http import CorsConfig, HttpConfig
+from deerflow.config.server import ServerConfig
 
 _ORIGINS_VARIABLE = "CORS_ALLOW_ORIGINS"
 

@@ -5,7 +5,8 @@ from collections.abc import AsyncIterator, Callable, Mapping
 from contextlib import AsyncExitStack, asynccontextmanager
 from functools import partial
 
-from deerflow.config.app_config import AppConfig, ServerConfig
+from deerflow.config.app_config import AppConfig
+from deerflow.config.server import ServerConfig
 from deerflow.errors import ConfigError
 from deerflow.persistence.database import parse_url
 from deerflow.persistence.postgres import conninfo

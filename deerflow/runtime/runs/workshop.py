@@ -4,7 +4,8 @@ from dataclasses import dataclass
 
 from langgraph.store.base import BaseStore
 
-from deerflow.config.app_config import CheckpointMode, ServerConfig
+from deerflow.config.app_config import CheckpointMode
+from deerflow.config.server import ServerConfig
 from deerflow.runtime.events.log import EventLog
 from deerflow.runtime.gate import Saver
 from deerflow.runtime.graphs.registry import GraphRegistry
