@@ -333,6 +333,7 @@ def test_an_interrupt_takes_an_answer_and_the_graph_marks_what_is_next(tab, serv
     page.keyboard.press("Enter")
     expect(rows(page)).to_have_text(["Ship it", "answer False", "done"])
     expect(page.get_by_label("Interrupt")).to_have_count(0)
+    expect(page.get_by_label("Message")).to_be_focused()
 
     server.sdk.runs.wait(open_id(page), "approval", input=user("More"), interrupt_before=["ask"])
     button(page, "Continue").click()

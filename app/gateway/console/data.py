@@ -1,13 +1,14 @@
 """What the console asks for beyond the API. These routes change with the page."""
 
 import asyncio
+from typing import Annotated
 
 from fastapi import Request, Response
 from pydantic import Field
 
 from app.gateway import services
 from app.gateway.access import checks_itself, narrowed, signed_in
-from app.gateway.fields import Ids, Limit, Offset
+from app.gateway.fields import Ids, Offset
 from app.gateway.responses import json_response
 from app.gateway.routing import make_router
 from deerflow.console import growth, markdown, tree
@@ -18,6 +19,8 @@ from deerflow.runtime.ids import Id, Name
 from deerflow.runtime.runs.options import Fields
 
 router = make_router("Console", "/api/console")
+
+Limit = Annotated[int, Field(ge=1, le=200)]
 
 
 class FindThreads(Fields):

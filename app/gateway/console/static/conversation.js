@@ -165,7 +165,9 @@ class Conversation {
     this.#earlier.hidden = !this.#transcript.before;
     const progress = isLive ? this.#turn?.notice || "Running" : "";
     if (this.#progress.textContent !== progress) show(this.#progress, progress);
+    const focused = this.#end.querySelector(":focus-visible");
     arrange(this.#end, this.#turn || this.#sent || this.#thread.isBusy ? [] : this.#ending(rows));
+    if (focused && !focused.isConnected) this.element.querySelector("#composer").focus();
   }
 
   #element(row, results, isLive) {
