@@ -92,7 +92,11 @@ def test_deleting_a_thread_deletes_its_text(serve, database_url):
 
     server.sdk.threads.delete(thread_id)
 
-    assert contents(database_url) == empty
+    left = contents(database_url)
+    (notice,) = left["df_deletions"]
+    assert thread_id in notice
+    assert "private" not in notice
+    assert left == empty | {"df_deletions": [notice]}
     assert not on_disk()
 
 
