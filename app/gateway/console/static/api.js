@@ -29,7 +29,11 @@ export async function request(method, url, { body, headers, signal, once } = {})
     method,
     signal,
     cache: "no-store",
-    headers: { ...(once ?? credentials.get()), ...headers, ...(body && { "Content-Type": "application/json" }) },
+    headers: {
+      ...(once ?? credentials.get()),
+      ...headers,
+      ...(body && { "Content-Type": "application/json" }),
+    },
     body: body && JSON.stringify(body),
   }).catch((error) => {
     throw signal?.aborted ? error : new ApiError("The server cannot be reached.", 0);

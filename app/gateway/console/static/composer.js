@@ -24,7 +24,13 @@ async function assistants(signal) {
       name: ready ? id : `${id} (not ready)`,
       hasSchema: ready && found.some((each) => isOwn(each) && each.graph_id === id),
     })),
-    ...found.filter((each) => !isOwn(each)).map((each) => ({ id: each.assistant_id, name: `${each.name} (${each.graph_id})`, hasSchema: true })),
+    ...found
+      .filter((each) => !isOwn(each))
+      .map((each) => ({
+        id: each.assistant_id,
+        name: `${each.name} (${each.graph_id})`,
+        hasSchema: true,
+      })),
   ];
 }
 
@@ -36,18 +42,33 @@ export function composer(thread, signal, deliver) {
   const choice = h("label", { class: "picker", hidden: true }, "Assistant", picker);
   const hint = h("small");
   const send = iconButton("send", "Send", () => submit().catch(report), "primary");
-  const stop = iconButton("stop", "Stop", attempt(() => thread.stop().then(() => box.focus())), "primary");
+  const stop = iconButton(
+    "stop",
+    "Stop",
+    attempt(() => thread.stop().then(() => box.focus())),
+    "primary",
+  );
   let choices = [];
   let input = null; // the input schema of the assistant that is picked
   let picking = null;
 
-  const takesJson = () => (thread?.assistant ? thread.facts.has_messages === false : Boolean(input?.properties && !input.properties.messages));
+  const takesJson = () =>
+    thread?.assistant
+      ? thread.facts.has_messages === false
+      : Boolean(input?.properties && !input.properties.messages);
 
   function draw() {
     const keys = Object.keys(input?.properties ?? {});
     show(name, takesJson() ? "Input (JSON)" : "Message");
-    box.placeholder = takesJson() ? `Input as JSON: {${keys.map((key) => `"${key}": …`).join(", ") || "…"}}` : "Message";
-    show(hint, thread?.facts.interrupts.length ? "Sending this drops the open question." : "Enter sends. Shift+Enter starts a new line.");
+    box.placeholder = takesJson()
+      ? `Input as JSON: {${keys.map((key) => `"${key}": …`).join(", ") || "…"}}`
+      : "Message";
+    show(
+      hint,
+      thread?.facts.interrupts.length
+        ? "Sending this drops the open question."
+        : "Enter sends. Shift+Enter starts a new line.",
+    );
     box.classList.toggle("code", takesJson());
     box.spellcheck = !takesJson();
     box.disabled = send.disabled = Boolean(thread?.facts.degraded);
@@ -65,7 +86,10 @@ export function composer(thread, signal, deliver) {
   async function offer() {
     choices = await assistants(signal);
     const last = localStorage.getItem(LAST_ASSISTANT);
-    show(picker, choices.map(({ id, name }) => h("option", { value: id, selected: id === last }, name)));
+    show(
+      picker,
+      choices.map(({ id, name }) => h("option", { value: id, selected: id === last }, name)),
+    );
     draw();
     await pick();
   }
@@ -91,14 +115,24 @@ export function composer(thread, signal, deliver) {
     }
   }
 
-  box.addEventListener("keydown", onEnter(() => send.click()));
+  box.addEventListener(
+    "keydown",
+    onEnter(() => send.click()),
+  );
   box.addEventListener("input", () => drafts.set(thread?.id, box.value));
   if (thread) listen(thread, "facts", draw, signal);
   if (!thread?.assistant) picking = offer().catch(report);
   // Not from someone who is moving through the list by keyboard, nor where it raises a keyboard.
   if (matchMedia("(pointer: fine)").matches && !document.querySelector("nav :focus-visible")) {
-    requestAnimationFrame(() => document.querySelector(":is(input, textarea, select):focus, dialog") || box.focus());
+    requestAnimationFrame(
+      () => document.querySelector(":is(input, textarea, select):focus, dialog") || box.focus(),
+    );
   }
   draw();
-  return h("div", { class: "composer column" }, h("div", { class: "entry" }, name, box, send, stop), h("div", { class: "under" }, choice, hint));
+  return h(
+    "div",
+    { class: "composer column" },
+    h("div", { class: "entry" }, name, box, send, stop),
+    h("div", { class: "under" }, choice, hint),
+  );
 }

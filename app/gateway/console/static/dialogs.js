@@ -7,7 +7,12 @@ const TOAST_MILLISECONDS = 10_000;
 export const toasts = h("div", { class: "toasts", role: "alert" });
 
 export function toast(text) {
-  const element = h("div", { class: "toast" }, h("p", {}, text), iconButton("close", "Dismiss", () => element.remove()));
+  const element = h(
+    "div",
+    { class: "toast" },
+    h("p", {}, text),
+    iconButton("close", "Dismiss", () => element.remove()),
+  );
   show(toasts, element);
   setTimeout(() => element.remove(), TOAST_MILLISECONDS);
 }
@@ -50,9 +55,22 @@ export function ask({ title, body, action, submit, kind = "", required = false }
     }
     confirm.disabled = false;
   };
-  const form = h("form", { onsubmit }, h("h2", {}, title), body, problem, h("footer", {}, cancel, confirm));
-  const dialog = h("dialog", { class: kind, "aria-label": title, closedby: required && "none" }, form);
+  const form = h(
+    "form",
+    { onsubmit },
+    h("h2", {}, title),
+    body,
+    problem,
+    h("footer", {}, cancel, confirm),
+  );
+  const dialog = h(
+    "dialog",
+    { class: kind, "aria-label": title, closedby: required && "none" },
+    form,
+  );
   document.body.append(dialog);
   dialog.showModal();
-  return new Promise((resolve) => dialog.addEventListener("close", resolve)).then(() => dialog.remove());
+  return new Promise((resolve) => dialog.addEventListener("close", resolve)).then(() =>
+    dialog.remove(),
+  );
 }

@@ -18,7 +18,8 @@ const ICONS = {
 function fill(element, attributes, children) {
   for (const [name, value] of Object.entries(attributes)) {
     if (name.startsWith("on")) element.addEventListener(name.slice(2), value);
-    else if (value != null && value !== false) element.setAttribute(name, value === true ? "" : value);
+    else if (value != null && value !== false)
+      element.setAttribute(name, value === true ? "" : value);
   }
   return show(element, children);
 }
@@ -40,7 +41,8 @@ export function arrange(element, children) {
   const wanted = new Set(children);
   for (const child of [...element.children]) if (!wanted.has(child)) child.remove();
   children.forEach((child, index) => {
-    if (element.children[index] !== child) element.insertBefore(child, element.children[index] ?? null);
+    if (element.children[index] !== child)
+      element.insertBefore(child, element.children[index] ?? null);
   });
 }
 
@@ -55,7 +57,11 @@ export function memo() {
 }
 
 export const icon = (name) =>
-  svg("svg", { class: "icon", viewBox: "0 0 24 24", "aria-hidden": "true" }, svg("path", { d: ICONS[name] }));
+  svg(
+    "svg",
+    { class: "icon", viewBox: "0 0 24 24", "aria-hidden": "true" },
+    svg("path", { d: ICONS[name] }),
+  );
 
 export const button = (label, onclick, { symbol, ...attributes } = {}) =>
   h("button", { type: "button", onclick, ...attributes }, symbol && icon(symbol), label);
@@ -64,7 +70,12 @@ export const iconButton = (symbol, label, onclick, kind = "") =>
   button("", onclick, { symbol, class: `plain square ${kind}`, title: label, "aria-label": label });
 
 export const field = (label, control, hint) =>
-  h("div", { class: "field" }, h("label", {}, h("span", {}, label), control), hint && h("small", {}, hint));
+  h(
+    "div",
+    { class: "field" },
+    h("label", {}, h("span", {}, label), control),
+    hint && h("small", {}, hint),
+  );
 
 export const empty = (title, text) =>
   h("div", { class: "empty" }, h("h2", {}, title), text && h("p", {}, text));

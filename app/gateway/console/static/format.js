@@ -8,7 +8,8 @@ export const statusName = (status) => STATUSES[status] ?? status;
 export const shortId = (id) => (/^[\da-f]{8}-[\da-f-]{27}$/.test(id) ? id.slice(0, 8) : id);
 export const titleOf = (thread) => thread.title || `Thread ${shortId(thread.thread_id)}`;
 export const pretty = (value) => JSON.stringify(value, null, 2);
-export const moment = (time) => new Date(time).toLocaleString([], { dateStyle: "medium", timeStyle: "medium" });
+export const moment = (time) =>
+  new Date(time).toLocaleString([], { dateStyle: "medium", timeStyle: "medium" });
 
 export function bytes(size) {
   const rounded = Number(size.toPrecision(3));
@@ -42,10 +43,15 @@ export function parseTyped(text) {
   }
 }
 
-export const isObject = (value) => typeof value === "object" && value !== null && !JSON.isRawJSON?.(value);
+export const isObject = (value) =>
+  typeof value === "object" && value !== null && !JSON.isRawJSON?.(value);
 
 /** Return the text of a message's content, which is a string or a list of blocks. */
 export const textOf = (content) =>
   Array.isArray(content)
-    ? content.map((block) => (typeof block === "string" ? block : block?.type === "text" ? block.text : "")).join("")
+    ? content
+        .map((block) =>
+          typeof block === "string" ? block : block?.type === "text" ? block.text : "",
+        )
+        .join("")
     : String(content ?? "");

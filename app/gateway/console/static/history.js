@@ -15,32 +15,45 @@ const PAGE = 50;
 const SOURCES = { input: "Input", update: "State edited", fork: "Fork" };
 
 const nameOf = (step) =>
-  SOURCES[step.source] ?? (step.nodes.map((node) => (node === "__start__" ? "Start" : node)).join(", ") || "Step");
+  SOURCES[step.source] ??
+  (step.nodes.map((node) => (node === "__start__" ? "Start" : node)).join(", ") || "Step");
 
 export function historyView(thread, signal) {
   const list = withArrowKeys(h("ol"));
   const more = button("Show older", attempt(older), { class: "plain" });
   const tree = h("nav", { class: "tree", "aria-label": "Checkpoints" }, list, more);
-  const detail = h("section", { class: "scroll checkpoint", "aria-label": "Checkpoint", tabindex: 0 });
+  const detail = h("section", {
+    class: "scroll checkpoint",
+    "aria-label": "Checkpoint",
+    tabindex: 0,
+  });
   const view = h("div", { class: "history" });
   const url = path`api/console/threads/${thread.id}/checkpoints?limit=${PAGE}`;
   let steps = [];
   let chosen = null;
 
   function draw() {
-    if (!steps.length) return show(view, empty("No history yet", "Each step of a run leaves a checkpoint here."));
+    if (!steps.length)
+      return show(view, empty("No history yet", "Each step of a run leaves a checkpoint here."));
     const focused = list.contains(document.activeElement) && document.activeElement.dataset.id;
     const lanes = lanesOf(steps);
-    show(list, steps.map((step, index) =>
-      h("li", {},
-        h("a", { href: link(thread.id, "history", step.checkpoint_id), "data-id": step.checkpoint_id },
-          lanes[index],
-          h("span", { class: "title" }, nameOf(step)),
-          index === 0 && h("span", { class: "tag" }, "latest"),
-          h("span", { class: "faint", title: moment(step.created_at) }, `step ${step.step}`),
+    show(
+      list,
+      steps.map((step, index) =>
+        h(
+          "li",
+          {},
+          h(
+            "a",
+            { href: link(thread.id, "history", step.checkpoint_id), "data-id": step.checkpoint_id },
+            lanes[index],
+            h("span", { class: "title" }, nameOf(step)),
+            index === 0 && h("span", { class: "tag" }, "latest"),
+            h("span", { class: "faint", title: moment(step.created_at) }, `step ${step.step}`),
+          ),
         ),
       ),
-    ));
+    );
     if (!view.contains(tree)) show(view, tree, detail);
     [...list.querySelectorAll("a")].find((anchor) => anchor.dataset.id === focused)?.focus();
     choose();
@@ -49,7 +62,8 @@ export function historyView(thread, signal) {
   function choose() {
     const id = place().checkpoint ?? steps[0]?.checkpoint_id;
     if (signal.aborted || !steps.length) return;
-    for (const anchor of list.querySelectorAll("a")) anchor.ariaCurrent = anchor.dataset.id === id ? "true" : null;
+    for (const anchor of list.querySelectorAll("a"))
+      anchor.ariaCurrent = anchor.dataset.id === id ? "true" : null;
     if (chosen?.id === id) return;
     chosen?.life.abort();
     chosen = { id, life: new AbortController() };

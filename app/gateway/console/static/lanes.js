@@ -24,9 +24,18 @@ export function lanesOf(steps) {
 function drawing({ id, parent, above, own }, width) {
   const middle = HEIGHT / 2;
   const line = (lane, d) => svg("path", { d, class: lane ? "side" : "trunk" });
-  return svg("svg", { class: "lanes", width, height: HEIGHT, "aria-hidden": "true", "data-lane": own },
-    above.map((awaited, lane) =>
-      awaited && line(lane, awaited === id ? `M${x(lane)} 0Q${x(lane)} ${middle} ${x(own)} ${middle}` : `M${x(lane)} 0V${HEIGHT}`),
+  return svg(
+    "svg",
+    { class: "lanes", width, height: HEIGHT, "aria-hidden": "true", "data-lane": own },
+    above.map(
+      (awaited, lane) =>
+        awaited &&
+        line(
+          lane,
+          awaited === id
+            ? `M${x(lane)} 0Q${x(lane)} ${middle} ${x(own)} ${middle}`
+            : `M${x(lane)} 0V${HEIGHT}`,
+        ),
     ),
     parent && line(own, `M${x(own)} ${middle}V${HEIGHT}`),
     svg("circle", { cx: x(own), cy: middle, r: 4, class: own ? "side" : "trunk" }),

@@ -10,14 +10,21 @@ const SWEEPS = 4;
  * `points` that it passes from top to bottom, and `isBack` if it points up. Returns the size.
  */
 export function layOut(nodes, edges) {
-  const byId = new Map(nodes.map((node) => [node.id, Object.assign(node, { row: 0, above: [], below: [] })]));
+  const byId = new Map(
+    nodes.map((node) => [node.id, Object.assign(node, { row: 0, above: [], below: [] })]),
+  );
   const links = edges.filter((edge) => edge.source !== edge.target);
-  const ends = (edge) => (edge.isBack ? [edge.target, edge.source] : [edge.source, edge.target]).map((id) => byId.get(id));
+  const ends = (edge) =>
+    (edge.isBack ? [edge.target, edge.source] : [edge.source, edge.target]).map((id) =>
+      byId.get(id),
+    );
   for (const node of sortAndBreakCycles(byId, links)) {
-    for (const [upper, lower] of links.map(ends)) if (upper === node) lower.row = Math.max(lower.row, node.row + 1);
+    for (const [upper, lower] of links.map(ends))
+      if (upper === node) lower.row = Math.max(lower.row, node.row + 1);
   }
   const others = nodes.filter((node) => node.id !== "__end__");
-  if (byId.has("__end__")) byId.get("__end__").row = Math.max(...others.map((node) => node.row)) + 1;
+  if (byId.has("__end__"))
+    byId.get("__end__").row = Math.max(...others.map((node) => node.row)) + 1;
 
   const rows = [];
   const put = (node) => (rows[node.row] ??= []).push(node);
@@ -70,7 +77,9 @@ function position(rows) {
       row.sort((a, b) => a.wish - b.wish);
       row.forEach((node, index) => {
         const left = row[index - 1];
-        node.x = left ? Math.max(node.wish, left.x + (left.width + node.width) / 2 + GAP) : node.wish;
+        node.x = left
+          ? Math.max(node.wish, left.x + (left.width + node.width) / 2 + GAP)
+          : node.wish;
       });
       const shift = mean(row.map((node) => node.wish - node.x));
       for (const node of row) node.x += shift;

@@ -24,7 +24,11 @@ export class LiveTurn {
     this.runId = runId;
     this.#onChange = onChange;
     const url = path`threads/${threadId}/runs/${runId}/stream?stream_mode=messages-tuple,custom`;
-    this.ended = follow(url, { signal, after: "-1", onEvent: (name, data) => this.#take(name, data) });
+    this.ended = follow(url, {
+      signal,
+      after: "-1",
+      onEvent: (name, data) => this.#take(name, data),
+    });
   }
 
   /** In the form of a transcript's rows. */
@@ -46,7 +50,8 @@ export class LiveTurn {
   #take(name, data) {
     const mode = name.split("|")[0];
     if (mode === "messages") this.#add(data[0]);
-    else if (mode === "metadata") this.#replies.clear(); // after a crash, a step's tokens come again
+    else if (mode === "metadata")
+      this.#replies.clear(); // after a crash, a step's tokens come again
     else if (mode === "error") this.hear("turn.ended", {});
     else if (mode === "custom" && /^model\./.test(data?.type)) this.hear(data.type, data);
   }
@@ -55,13 +60,22 @@ export class LiveTurn {
     const { id, type } = message;
     const [isNew, text] = [!this.#replies.has(id), textOf(message.content)];
     if (type === "tool") {
-      const result = { tool_call_id: message.tool_call_id, name: message.name, out: text, exit: +(message.status === "error") };
+      const result = {
+        tool_call_id: message.tool_call_id,
+        name: message.name,
+        out: text,
+        exit: +(message.status === "error"),
+      };
       this.#replies.set(id, { id, role: "tool", calls: [], ...result });
     } else if (type === "ai") {
       this.#replies.set(id, { id, role: "assistant", text, calls: message.tool_calls ?? [] });
     } else if (type === "AIMessageChunk") {
       const row = this.#replies.get(id) ?? { id, role: "assistant", text: "", calls: [] };
-      this.#replies.set(id, { ...row, text: row.text + text, calls: withChunks(row.calls, message.tool_call_chunks ?? []) });
+      this.#replies.set(id, {
+        ...row,
+        text: row.text + text,
+        calls: withChunks(row.calls, message.tool_call_chunks ?? []),
+      });
     }
     if (text && !this.#discarded.has(id)) this.notice = "";
     this.#onChange(isNew);

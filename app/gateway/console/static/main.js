@@ -68,7 +68,8 @@ function onKey(event) {
 const favicon = document.querySelector("link[rel=icon]");
 favicon.setAttribute("href", favicon.href); // relative to an address that is about to change
 html.dataset.theme = localStorage.getItem(THEME) ?? "";
-show(document.body,
+show(
+  document.body,
   button("Skip to the thread", () => main.focus(), { class: "skip" }),
   sidebar,
   h("div", { class: "scrim", onclick: () => setDrawer(false) }),
@@ -77,14 +78,23 @@ show(document.body,
 );
 await signIn().catch(report);
 await connect();
-show(sidebar,
-  h("header", {},
+show(
+  sidebar,
+  h(
+    "header",
+    {},
     h("a", { class: "brand", href: link() }, h("img", { src: favicon.href, alt: "" }), "deerflow"),
-    button("New thread", attempt(async () => go(link(await createThread()))), { symbol: "plus" }),
+    button(
+      "New thread",
+      attempt(async () => go(link(await createThread()))),
+      { symbol: "plus" },
+    ),
   ),
   threadList(),
   offline,
-  h("footer", {},
+  h(
+    "footer",
+    {},
     h("a", { href: new URL("docs", root) }, "API reference"),
     credentials.get() && iconButton("leave", "Sign out", signOut),
     iconButton("theme", "Switch between light and dark", switchTheme),

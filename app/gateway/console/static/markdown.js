@@ -31,7 +31,11 @@ export async function prepare(texts) {
     if (fits) last.push(text);
     else batches.push([text]);
   }
-  await Promise.all(batches.map(async (batch) => (await parse(batch)).forEach((tree, index) => trees.set(batch[index], tree))));
+  await Promise.all(
+    batches.map(async (batch) =>
+      (await parse(batch)).forEach((tree, index) => trees.set(batch[index], tree)),
+    ),
+  );
   for (const text of trees.keys()) if (trees.size > MAX_REMEMBERED) trees.delete(text);
 }
 
@@ -61,11 +65,13 @@ export class Prose {
 
   #draw() {
     const { text, tree } = this.#parsed;
-    if (!text || !this.#text.startsWith(text)) return show(this.element, h("p", { class: "verbatim" }, this.#text));
+    if (!text || !this.#text.startsWith(text))
+      return show(this.element, h("p", { class: "verbatim" }, this.#text));
     show(this.element, tree.map(build));
     if (this.#text === text) return;
     let last = this.element;
-    while (last.lastChild?.matches?.("p, ul, ol, li, pre, pre code, blockquote, h1, h2, h3")) last = last.lastChild;
+    while (last.lastChild?.matches?.("p, ul, ol, li, pre, pre code, blockquote, h1, h2, h3"))
+      last = last.lastChild;
     last.append(h("span", { class: "verbatim" }, this.#text.slice(text.trimEnd().length)));
   }
 }

@@ -15,7 +15,10 @@ export function place() {
 }
 
 export function link(id, view = "conversation", checkpoint = null) {
-  const query = new URLSearchParams({ ...(view !== "conversation" && { view }), ...(checkpoint && { checkpoint }) });
+  const query = new URLSearchParams({
+    ...(view !== "conversation" && { view }),
+    ...(checkpoint && { checkpoint }),
+  });
   return base + (id ? path`/threads/${id}` : "") + (query.size ? `?${query}` : "");
 }
 
@@ -31,7 +34,10 @@ export const onPlace = (listener, signal) => addEventListener("popstate", listen
 document.addEventListener("click", (event) => {
   const anchor = event.target.closest("a[href]");
   const href = anchor?.getAttribute("href");
-  if (href?.startsWith(base) && !(event.ctrlKey || event.metaKey || event.shiftKey || event.altKey)) {
+  if (
+    href?.startsWith(base) &&
+    !(event.ctrlKey || event.metaKey || event.shiftKey || event.altKey)
+  ) {
     event.preventDefault();
     go(href);
   }

@@ -10,15 +10,34 @@ const PROBE = "api/console/graphs";
 let asking = null;
 
 function form(reason) {
-  const name = h("input", { value: byKey ? "X-Api-Key" : "Authorization", required: true, spellcheck: "false" });
-  const value = h("input", { type: "password", autocomplete: "off", required: true, autofocus: true });
+  const name = h("input", {
+    value: byKey ? "X-Api-Key" : "Authorization",
+    required: true,
+    spellcheck: "false",
+  });
+  const value = h("input", {
+    type: "password",
+    autocomplete: "off",
+    required: true,
+    autofocus: true,
+  });
   const fields = byKey
     ? field("API key", value)
-    : [field("Header", name), field("Value", value, "As a client sends it, such as “Bearer” and a token.")];
+    : [
+        field("Header", name),
+        field("Value", value, "As a client sends it, such as “Bearer” and a token."),
+      ];
   const note = "It is kept in this tab only, and sent only to this server.";
   return ask({
     title: "Sign in",
-    body: [h("p", {}, credentials.get() && reason ? `${reason}.` : `This server needs a credential. ${note}`), fields],
+    body: [
+      h(
+        "p",
+        {},
+        credentials.get() && reason ? `${reason}.` : `This server needs a credential. ${note}`,
+      ),
+      fields,
+    ],
     action: "Sign in",
     required: true,
     async submit() {
@@ -39,7 +58,9 @@ export async function signIn() {
   if (byKey && !credentials.get()) await credentials.renew();
   else if (access !== "open") {
     // A handler may turn a stranger away with 403 as well as with 401.
-    await request("GET", PROBE).catch((error) => (error.status === 403 ? credentials.renew(error.message) : Promise.reject(error)));
+    await request("GET", PROBE).catch((error) =>
+      error.status === 403 ? credentials.renew(error.message) : Promise.reject(error),
+    );
   }
 }
 

@@ -10,10 +10,12 @@ const MAX_PAUSE = 5000;
  * A browser opens only six connections to a server, so a hidden tab gives its own back.
  */
 export async function follow(url, { signal, after, endless, onEvent, onState = () => {} }) {
-  for (let pause = 250; !signal?.aborted; ) {
+  for (let pause = 250; !signal?.aborted;) {
     if (document.hidden) {
       onState("paused");
-      await new Promise((resolve) => document.addEventListener("visibilitychange", resolve, { once: true }));
+      await new Promise((resolve) =>
+        document.addEventListener("visibilitychange", resolve, { once: true }),
+      );
       continue;
     }
     const connection = new AbortController();
@@ -44,7 +46,7 @@ export async function follow(url, { signal, after, endless, onEvent, onState = (
 async function* eventsOf(response) {
   const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
   let rest = "";
-  for (let read; !(read = await reader.read()).done; ) {
+  for (let read; !(read = await reader.read()).done;) {
     const frames = (rest + read.value).split(/\r?\n\r?\n/);
     rest = frames.pop();
     for (const frame of frames) {

@@ -15,11 +15,25 @@ const PAUSE_MILLISECONDS = 250;
 export const statusMark = (status) => h("span", { class: `status ${status}` }, statusName(status));
 
 const item = (thread) =>
-  h("li", {},
-    h("a", { href: link(thread.thread_id), "data-id": thread.thread_id },
+  h(
+    "li",
+    {},
+    h(
+      "a",
+      { href: link(thread.thread_id), "data-id": thread.thread_id },
       h("span", { class: thread.title ? "title" : "title faint", dir: "auto" }, titleOf(thread)),
-      h("time", { datetime: thread.updated_at, title: `Last activity: ${moment(thread.updated_at)}` }, ago(thread.updated_at)),
-      h("span", { class: "facts" }, statusMark(thread.status), h("span", {}, thread.mode), h("span", {}, bytes(thread.bytes))),
+      h(
+        "time",
+        { datetime: thread.updated_at, title: `Last activity: ${moment(thread.updated_at)}` },
+        ago(thread.updated_at),
+      ),
+      h(
+        "span",
+        { class: "facts" },
+        statusMark(thread.status),
+        h("span", {}, thread.mode),
+        h("span", {}, bytes(thread.bytes)),
+      ),
     ),
   );
 
@@ -30,19 +44,36 @@ export function threadList() {
   let next = null;
   let search = new AbortController();
 
-  const text = h("input", { type: "search", id: "search", placeholder: "Search", "aria-label": "Search threads", maxlength: 200, oninput: restart });
-  const status = h("select", { "aria-label": "Status", onchange: restart },
+  const text = h("input", {
+    type: "search",
+    id: "search",
+    placeholder: "Search",
+    "aria-label": "Search threads",
+    maxlength: 200,
+    oninput: restart,
+  });
+  const status = h(
+    "select",
+    { "aria-label": "Status", onchange: restart },
     h("option", { value: "" }, "All"),
-    ["busy", "interrupted", "error", "idle"].map((value) => h("option", { value }, statusName(value))),
+    ["busy", "interrupted", "error", "idle"].map((value) =>
+      h("option", { value }, statusName(value)),
+    ),
   );
   const list = withArrowKeys(h("ul"));
   const end = h("div", { class: "list-end" });
-  const find = (more) => post(SEARCH, { text: text.value.trim(), status: status.value || null, ...more }, search.signal);
+  const find = (more) =>
+    post(SEARCH, { text: text.value.trim(), status: status.value || null, ...more }, search.signal);
 
   function draw() {
     const focused = list.contains(document.activeElement) && document.activeElement.dataset.id;
     const sorted = [...threads.values()].sort((a, b) => (a.updated_at < b.updated_at ? 1 : -1));
-    arrange(list, sorted.map((thread) => made(thread.thread_id, [thread, ago(thread.updated_at)], () => item(thread))));
+    arrange(
+      list,
+      sorted.map((thread) =>
+        made(thread.thread_id, [thread, ago(thread.updated_at)], () => item(thread)),
+      ),
+    );
     for (const anchor of list.querySelectorAll("a")) {
       anchor.ariaCurrent = anchor.dataset.id === place().id ? "page" : null;
       if (anchor.dataset.id === focused) anchor.focus();
@@ -91,12 +122,19 @@ export function threadList() {
     update().catch(report);
   }
 
-  const more = button("", attempt(() => load(next)), { class: "plain" });
+  const more = button(
+    "",
+    attempt(() => load(next)),
+    { class: "plain" },
+  );
   listen(news, "event", (event) => changed(event.thread_id));
   listen(news, "changed", changed);
   listen(news, "missed", restart);
   onPlace(draw);
   setInterval(draw, 30_000);
   restart();
-  return [h("search", {}, text, status), h("nav", { class: "threads", "aria-label": "Threads" }, list, end)];
+  return [
+    h("search", {}, text, status),
+    h("nav", { class: "threads", "aria-label": "Threads" }, list, end),
+  ];
 }

@@ -30,7 +30,12 @@ export function startPage(menu, signal) {
   });
   return [
     h("header", { class: "heading narrow-only" }, menu),
-    h("div", { class: "view start" }, empty("Start a thread", "Write below, or open one from the list."), form),
+    h(
+      "div",
+      { class: "view start" },
+      empty("Start a thread", "Write below, or open one from the list."),
+      form,
+    ),
   ];
 }
 
@@ -49,13 +54,25 @@ export function threadPage(id, menu, signal) {
     const { status, graph_id: graph, mode, bytes: size } = thread.facts;
     document.title = `${titleOf(thread.facts)} · deerflow`;
     show(title, titleOf(thread.facts));
-    show(facts, statusMark(status), [graph, `${mode} mode`, bytes(size)].map((fact) => fact && h("span", {}, fact)));
+    show(
+      facts,
+      statusMark(status),
+      [graph, `${mode} mode`, bytes(size)].map((fact) => fact && h("span", {}, fact)),
+    );
     show(banner, thread.facts.degraded && degraded(thread));
     if (tabs.hasChildNodes()) return;
-    show(tabs, [...VIEWS].map(([key, view]) => h("a", { href: link(id, key), "data-view": key }, view.name)));
-    show(actions,
+    show(
+      tabs,
+      [...VIEWS].map(([key, view]) => h("a", { href: link(id, key), "data-view": key }, view.name)),
+    );
+    show(
+      actions,
       iconButton("edit", "Rename", () => rename(thread)),
-      iconButton("download", "Export", attempt(async () => download(await thread.export()))),
+      iconButton(
+        "download",
+        "Export",
+        attempt(async () => download(await thread.export())),
+      ),
       iconButton("trash", "Delete", confirmDelete),
     );
   }
@@ -63,7 +80,8 @@ export function threadPage(id, menu, signal) {
   function drawView() {
     if (!thread.facts || place().id !== id) return;
     const key = VIEWS.has(place().view) ? place().view : "conversation";
-    const make = thread.facts.conflict && !VIEWS.get(key).needsNoState ? conflict : VIEWS.get(key).make;
+    const make =
+      thread.facts.conflict && !VIEWS.get(key).needsNoState ? conflict : VIEWS.get(key).make;
     for (const tab of tabs.children) tab.ariaCurrent = tab.dataset.view === key ? "page" : null;
     if (shown?.make === make) return;
     shown?.life.abort();
@@ -74,7 +92,11 @@ export function threadPage(id, menu, signal) {
   const confirmDelete = () =>
     ask({
       title: "Delete this thread?",
-      body: h("p", {}, `“${titleOf(thread.facts)}” and all of its history will be deleted for good.`),
+      body: h(
+        "p",
+        {},
+        `“${titleOf(thread.facts)}” and all of its history will be deleted for good.`,
+      ),
       action: "Delete",
       kind: "danger",
       async submit() {
@@ -89,7 +111,14 @@ export function threadPage(id, menu, signal) {
 
   function failed(error) {
     if (signal.aborted || isDeleting) return;
-    if (!thread.facts) show(body, empty(error.status === 404 ? "No such thread" : "This thread cannot be read", error.message));
+    if (!thread.facts)
+      show(
+        body,
+        empty(
+          error.status === 404 ? "No such thread" : "This thread cannot be read",
+          error.message,
+        ),
+      );
     else if (error.status === 404) gone();
     else report(error);
   }
@@ -102,15 +131,25 @@ export function threadPage(id, menu, signal) {
   const refresh = () => thread.refresh().catch(failed);
   listen(thread, "facts", () => (drawHeading(), drawView()), signal);
   listen(news, "missed", refresh, signal);
-  listen(news, "event", (event) => {
-    if (event.thread_id !== id || isDeleting) return;
-    if (event.type === "thread.deleted") return gone();
-    tell(thread, "event", event);
-    refresh();
-  }, signal);
+  listen(
+    news,
+    "event",
+    (event) => {
+      if (event.thread_id !== id || isDeleting) return;
+      if (event.type === "thread.deleted") return gone();
+      tell(thread, "event", event);
+      refresh();
+    },
+    signal,
+  );
   onPlace(drawView, signal);
   refresh();
-  return [h("header", { class: "heading" }, menu, h("div", { class: "names" }, title, facts), actions), tabs, banner, body];
+  return [
+    h("header", { class: "heading" }, menu, h("div", { class: "names" }, title, facts), actions),
+    tabs,
+    banner,
+    body,
+  ];
 }
 
 function rename(thread) {

@@ -7,7 +7,8 @@ import { serial } from "./timing.js";
 /** The events of all the user's threads, as `event`; `changed` with an id; `missed` after a gap. */
 export const news = new EventTarget();
 
-export const tell = (target, name, detail) => target.dispatchEvent(new CustomEvent(name, { detail }));
+export const tell = (target, name, detail) =>
+  target.dispatchEvent(new CustomEvent(name, { detail }));
 export const listen = (target, name, listener, signal) =>
   target.addEventListener(name, (event) => listener(event.detail), { signal });
 
@@ -86,7 +87,9 @@ export class Thread extends EventTarget {
 
   async export() {
     const response = await request("GET", path`api/threads/${this.id}/export`);
-    return new File([await response.blob()], `${titleOf(this.facts).slice(0, 60)}.md`, { type: "text/markdown" });
+    return new File([await response.blob()], `${titleOf(this.facts).slice(0, 60)}.md`, {
+      type: "text/markdown",
+    });
   }
 
   async #change(url, body) {

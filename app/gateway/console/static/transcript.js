@@ -36,7 +36,9 @@ export class Transcript {
 
   async #page(query) {
     const page = await get(this.#url + query, this.#signal);
-    await prepare(page.messages.filter((row) => row.role === "assistant" && !row.error).map((row) => row.text));
+    await prepare(
+      page.messages.filter((row) => row.role === "assistant" && !row.error).map((row) => row.text),
+    );
     return page;
   }
 }
