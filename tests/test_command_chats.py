@@ -4,6 +4,7 @@ import json
 import socket
 import subprocess
 import sys
+import tempfile
 from contextlib import closing
 
 import pytest
@@ -45,7 +46,11 @@ def request_of(client):
 
 
 def run(env, *arguments, stdin=b""):
-    return subprocess.run([*COMMAND, *arguments], input=stdin, env=env, capture_output=True)
+    """Its stdin is a file, since a pipe that is written to late would count as empty."""
+    with tempfile.TemporaryFile() as file:
+        file.write(stdin)
+        file.seek(0)
+        return subprocess.run([*COMMAND, *arguments], stdin=file, env=env, capture_output=True)
 
 
 def chats(box, *arguments, stdin=b"", fails=False):

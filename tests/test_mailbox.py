@@ -176,6 +176,30 @@ def test_what_is_refused_stores_nothing(server):
     assert [message["body"] for message in older + page] == ["6", "7", "8", "9", "10"]
 
 
+def test_a_mistyped_option_is_refused(server):
+    a, b = paired(server)
+    capability, pair = f"/api/threads/{a.id}/mailbox/capability", {"thread_ids": [a.id, b.id]}
+    for response, field in [
+        (a.post("text", expect_reply=True), "expect_reply"),
+        (a.post("text", reply_to="1"), "reply_to"),
+        (a.as_user("POST", capability, {"ttl": 5}), "ttl"),
+        (a.as_user("POST", capability, {"ttl_seconds": True}), "ttl_seconds"),
+        (a.as_user("POST", "/api/mailbox/pairs", pair | {"label": "x"}), "label"),
+    ]:
+        status, detail = refusal(response)
+        assert (status, detail.partition(":")[0]) == (422, field)
+    assert b.inbox() == []
+    ok(a.as_user("POST", capability, {"ttl_seconds": 5}))
+
+
+def test_half_of_a_surrogate_pair_is_replaced(server):
+    a, b = paired(server)
+    content = rb'{"body": "cut \ud83d", "idempotency_key": "key"}'
+    path, headers = f"/api/mailbox/routes/{a.route}/messages", {"X-Mailbox-Capability": a.token}
+    ok(server.http.post(path, content=content, headers=headers))
+    assert b.settled() == ["cut \ufffd"]
+
+
 def test_a_reply_answers_a_message_of_its_pair_until_the_limit_of_hops(server):
     a, b = paired(server)
     c = Box(server)
@@ -284,7 +308,10 @@ def test_a_user_who_supersedes_a_wake_neither_loses_nor_doubles_mail(server, pha
     a, b = paired(server)
     with b.switch(phase):
         a.send("keep me")
-        eventually(b.mail if phase == "working" else b.wakes)
+        # A wake that has not started is skipped, and its mail would have a second one.
+        eventually(lambda: [run["status"] for run in b.wakes()] == ["running"])
+        if phase == "working":
+            eventually(b.mail)
         run_id = b.start("me first", multitask_strategy=strategy)
     server.sdk.runs.join(b.id, run_id)
     assert b.settled() == ["keep me"]

@@ -44,8 +44,9 @@ def test_a_crash_at_any_point_neither_loses_nor_doubles_mail(tmp_path, mode):
 
 
 def test_twenty_senders_race_across_two_processes(tmp_path_factory, postgres_url):
+    env = {"DEERFLOW_MAILBOX_MAX_HOPS": "1000"}  # what is sent during a wake counts as a hop
     one, two = (
-        mail_server(tmp_path_factory.mktemp("server"), database=postgres_url) for _ in range(2)
+        mail_server(tmp_path_factory.mktemp("server"), env, database=postgres_url) for _ in range(2)
     )
     with one, two:
         hub, senders, back = Box(one), [Box(two) for _ in range(20)], {}

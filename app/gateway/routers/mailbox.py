@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal
 
 from fastapi import APIRouter, Query, Request, Response, Security
 from fastapi.security import APIKeyHeader
-from pydantic import AfterValidator, Field, StrictBool
+from pydantic import AfterValidator, ConfigDict, Field, StrictBool
 
 from app.gateway.access import access_of, checks_itself, is_allowed, public, user_of_request
 from app.gateway.errors import error_response
@@ -68,18 +68,24 @@ def _one_line(label: str) -> str:
 Label = Annotated[str, Field(max_length=120), AfterValidator(_one_line)]
 
 
-class Pair(Fields):
+class _Known(Fields):
+    """A mistyped key is refused, or a token would last longer than its maker thinks."""
+
+    model_config = ConfigDict(extra="forbid")
+
+
+class Pair(_Known):
     thread_ids: list[Id] = Field(min_length=2, max_length=2)
     labels: list[Label | None] = Field(
         [None, None], min_length=2, max_length=2, description="What each is called by the other."
     )
 
 
-class Lifetime(Fields):
-    ttl_seconds: float | None = Field(None, gt=0)
+class Lifetime(_Known):
+    ttl_seconds: float | None = Field(None, gt=0, strict=True)
 
 
-class Message(Fields):
+class Message(_Known):
     body: str = Field(description=f"Up to {MAX_BODY_CHARACTERS:,} characters, kept exactly.")
     idempotency_key: str
     reply_to_message_id: Id | None = None
