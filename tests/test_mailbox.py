@@ -285,6 +285,21 @@ def test_a_thread_that_waits_on_a_human_is_woken_after_the_answer(server):
     assert pausing.settled() == edited.settled() == ["for the careful"]
 
 
+def test_a_breakpoint_outlasts_an_answer_whose_graph_could_not_be_built(server):
+    a, b = paired(server)
+    with b.switch("careful"):
+        b.run("stop at the breakpoint")
+    with b.switch("broken"):
+        b.run()
+    a.send("afterwards")
+    eventually(lambda: b.events("mailbox.stalled") or b.wakes())
+    assert b.wakes() == []
+    assert "breakpoint" in b.events("mailbox.stalled")[0]["reason"]
+    b.run()
+    assert b.settled() == ["afterwards"]
+    assert [message["type"] for message in b.messages()] == ["human", "ai"] * 2
+
+
 def test_a_thread_whose_run_failed_or_was_stopped_is_woken(server):
     a, b = paired(server)
     b.run("fail")

@@ -10,7 +10,9 @@ import structlog
 from deerflow.errors import (
     DatabaseUnavailableError,
     DeerflowError,
+    GraphUnavailableError,
     ImpossibleRequestError,
+    NotFoundError,
     describe,
 )
 from deerflow.mailbox import mail
@@ -25,6 +27,7 @@ from deerflow.persistence.transaction import Transaction
 from deerflow.runtime.assembly import Runtime
 from deerflow.runtime.auth.users import acting_as
 from deerflow.runtime.channels import Graph
+from deerflow.runtime.checkpoint_state import thread_config
 from deerflow.runtime.runs.emitting import emitted_event
 from deerflow.runtime.runs.launcher import Draft
 from deerflow.runtime.runs.model import Ending, Run
@@ -104,11 +107,31 @@ class Courier:
             graph = (await reader.accessor()).graph
             if not _takes_messages(graph):
                 raise ImpossibleRequestError(f"Graph {graph_id} takes no `messages` as its input")
+            if await self._hides_breakpoint(reader):
+                raise ImpossibleRequestError(
+                    f"Thread {thread_id} still waits at a breakpoint, as its last run never began"
+                )
             plan = await plan_addition(reader, graph, [as_input(letter) for letter in letters])
             options = wake_options(plan.input)
             draft = await runtime.launcher.draft(thread_id, assistant_id, options, user=owner)
         draft.run.options.metadata |= PURPOSE  # a handler of the project's may have replaced it
         return draft
+
+    async def _hides_breakpoint(self, reader: MessageReader) -> bool:
+        """A run whose graph could not be built sets the status `error`, and answers nothing."""
+        thread_id, record = reader.thread.thread_id, reader.thread.record
+        cause = (record.get("error") or {}).get("error")
+        if record["status"] != "error" or cause != GraphUnavailableError.__name__:
+            return False
+        state = await (await reader.accessor()).aget(thread_config(thread_id))
+        run_id = (state.metadata or {}).get("run_id")
+        if not (state.next and run_id) or any(task.error for task in state.tasks):
+            return False
+        try:
+            run, _ = await self._store.get(thread_id, run_id)
+        except NotFoundError:
+            return False
+        return run.status == "success"
 
     def _hand_over(
         self,

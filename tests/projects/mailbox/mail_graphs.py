@@ -43,7 +43,8 @@ async def make_clerk(config):
         Path(os.environ["SWITCHES"], "looked").touch()  # noqa: ASYNC240
         await pause(config, "looking")
     schema = get_thread_state_schema(get_checkpoint_mode(config))
-    return StateGraph(schema).add_node(read, input_schema=schema).add_edge(START, "read").compile()
+    graph = StateGraph(schema).add_node(read, input_schema=schema).add_edge(START, "read")
+    return graph.compile(interrupt_before=["read"] if is_set(config, "careful") else None)
 
 
 class Count(TypedDict):
