@@ -17,9 +17,10 @@ from deerflow.checkpoint.records import Saved
 from deerflow.persistence.values.nodes import Kind, Node
 from deerflow.persistence.values.templates import Template, render
 from deerflow.runtime.channels import Graph
+from deerflow.runtime.twins import WholeTwin
 
-#: The channels whose checkpoint is their value. A subclass may differ.
-_PLAIN = (LastValue, EphemeralValue, BinaryOperatorAggregate)
+#: The channels whose checkpoint, if it holds anything, is their value. A subclass may differ.
+_PLAIN = (LastValue, EphemeralValue, BinaryOperatorAggregate, DeltaChannel)
 #: LangGraph renames the channels of an older checkpoint as it loads it.
 _CURRENT_FORMAT = 4
 
@@ -37,19 +38,20 @@ def values_at_rest(graph: Graph, saved: Saved) -> dict[str, Template] | None:
     values: dict[str, Template] = {}
     for key in keys:
         channel = graph.channels[key]
-        if type(channel) not in _PLAIN and not isinstance(channel, DeltaChannel):
+        if type(channel.declared if isinstance(channel, WholeTwin) else channel) not in _PLAIN:
             return None
         if key in record.values:
             ref = record.values[key]
             if isinstance(ref, Node) and ref.parts[0] == Kind.SNAPSHOT:
                 ref = ref.parts[1]
             values[key] = [ref if isinstance(ref, Node) else jsonio.dumps(ref)]
-        elif isinstance(channel, DeltaChannel | BinaryOperatorAggregate):
+        elif isinstance(channel, DeltaChannel):
+            return None
+        elif isinstance(channel, BinaryOperatorAggregate):
             if key in record.versions:
                 return None
-            empty = channel.from_checkpoint(None) if isinstance(channel, DeltaChannel) else channel
-            if empty.is_available():
-                values[key] = [jsonio.dumps(empty.get())]
+            if channel.is_available():
+                values[key] = [jsonio.dumps(channel.get())]
     return values
 
 

@@ -54,7 +54,9 @@ class Search:
         #: Whether SQL alone decides which threads match.
         self._exact = not query.values and is_decisive(query.metadata) and len(terms) <= _MAX_TERMS
         self._exact &= is_flat
-        self._conditions = self._filter(terms[:_MAX_TERMS])
+        counts = {term: self._term_count(term) for term in terms[:_MAX_TERMS]}
+        self._rarest = min(counts, key=counts.__getitem__, default=None)
+        self._conditions = self._filter(counts)
         if shared not in choices:
             self._conditions.append(self._any_of([sorted(each - shared) for each in choices]))
 
@@ -81,20 +83,23 @@ class Search:
 
     def _count(self, at_most: int | None) -> int:
         matches = sa.select(threads.c.thread_key).where(*self._conditions).limit(at_most)
+        if self._rarest is not None:  # a count needs no order, so it can start from the term
+            having = thread_terms.alias()
+            matches = matches.join(having, having.c.thread_key == threads.c.thread_key)
+            matches = matches.where(having.c.term == self._rarest)
         count = sa.select(sa.func.count()).select_from(matches.subquery())
         return int(self._transaction.execute(count).scalar_one())
 
-    def _filter(self, terms: list[int]) -> list[sa.ColumnElement[bool]]:
+    def _filter(self, counts: dict[int, int]) -> list[sa.ColumnElement[bool]]:
         query = self._query
         conditions = [threads.c.listed == sa.true()]
         if query.status is not None:
             conditions.append(threads.c.status == query.status)
         if query.ids is not None:
             conditions.append(threads.c.thread_id.in_(query.ids))
-        counts = {term: self._term_count(term) for term in terms}
-        for rank, term in enumerate(sorted(terms, key=counts.__getitem__)):
+        for term in sorted(counts, key=counts.__getitem__):
             having = sa.select(thread_terms.c.thread_key).where(thread_terms.c.term == term)
-            if rank == 0 and counts[term] <= _FEW:
+            if term == self._rarest and counts[term] <= _FEW:
                 conditions.append(threads.c.thread_key.in_(having))
             else:
                 conditions.append(
