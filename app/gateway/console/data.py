@@ -8,7 +8,7 @@ from pydantic import Field
 
 from app.gateway import services
 from app.gateway.access import checks_itself, narrowed, signed_in
-from app.gateway.fields import Ids, Offset
+from app.gateway.fields import Ids, Limit, Offset
 from app.gateway.responses import json_response
 from app.gateway.routing import make_router
 from deerflow.console import growth, markdown, tree
@@ -20,14 +20,14 @@ from deerflow.runtime.runs.options import Fields
 
 router = make_router("Console", "/api/console")
 
-Limit = Annotated[int, Field(ge=1, le=200)]
+SmallLimit = Annotated[Limit, Field(le=200)]
 
 
 class FindThreads(Fields):
     text: str = Field("", max_length=200, description="Words of a title or an id.")
     status: ThreadStatus | None = None
     ids: Ids | None = None
-    limit: Limit = 30
+    limit: SmallLimit = 30
     offset: Offset = 0
 
 
@@ -61,7 +61,7 @@ async def describe_thread(request: Request, thread_id: Id) -> Response:
 
 @router.get("/threads/{thread_id}/checkpoints")
 async def list_checkpoints(
-    request: Request, thread_id: Id, limit: Limit = 50, before: Name | None = None
+    request: Request, thread_id: Id, limit: SmallLimit = 50, before: Name | None = None
 ) -> Response:
     """List checkpoints without their values, newest first."""
     reader = await _reader(request, thread_id)
