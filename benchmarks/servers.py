@@ -143,6 +143,17 @@ class DeerflowDelta(Deerflow):
     mode = "delta"
 
 
+class Bare(Server):
+    """`project/bare.py`, which only takes turns."""
+
+    def command(self) -> list[str]:
+        flags = ["--log-level", "error", "--lifespan", "off", "--no-proxy-headers"]
+        return [sys.executable, "-m", "uvicorn", "bare:app", *flags]
+
+    def stored_bytes(self) -> int:
+        return 0
+
+
 class LanggraphDev(Server):
     def command(self) -> list[str]:
         flags = "--no-browser --no-reload --allow-blocking --n-jobs-per-worker 32"
@@ -200,6 +211,7 @@ SERVERS: dict[str, type[Server]] = {
     "deerflow": Deerflow,
     "deerflow-delta": DeerflowDelta,
     "deerflow-postgres": Deerflow,
+    "bare": Bare,
     "langgraph-dev": LanggraphDev,
     "aegra": Aegra,
 }
