@@ -62,6 +62,9 @@ SDK_APP_MODULE = "langgraph_api.server"
 #: The root path of that client's calls.
 SDK_ROOT_PATH = "/noauth"
 
+#: The first byte of a msgpack extension, and how far its content is from there.
+_EXTENSION_HEADS = {b"\xc7": 3, b"\xc8": 4, b"\xc9": 6}
+
 
 def holds_messages(channel: object) -> bool:
     """Whether `channel` merges with one of LangGraph's own message reducers."""
@@ -74,17 +77,14 @@ def holds_messages(channel: object) -> bool:
 
 def message_fields(kind: str, data: bytes) -> dict[str, Any] | None:
     """Return the `model_dump` that the serializer stored, if it is all plain data of a message."""
-    found: list[tuple[int, bytes]] = []
-
-    def unpack(body: bytes) -> Any:
-        return ormsgpack.unpackb(
-            body, ext_hook=lambda *ext: found.append(ext), option=ormsgpack.OPT_NON_STR_KEYS
-        )
-
-    if kind != "msgpack" or unpack(data) is not None or not found or found[0][0] != EXT_PYDANTIC_V2:
+    start = _EXTENSION_HEADS.get(data[:1]) if kind == "msgpack" else None
+    if start is None or data[start - 1] != EXT_PYDANTIC_V2:
         return None
-    module, _, fields, *_ = unpack(found.pop()[1])
-    return fields if not found and module.startswith("langchain_core.messages.") else None
+    try:
+        module, _, fields, *_ = ormsgpack.unpackb(data[start:], option=ormsgpack.OPT_NON_STR_KEYS)
+    except ormsgpack.MsgpackDecodeError:  # it holds another object
+        return None
+    return fields if module.startswith("langchain_core.messages.") else None
 
 
 def is_overwrite(write: object) -> bool:

@@ -1,7 +1,9 @@
 """Any value comes back from its nodes as LangGraph's serializer would give it back."""
 
 import hashlib
+import random
 from datetime import UTC, datetime
+from uuid import UUID
 
 import numpy as np
 import pytest
@@ -12,12 +14,16 @@ from langgraph.checkpoint.serde.jsonplus import JsonPlusSerializer
 from langgraph.types import Overwrite, Send
 
 from deerflow import jsonio
+from deerflow.errors import DamagedDataError
 from deerflow.langgraph_private import message_fields
+from deerflow.persistence import tables
+from deerflow.persistence.columns import PackedName
 from deerflow.persistence.database import Database
 from deerflow.persistence.thread_keys import lock_thread
-from deerflow.persistence.values import compression, objects
+from deerflow.persistence.values import compression, ids, objects
 from deerflow.persistence.values.decoding import build, decode
 from deerflow.persistence.values.encoding import Encoder
+from deerflow.persistence.values.nodes import items_of
 from deerflow.persistence.values.space import Record, SpaceCache
 from deerflow.persistence.values.templates import make_template, render
 from deerflow.persistence.values.workspace import Workspace
@@ -151,4 +157,53 @@ def test_numpy_values_are_rendered():
 
 def test_the_compression_dictionary_is_that_of_the_format():
     digest = hashlib.sha256(compression._COMMON.as_bytes()).hexdigest()
-    assert digest == "46172bdee3ff6c1757a5b465da9100739813977331062bfe735b456af91ff4d1"
+    assert digest == "e969d905974efa7fb60ef4166e9215a009705cca430ce1e0ea53b30676345b7d"
+
+
+uuids = st.uuids().map(str) | st.just(str(UUID(int=0)))
+names = (
+    uuids
+    | st.text("0af-Gé", max_size=9)
+    | st.builds(lambda u, n, t: u[:n] + t, uuids, st.integers(0, 36), st.text("0f-g", max_size=2))
+)
+
+
+@SEEDED
+@given(st.lists(names, max_size=8))
+def test_packed_names_come_back_and_sort_as_their_text(names):
+    pack, unpack = PackedName().bind_processor(None), PackedName().result_processor(None, None)
+    assert [unpack(packed) for packed in sorted(map(pack, names))] == sorted(names)
+
+
+@SEEDED
+@given(names | st.from_regex(r"0{22}[0-9]{10}\.[0-9a-fA]{8}\n?", fullmatch=True) | scalars)
+def test_a_shortened_id_is_read_as_it_was(value):
+    data = Record([ids.short(value)]).data()
+    assert SpaceCache(2**30)["t"].open(data) == ([value], [])
+
+
+def stored_texts(database, texts):
+    record = Record([Encoder(Workspace(database.spaces["t"], SERDE)).encode(texts, "c")])
+    database.write(
+        lambda t: objects.store(t, lock_thread(t, "t"), database.spaces["t"], record.nodes)
+    )
+    return record
+
+
+@pytest.mark.parametrize("others", [0, 1500], ids=["scanned", "looked up"])
+def test_a_long_list_is_read_whole_or_not_at_all(database_url, others):
+    texts = [f"{n} " * (50 if n % 100 else 5000) for n in range(300)]
+    texts[7] = random.Random(0).randbytes(9000).hex()
+    with Database(database_url) as database:
+        record = stored_texts(database, texts)
+        stored_texts(database, [f"other {n} " * 20 for n in range(others)])
+
+        def read(transaction):
+            thread, cold = lock_thread(transaction, "t"), SpaceCache(2**30)["t"]
+            return build(objects.open_record(transaction, thread, cold, record.data())[0], SERDE)
+
+        assert database.write(read) == texts
+        lost = items_of(record.nodes[0])[150].address
+        database.write(lambda t: t.execute(tables.objects.delete().filter_by(digest=lost)))
+        with pytest.raises(DamagedDataError, match=f"{lost.hex()} is missing"):
+            database.write(read)

@@ -20,6 +20,7 @@ from deerflow.errors import DamagedDataError
 from deerflow.langgraph_private import PLACEHOLDER_STEP
 from deerflow.persistence.values.decoding import build, decode
 from deerflow.persistence.values.encoding import Encoder
+from deerflow.persistence.values.ids import short
 from deerflow.persistence.values.nodes import Node, Ref, items_of
 from deerflow.persistence.values.tracking import clone
 from deerflow.persistence.values.workspace import Workspace
@@ -98,8 +99,11 @@ class CheckpointRecord:
 
     def structure(self) -> list[Any]:
         deltas = {channel: list(delta) for channel, delta in self.deltas.items()}
-        metadata = self.step_metadata, self.other_metadata
-        return [self.fields, self.values, deltas, *metadata, self.other_fields]
+        fields, step = dict(self.fields), dict(self.step_metadata)
+        for part, key in (fields, "channel_versions"), (fields, "versions_seen"), (step, "parents"):
+            if key in part:
+                part[key] = _shortened(part[key])
+        return [fields, self.values, deltas, step, self.other_metadata, self.other_fields]
 
     @classmethod
     def from_structure(
@@ -192,6 +196,12 @@ class Saved:
                 for task_id, channel, ref in self.writes()
             ],
         )
+
+
+def _shortened(ids: Any) -> Any:
+    if type(ids) is dict:
+        return {key: _shortened(each) for key, each in ids.items()}
+    return short(ids)
 
 
 def _decode_write(workspace: Workspace, ref: Ref, channel: str) -> Any:

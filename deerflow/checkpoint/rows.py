@@ -18,6 +18,7 @@ from deerflow.persistence.statements import Prepared, Upsert
 from deerflow.persistence.tables import checkpoints, objects, thread_keys, threads, writes
 from deerflow.persistence.thread_keys import ThreadKey
 from deerflow.persistence.transaction import Transaction
+from deerflow.persistence.values.ids import short
 from deerflow.persistence.values.nodes import Node
 from deerflow.persistence.values.objects import collect_garbage, load, open_record
 from deerflow.persistence.values.space import Record, Space, SpaceCache
@@ -25,7 +26,14 @@ from deerflow.persistence.values.space import Record, Space, SpaceCache
 _PUT = Prepared(
     Upsert(checkpoints, ["thread_key", "ns", "checkpoint_id"], ["parent_id", "run_id", "record"])
 )
-_PUT_WRITES = Prepared(sa.insert(writes))
+_AT = {name: sa.bindparam(name, type_=writes.c[name].type) for name in ("ns", "checkpoint_id")}
+_AT["thread_key"] = sa.bindparam("thread_key", type_=sa.BigInteger)
+_WRITES_AT = sa.select(writes.c.record).filter_by(**_AT)
+_WRITES = Prepared(_WRITES_AT.order_by(writes.c.position))
+_NEXT_POSITION = _WRITES_AT.with_only_columns(
+    sa.func.coalesce(sa.func.max(writes.c.position) + sa.text("1"), sa.text("0"))
+)
+_PUT_WRITES = Prepared(sa.insert(writes).values(**_AT, position=_NEXT_POSITION.scalar_subquery()))
 
 _c = checkpoints.c
 _ROWS = sa.select(thread_keys, _c.ns, _c.checkpoint_id, _c.parent_id, _c.run_id, _c.record).join(
@@ -59,15 +67,6 @@ _LATEST = Prepared(
 )
 _BY_ID = Prepared(_IN_NAMESPACE.where(_c.checkpoint_id == sa.bindparam("checkpoint_id")))
 _CHILDREN = _IN_NAMESPACE.where(_c.parent_id.is_not_distinct_from(sa.bindparam("checkpoint_id")))
-_WRITES = Prepared(
-    sa.select(writes.c.record)
-    .where(
-        writes.c.thread_key == sa.bindparam("thread"),
-        writes.c.ns == sa.bindparam("ns"),
-        writes.c.checkpoint_id == sa.bindparam("checkpoint_id"),
-    )
-    .order_by(writes.c.id)
-)
 
 
 def checkpoint_row(record: CheckpointRecord) -> Row:
@@ -78,7 +77,7 @@ def checkpoint_row(record: CheckpointRecord) -> Row:
 
 def writes_row(place: Place, run_id: str | None, batch: WriteBatch) -> Row:
     columns = {"ns": place.ns, "checkpoint_id": place.checkpoint_id, "run_id": run_id}
-    return Row(_PUT_WRITES, columns, Record(list(batch)))
+    return Row(_PUT_WRITES, columns, Record([short(batch.task_id), *batch[1:]]))
 
 
 @dataclass(slots=True)
@@ -109,7 +108,7 @@ class Found:
 
     def load(self) -> Saved:
         transaction, thread, place = self.transaction, self.thread, self.record.place
-        at = {"thread": thread.key, "ns": place.ns, "checkpoint_id": place.checkpoint_id}
+        at = {"thread_key": thread.key, "ns": place.ns, "checkpoint_id": place.checkpoint_id}
         with _naming(place):
             load(transaction, thread, self.space, self.nodes)
             batches = [
@@ -246,14 +245,14 @@ def copy_thread(transaction: Transaction, source: ThreadKey, target: ThreadKey) 
     """Replace the checkpoints of `target` with those of `source`, row for row."""
     delete_all(transaction, target)
     present = sa.select(objects.c.digest).where(objects.c.thread_key == target.key)
-    for table, condition, order in [
-        (objects, objects.c.digest.not_in(present.correlate(None)), []),
-        (checkpoints, sa.true(), []),
-        (writes, sa.true(), [writes.c.id]),
+    for table, condition in [
+        (objects, objects.c.digest.not_in(present.correlate(None))),
+        (checkpoints, sa.true()),
+        (writes, sa.true()),
     ]:
-        names = [name for name in table.c.keys() if name not in ("id", "thread_key")]  # noqa: SIM118
+        names = [column.name for column in table.c if column.name != "thread_key"]
         rows = sa.select(sa.literal(target.key), *(table.c[name] for name in names))
-        rows = rows.where(table.c.thread_key == source.key, condition).order_by(*order)
+        rows = rows.where(table.c.thread_key == source.key, condition)
         transaction.execute(sa.insert(table).from_select(["thread_key", *names], rows))
     copy_failures(transaction, source, target)
     with _tracing_damage(transaction, source):

@@ -15,7 +15,7 @@ from deerflow.persistence.thread_keys import ThreadKey, require_thread
 from deerflow.persistence.transaction import Transaction
 from deerflow.persistence.values.compression import decompress
 from deerflow.persistence.values.nodes import DIGEST_BYTES, digests_in
-from deerflow.persistence.values.objects import read_bodies
+from deerflow.persistence.values.reader import ObjectReader
 from deerflow.runtime.gate import Saver
 
 MAX_POINTS = 300
@@ -82,9 +82,8 @@ def _objects_of(transaction: Transaction, thread: ThreadKey) -> dict[bytes, _Obj
     rows = transaction.execute(query.where(objects.c.thread_key == thread.key))
     found = {}
     for batch in list(rows.partitions(_OBJECTS_AT_ONCE)):
-        bodies = read_bodies(transaction, thread, [digest for digest, *_ in batch])
-        for digest, stored, base in batch:
-            body = bodies[digest][0]
+        bodies = ObjectReader(transaction, thread).read([digest for digest, *_ in batch])
+        for (digest, stored, base), body in zip(batch, bodies, strict=True):
             found[digest] = _Object(stored, base, len(body), digests_in(body))
     return found
 

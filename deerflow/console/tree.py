@@ -22,7 +22,7 @@ from deerflow.persistence.thread_keys import find_thread
 from deerflow.persistence.thread_meta.base import by_key
 from deerflow.persistence.transaction import Transaction
 from deerflow.persistence.values.nodes import Kind, Node, Ref
-from deerflow.persistence.values.objects import read_bodies
+from deerflow.persistence.values.reader import ObjectReader
 from deerflow.persistence.values.space import SpaceCache
 from deerflow.runtime.checkpoint_state import CheckpointStateAccessor, thread_config
 
@@ -128,9 +128,7 @@ def _nodes_run(parent: rows.Found, child: rows.Found) -> list[str]:
 def _sent_to(found: rows.Found, refs: Iterable[Ref]) -> Iterable[str]:
     """Read no deeper than each `Send`, whose input may be the whole state."""
     nodes = [ref for ref in refs if isinstance(ref, Node)]
-    unread = [node for node in nodes if not node.parts]
-    bodies = read_bodies(found.transaction, found.thread, {node.address for node in unread})
-    found.space.fill((node, bodies[node.address][0]) for node in unread)
+    ObjectReader(found.transaction, found.thread).fill(found.space, nodes)
     for node in nodes:
         if node.parts[0] == Kind.SEND:
             yield node.parts[1]

@@ -14,7 +14,7 @@ from deerflow.persistence.statements import Prepared
 from deerflow.persistence.tables import events, runs
 from deerflow.persistence.thread_keys import ThreadKey, find_thread
 from deerflow.persistence.transaction import Transaction
-from deerflow.persistence.values import objects
+from deerflow.persistence.values import ids, objects
 from deerflow.persistence.values.space import Record
 from deerflow.persistence.values.templates import Template, render
 
@@ -77,7 +77,8 @@ class EventStore:
         rows, space = [], self.database.spaces[thread.thread_id]
         for (run_id, keep), group in groupby(batch, lambda event: (event.run_id, event.keep)):
             alike = list(group)
-            record = Record([run_id, [[event.name, event.time, event.data] for event in alike]])
+            entries = [[event.name, event.time, event.data] for event in alike]
+            record = Record([ids.short(run_id), entries])
             objects.store(transaction, thread, space, record.nodes)
             rows.append(
                 {

@@ -8,7 +8,7 @@ from typing import Any
 import sqlalchemy as sa
 from sqlalchemy import BigInteger, Boolean, Column, Index, Integer, LargeBinary, Table, Text
 
-from deerflow.persistence.columns import Document, Instant, Name, Serial
+from deerflow.persistence.columns import Document, Instant, Name, PackedName, Serial
 
 metadata = sa.MetaData()
 
@@ -65,9 +65,9 @@ checkpoints = Table(
     metadata,
     _thread_key(primary_key=True),
     Column("ns", Name, primary_key=True),
-    Column("checkpoint_id", Name, primary_key=True),
-    Column("parent_id", Name),
-    Column("run_id", Name),
+    Column("checkpoint_id", PackedName, primary_key=True),
+    Column("parent_id", PackedName),
+    Column("run_id", PackedName),
     _required("record", LargeBinary),
     sqlite_with_rowid=False,
 )
@@ -76,13 +76,14 @@ checkpoints = Table(
 writes = Table(
     "df_writes",
     metadata,
-    Column("id", Serial, primary_key=True),
-    _thread_key(),
-    _required("ns", Name),
-    _required("checkpoint_id", Name),
-    Column("run_id", Name),
+    _thread_key(primary_key=True),
+    Column("ns", Name, primary_key=True),
+    Column("checkpoint_id", PackedName, primary_key=True),
+    # The order of the calls on this checkpoint.
+    Column("position", Integer, primary_key=True),
+    Column("run_id", PackedName),
     _required("record", LargeBinary),
-    Index("df_writes_by_checkpoint", "thread_key", "ns", "checkpoint_id"),
+    sqlite_with_rowid=False,
 )
 
 #: A thread's log. A row holds a batch of events, and `seq` is that of its last one.
@@ -119,7 +120,7 @@ threads = Table(
     # The latest values and interrupts, by reference, for search. Null for a thread without any.
     Column("summary", LargeBinary),
     # The checkpoint that the summary describes, by which the loss of the latest one is noticed.
-    Column("checkpoint_id", Name),
+    Column("checkpoint_id", PackedName),
     _required("uses_delta", Boolean),
     Column("ttl", Document),
     Column("expires_at", Instant),

@@ -147,14 +147,14 @@ class Encoder:
 
 def sequence(
     space: Space,
-    kind: Kind,
+    kind: int,
     refs: list[Ref],
     name: Hashable = None,
     earlier: Node | None = None,
     shared: int = 0,
 ) -> Node:
     """Return the LIST or DICT of `refs`, whose first `shared` items are those of `earlier`."""
-    width = 2 if kind is Kind.DICT else 1
+    width = 2 if kind == Kind.DICT else 1
     if not prefix_length(len(refs) // width):
         return space.make([kind, len(refs) // width, None, refs], name and (name, 0))
     ready = {s.parts[1]: s for s in segments(earlier) if s.parts[1] <= shared} if shared else {}

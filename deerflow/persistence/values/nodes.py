@@ -2,8 +2,7 @@
 
 import hashlib
 from collections.abc import Callable, Iterator
-from enum import IntEnum
-from typing import Any
+from typing import Any, Final
 
 import ormsgpack
 
@@ -14,17 +13,20 @@ BY_DIGEST, IN_PLACE = 1, 2  # msgpack extension types
 _OPTIONS = ormsgpack.OPT_NON_STR_KEYS | ormsgpack.OPT_REPLACE_SURROGATES
 
 
-class Kind(IntEnum):
-    """What a node is. Its `parts` are this number and then the fields named here."""
+class Kind:
+    """What a node is. Its `parts` are this number and then the fields named here.
 
-    LEAF = 0  # the serializer's type, and its bytes
-    TEXT = 1  # a long string
-    LIST = 2  # the length, the node of a prefix or None, and the items after that prefix
-    DICT = 3  # the same, with a key and a value for each item
-    MESSAGE = 4  # the serializer's type and bytes of the message without content, and the content
-    SNAPSHOT = 5  # the value of a DeltaChannel
-    OVERWRITE = 6  # the value
-    SEND = 7  # the node's name, and its input
+    It is no enum, whose members take ten times as long to look up.
+    """
+
+    LEAF: Final = 0  # the serializer's type, and its bytes
+    TEXT: Final = 1  # a long string
+    LIST: Final = 2  # the length, the node of a prefix or None, and the items after that prefix
+    DICT: Final = 3  # the same, with a key and a value for each item
+    MESSAGE: Final = 4  # the fields of a LEAF for the message without content, and the content
+    SNAPSHOT: Final = 5  # the value of a DeltaChannel
+    OVERWRITE: Final = 6  # the value
+    SEND: Final = 7  # the node's name, and its input
 
 
 class Node:
@@ -32,7 +34,7 @@ class Node:
 
     __slots__ = ("address", "children", "decoded", "inline", "json", "like", "parts", "whole")
 
-    def __init__(self, address: bytes, *, inline: bool) -> None:
+    def __init__(self, address: bytes, inline: bool) -> None:
         #: The hash of the node's bytes; for an inline node, the bytes themselves.
         self.address = address
         self.inline = inline
@@ -85,7 +87,7 @@ def digests_in(body: bytes) -> list[bytes]:
     def visit(code: int, address: bytes) -> None:
         if code == BY_DIGEST:
             found.append(address)
-        else:
+        elif code == IN_PLACE:
             unpack(address, visit)
 
     unpack(body, visit)

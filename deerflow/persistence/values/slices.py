@@ -3,7 +3,8 @@
 from deerflow.persistence.thread_keys import ThreadKey
 from deerflow.persistence.transaction import Transaction
 from deerflow.persistence.values.nodes import Kind, Node, Ref
-from deerflow.persistence.values.objects import load, read_bodies
+from deerflow.persistence.values.objects import load
+from deerflow.persistence.values.reader import ObjectReader
 from deerflow.persistence.values.space import Space
 
 
@@ -16,11 +17,7 @@ def load_slice(
     """
 
     def opened(node: Node) -> Node:
-        if not node.parts:
-            body, depth = read_bodies(transaction, thread, [node.address])[node.address]
-            space.fill([(node, body)])
-            stored = space.stored(thread.epoch)
-            transaction.on_commit(lambda: stored.setdefault(node.address, depth))
+        ObjectReader(transaction, thread).fill(space, [node])
         return node
 
     if isinstance(ref, Node) and opened(ref).parts[0] == Kind.SNAPSHOT:

@@ -6,10 +6,11 @@ knowledge of which nodes the database has can go stale, and that is tied to the 
 
 import threading
 from collections import OrderedDict
-from collections.abc import Hashable, Iterable
+from collections.abc import Hashable, Sequence
+from functools import partial
 from typing import Any
 
-from deerflow.persistence.values import nodes
+from deerflow.persistence.values import ids, nodes
 from deerflow.persistence.values.compression import compress, decompress
 from deerflow.persistence.values.nodes import Node
 
@@ -65,12 +66,12 @@ class Space:
         """Return the node with these parts. `name` says what it is a new version of."""
         body, children = nodes.pack(parts)
         inline = len(body) <= nodes.INLINE_BYTES
-        node = self._node(body if inline else nodes.digest_of(body), inline=inline)
+        node = self._node(body if inline else nodes.digest_of(body), inline)
         if not node.whole:
             node.parts, node.children, node.whole = parts, tuple(children), True
             if name is not None and len(body) >= DELTA_BYTES:
                 node.like = self._latest.get(name)
-            self._cache.grow(self, _cost(body))
+            self._cache.grow(self, _cost(1, len(body)))
         if name is not None and len(body) >= DELTA_BYTES:
             self.note_version(name, node)
         return node
@@ -80,17 +81,19 @@ class Space:
 
     def open(self, data: bytes) -> tuple[Any, list[Node]]:
         """Return the structure of a stored record and its nodes, which may yet need loading."""
-        return self._unpack(decompress(data))
+        found: list[Node] = []
+        return nodes.unpack(decompress(data), partial(self._resolve, found)), found
 
-    def fill(self, read: Iterable[tuple[Node, bytes]]) -> None:
+    def fill(self, unread: Sequence[Node], bodies: Sequence[bytes]) -> None:
         """Give each node the content that was read for it."""
-        added = 0
-        for node, body in read:
-            parts, children = self._unpack(body)
+        found: list[Node] = []
+        resolve = partial(self._resolve, found)
+        for node, body in zip(unread, bodies, strict=True):
+            parts = nodes.unpack(body, resolve)
             if not node.parts:
-                node.children, node.parts = tuple(children), parts
-                added += _cost(body)
-        self._cache.grow(self, added)
+                node.children, node.parts = tuple(found), parts
+            found.clear()
+        self._cache.grow(self, _cost(len(bodies), sum(map(len, bodies))))
 
     def clear(self) -> None:
         """Forget every node. Those still in use stay valid."""
@@ -98,25 +101,22 @@ class Space:
         self.size = 0
         self.generation += 1
 
-    def _unpack(self, body: bytes) -> tuple[Any, list[Node]]:
-        found: list[Node] = []
+    def _resolve(self, found: list[Node], code: int, address: bytes) -> Node | str:
+        if code > nodes.IN_PLACE:
+            return ids.long(code, address)
+        node = self._node(address, code == nodes.IN_PLACE)
+        if node.inline and not node.parts:
+            self.fill([node], [address])
+        found.append(node)
+        return node
 
-        def resolve(code: int, address: bytes) -> Node:
-            node = self._node(address, inline=code == nodes.IN_PLACE)
-            if node.inline and not node.parts:
-                self.fill([(node, address)])
-            found.append(node)
-            return node
-
-        return nodes.unpack(body, resolve), found
-
-    def _node(self, address: bytes, *, inline: bool) -> Node:
+    def _node(self, address: bytes, inline: bool) -> Node:
         key = (address,) if inline else address
-        return self._nodes.get(key) or self._nodes.setdefault(key, Node(address, inline=inline))
+        return self._nodes.get(key) or self._nodes.setdefault(key, Node(address, inline))
 
 
-def _cost(body: bytes) -> int:
-    return _BYTES_PER_NODE + _COPIES_OF_BODY * len(body)
+def _cost(count: int, size: int) -> int:
+    return _BYTES_PER_NODE * count + _COPIES_OF_BODY * size
 
 
 class SpaceCache:

@@ -92,14 +92,14 @@ def _compact(value: Any) -> bytes:
 
 def _as_stored(node: Node, serde: SerializerProtocol) -> dict[str, Any] | None:
     """Return a message's fields without building it, which takes five times as long."""
-    kind = node.parts[0]
+    kind, *stored = node.parts
     if kind not in (Kind.MESSAGE, Kind.LEAF) or type(serde) is not JsonPlusSerializer:
         return None
-    fields = message_fields(node.parts[1], node.parts[2])
+    fields = message_fields(stored[0], stored[1])
     if not fields or _gains_tool_calls(fields):
         return None
     if kind == Kind.MESSAGE:
-        fields["content"] = build(node.parts[3], serde)
+        fields["content"] = build(stored[2], serde)
     return fields
 
 

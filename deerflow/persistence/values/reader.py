@@ -1,0 +1,111 @@
+"""Reading the bytes of a thread's objects, and checking them."""
+
+from collections.abc import Collection, Iterable, Iterator, Sequence
+
+import sqlalchemy as sa
+
+from deerflow.errors import DamagedDataError
+from deerflow.persistence.statements import Prepared
+from deerflow.persistence.tables import objects
+from deerflow.persistence.thread_keys import ThreadKey
+from deerflow.persistence.transaction import Transaction
+from deerflow.persistence.values.compression import decompress
+from deerflow.persistence.values.nodes import Node, digest_of
+from deerflow.persistence.values.space import Space
+
+_BATCH = 128
+#: A scan takes a quarter of the time for each row that a lookup does.
+_SCANNED_PER_WANTED = 4
+#: A scan may read objects in vain, so it leaves out the large ones.
+_SCANNED_BYTES = 4096
+
+_OF_THREAD = objects.c.thread_key == sa.bindparam("thread")
+_ROWS = sa.select(objects.c.digest, objects.c.base, objects.c.data).where(_OF_THREAD)
+_SLOTS = [f"digest_{index}" for index in range(_BATCH)]
+#: A query for each of a few sizes of batch, so that each is compiled once.
+_FETCH = {
+    size: Prepared(_ROWS.where(objects.c.digest.in_([*map(sa.bindparam, _SLOTS[:size])])))
+    for size in (4, 32, _BATCH)
+}
+_SCAN = Prepared(_ROWS.where(sa.func.length(objects.c.data) < _SCANNED_BYTES))
+_HAS_MORE = Prepared(
+    sa.select(objects.c.thread_key)
+    .where(_OF_THREAD)
+    .limit(1)
+    .offset(sa.bindparam("than", type_=sa.Integer))
+)
+
+
+class ObjectReader:
+    """Keeps what it has read, since objects may be the bases of others."""
+
+    def __init__(self, transaction: Transaction, thread: ThreadKey) -> None:
+        self._transaction = transaction
+        self._thread = thread
+        self._rows: dict[bytes, Sequence[bytes]] = {}
+        self._bodies: dict[bytes, bytes] = {}
+        self._has_scanned = False
+        #: The depth of the delta of each object that has been read, bases included.
+        self.depths: dict[bytes, int] = {}
+
+    def read(self, digests: Sequence[bytes]) -> list[bytes]:
+        """Return the bytes of each object."""
+        if len(digests) > 2 * _BATCH and not self._has_scanned:
+            self._scan_if_few(_SCANNED_PER_WANTED * len(digests))
+        rows, seen, wanted = self._rows, set[bytes](), set(digests)
+        while wanted:
+            self._fetch(wanted.difference(rows))
+            seen |= wanted
+            wanted = {base for digest in wanted if (base := rows[digest][1])} - seen
+        for digest in seen.difference(self._bodies):
+            _, base, data = rows[digest]
+            if base is None:
+                self._accept(digest, decompress(data), 0)
+        return [self._bodies.get(digest) or self._from_bases(digest) for digest in digests]
+
+    def fill(self, space: Space, nodes: Iterable[Node]) -> None:
+        """Give the nodes their parts. Their children are left as they are."""
+        if missing := [node for node in nodes if not node.parts]:
+            is_first = not self.depths
+            space.fill(missing, self.read([node.address for node in missing]))
+            if is_first:
+                stored = space.stored(self._thread.epoch)
+                self._transaction.on_commit(lambda: stored.update(self.depths))
+
+    def _scan_if_few(self, most: int) -> None:
+        at = {"thread": self._thread.key}
+        if not self._transaction.fetch(_HAS_MORE, at | {"than": most}):
+            self._rows |= {row[0]: row for row in self._transaction.fetch(_SCAN, at)}
+            self._has_scanned = True
+
+    def _fetch(self, digests: set[bytes]) -> None:
+        for batch in batches(digests):
+            size = min(size for size in _FETCH if size >= len(batch))
+            slots = dict(zip(_SLOTS, batch + batch[-1:] * (size - len(batch)), strict=False))
+            found = self._transaction.fetch(_FETCH[size], {"thread": self._thread.key, **slots})
+            self._rows |= {row[0]: row for row in found}
+        if lost := digests.difference(self._rows):
+            raise DamagedDataError(f"object {min(lost).hex()} is missing")
+
+    def _from_bases(self, digest: bytes) -> bytes:
+        chain = []
+        while digest not in self._bodies:
+            if digest in chain:
+                raise DamagedDataError(f"object {digest.hex()} is stored against itself")
+            chain.append(digest)
+            digest = self._rows[digest][1]
+        for step in reversed(chain):
+            body = decompress(self._rows[step][2], self._bodies[digest])
+            self._accept(step, body, self.depths[digest] + 1)
+            digest = step
+        return self._bodies[digest]
+
+    def _accept(self, digest: bytes, body: bytes, depth: int) -> None:
+        if digest_of(body) != digest:
+            raise DamagedDataError(f"object {digest.hex()} does not match its hash")
+        self._bodies[digest], self.depths[digest] = body, depth
+
+
+def batches(digests: Collection[bytes]) -> Iterator[list[bytes]]:
+    ordered = sorted(digests)  # the order of the index
+    return (ordered[start : start + _BATCH] for start in range(0, len(ordered), _BATCH))
