@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
+from functools import cache
 from typing import Any, Self
 
 from langchain_core.runnables import RunnableConfig
@@ -81,11 +82,13 @@ class Draft:
     ) -> CheckpointRecord:
         record = self._outline(encoder, parent)
         handed = self.checkpoint["channel_values"]
+        if is_copy := self.is_copy:
+            siblings = cache(siblings)
         for channel in dict.fromkeys([*handed, *record.versions]):
             source = parent.record if parent else None
             if channel in self.new_versions or not _has_version(source, record, channel):
                 source = None
-                if self.is_copy and channel not in handed:
+                if is_copy and channel not in handed:
                     source = next((s for s in siblings() if _has_version(s, record, channel)), None)
             if channel in self.encoded:
                 record.values[channel] = self.encoded[channel]

@@ -3,7 +3,7 @@
 import threading
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from functools import cache, partial
+from functools import partial
 from typing import Any
 
 from langchain_core.runnables import RunnableConfig
@@ -69,8 +69,8 @@ class HeldSaver(SqlSaver):
     """
 
     def __init__(self, saver: SqlSaver, journal: Journal, *, wait: bool = False) -> None:
-        super().__init__(saver.database)
-        self._serdes = saver._serdes
+        self.database, self.serde, self._serdes = saver.database, saver.serde, saver._serdes
+        self._reader = None
         self._journal = journal
         #: Whether a write is on disk when it returns, as `sync` durability asks.
         self._wait = wait
@@ -103,7 +103,7 @@ class HeldSaver(SqlSaver):
     async def aget_delta_channel_history(
         self, *, config: RunnableConfig, channels: Sequence[str]
     ) -> Mapping[str, DeltaChannelHistory]:
-        if self._at_hand(Place.of(config))[0]:
+        if (await self._at_hand(Place.of(config)))[0]:
             return self.get_delta_channel_history(config=config, channels=channels)
         return await super().aget_delta_channel_history(config=config, channels=channels)
 
@@ -152,15 +152,15 @@ class HeldSaver(SqlSaver):
     def _holds(self, place: Place) -> bool:
         return place.thread_id == self._journal.thread_id
 
-    def _at_hand(self, place: Place, *, decoding: bool = True) -> tuple[bool, Saved | None]:
+    async def _at_hand(self, place: Place, *, decoding: bool = True) -> tuple[bool, Saved | None]:
         if not self._holds(place):
-            return super()._at_hand(place, decoding=decoding)
+            return await super()._at_hand(place, decoding=decoding)
         known, saved = self._recent.get(place)
         if known:
             return saved is None or not decoding or self._decodes_quickly(place), saved
         if place.ns in self._recent.written_namespaces:
             return False, None
-        at_hand, saved = super()._at_hand(place, decoding=decoding)
+        at_hand, saved = await super()._at_hand(place, decoding=decoding)
         return at_hand, self._recent.add(place, saved) if at_hand else None
 
     def _decodes_quickly(self, place: Place) -> bool:
@@ -179,7 +179,7 @@ class HeldSaver(SqlSaver):
     async def _aread(self, place: Place) -> Saved | None:
         known, saved = self._recent.get(place) if self._holds(place) else (False, None)
         if not known:
-            known, saved = self._at_hand(place)
+            known, saved = await self._at_hand(place)
         return saved if known else await self.database.offload(partial(self._read, place))
 
     def _next_page(self, listing: rows.Listing) -> list[CheckpointTuple]:
@@ -226,7 +226,7 @@ class HeldSaver(SqlSaver):
         place = draft.parent
         parent = self._read(place) if place.checkpoint_id else None
         encoder = Encoder(self.workspace(place.thread_id))
-        record = draft.complete(encoder, parent, cache(partial(self._children, place)))
+        record = draft.complete(encoder, parent, partial(self._children, place))
         self._recent.written_namespaces.add(place.ns)
         self._journal.add_row(rows.checkpoint_row(record))
         self._recent.add(place.at(None), Saved(record))

@@ -42,7 +42,7 @@ class Place(NamedTuple):
         return cls(str(at["thread_id"]), at.get("checkpoint_ns") or "", at.get("checkpoint_id"))
 
     def at(self, checkpoint_id: str | None) -> Self:
-        return self._replace(checkpoint_id=checkpoint_id)
+        return type(self)(self.thread_id, self.ns, checkpoint_id)
 
     def config(self) -> RunnableConfig:
         return {

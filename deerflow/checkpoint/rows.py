@@ -36,9 +36,11 @@ _NEXT_POSITION = _WRITES_AT.with_only_columns(
 _PUT_WRITES = Prepared(sa.insert(writes).values(**_AT, position=_NEXT_POSITION.scalar_subquery()))
 
 _c = checkpoints.c
-_ROWS = sa.select(thread_keys, _c.ns, _c.checkpoint_id, _c.parent_id, _c.run_id, _c.record).join(
-    checkpoints, _c.thread_key == thread_keys.c.key
-)
+_OF_CHECKPOINT = [writes.c[name] == _c[name] for name in ("thread_key", "ns", "checkpoint_id")]
+_HAS_WRITES = sa.exists().where(*_OF_CHECKPOINT).correlate(checkpoints).label("has_writes")
+_ROWS = sa.select(
+    thread_keys, _c.ns, _c.checkpoint_id, _c.parent_id, _c.run_id, _c.record, _HAS_WRITES
+).join(checkpoints, _c.thread_key == thread_keys.c.key)
 _IN_NAMESPACE = _ROWS.where(
     thread_keys.c.thread_id == sa.bindparam("thread_id"), _c.ns == sa.bindparam("ns")
 )
@@ -89,10 +91,11 @@ class Found:
     space: Space
     record: CheckpointRecord
     nodes: list[Node]
+    has_writes: bool
 
     @classmethod
     def of(cls, transaction: Transaction, spaces: SpaceCache, row: Sequence[Any]) -> "Found":
-        *key, ns, checkpoint_id, parent_id, run_id, data = row
+        *key, ns, checkpoint_id, parent_id, run_id, data, has_writes = row
         thread = ThreadKey(*key)
         place, space = Place(thread.thread_id, ns, checkpoint_id), spaces[thread.thread_id]
         with _naming(place):
@@ -100,7 +103,7 @@ class Found:
             record = CheckpointRecord.from_structure(place, parent_id, run_id, structure)
             if isinstance(record.other_metadata, Node):
                 load(transaction, thread, space, [record.other_metadata])
-        return cls(transaction, thread, space, record, nodes)
+        return cls(transaction, thread, space, record, nodes, has_writes)
 
     @property
     def is_in_memory(self) -> bool:
@@ -111,9 +114,10 @@ class Found:
         at = {"thread_key": thread.key, "ns": place.ns, "checkpoint_id": place.checkpoint_id}
         with _naming(place):
             load(transaction, thread, self.space, self.nodes)
+            stored = transaction.fetch(_WRITES, at) if self.has_writes else []
             batches = [
                 WriteBatch(*open_record(transaction, thread, self.space, data))
-                for (data,) in transaction.fetch(_WRITES, at)
+                for (data,) in stored
             ]
         return Saved(self.record, batches)
 
@@ -123,7 +127,7 @@ def find(transaction: Transaction, spaces: SpaceCache, place: Place) -> Found | 
     if not rows or place.checkpoint_id:
         return Found.of(transaction, spaces, rows[0]) if rows else None
     *row, known_id = rows[0]
-    latest_id = row[-4]
+    latest_id = row[-5]
     if known_id and not place.ns and (latest_id or "") < known_id:
         with _naming(place.at(known_id)):
             raise DamagedDataError("its row is missing")
@@ -266,11 +270,7 @@ def _delete(transaction: Transaction, thread: ThreadKey, which: sa.ColumnElement
     known = threads.c.thread_key == thread.key, threads.c.checkpoint_id.in_(doomed)
     transaction.execute(sa.update(threads).where(*known).values(checkpoint_id=None))
     transaction.execute(sa.delete(checkpoints).where(these))
-    has_checkpoint = sa.exists().where(
-        _c.thread_key == writes.c.thread_key,
-        _c.ns == writes.c.ns,
-        _c.checkpoint_id == writes.c.checkpoint_id,
-    )
+    has_checkpoint = sa.exists().where(*_OF_CHECKPOINT)
     transaction.execute(sa.delete(writes).where(writes.c.thread_key == thread.key, ~has_checkpoint))
     with _tracing_damage(transaction, thread):
         collect_garbage(transaction, thread)

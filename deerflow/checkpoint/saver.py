@@ -2,9 +2,9 @@
 
 import builtins
 import copy
-import secrets
+import os
 from collections.abc import AsyncIterator, Callable, Collection, Iterator, Mapping, Sequence
-from functools import cache, partial
+from functools import partial
 from typing import Any, Self, TypeVar
 
 import sqlalchemy as sa
@@ -110,7 +110,7 @@ class SqlSaver(BaseCheckpointSaver[str]):
         if isinstance(current, int | float):
             return current + 1
         number = int(current.partition(".")[0]) if current else 0
-        return f"{number + 1:032}.{secrets.token_hex(4)}"
+        return f"{number + 1:032}.{os.urandom(4).hex()}"
 
     # Reading
 
@@ -120,7 +120,7 @@ class SqlSaver(BaseCheckpointSaver[str]):
 
     async def aget_tuple(self, config: RunnableConfig) -> CheckpointTuple | None:
         place = Place.of(config)
-        at_hand, saved = self._at_hand(place)
+        at_hand, saved = await self._at_hand(place)
         if not at_hand:
             return await self.database.offload(partial(self.get_tuple, config))
         return self._decode(place, saved)
@@ -142,7 +142,7 @@ class SqlSaver(BaseCheckpointSaver[str]):
             saved = self._read(place)
             return use(saved) if saved else None
 
-        at_hand, saved = self._at_hand(place, decoding=False)
+        at_hand, saved = await self._at_hand(place, decoding=False)
         if not at_hand:
             return await self.database.offload(read)
         return use(saved) if saved else None
@@ -199,7 +199,7 @@ class SqlSaver(BaseCheckpointSaver[str]):
         latest = not asked.checkpoint_id
         return saved.to_tuple(self._workspace_for_load(asked), latest=latest) if saved else None
 
-    def _at_hand(self, place: Place, *, decoding: bool = True) -> tuple[bool, Saved | None]:
+    async def _at_hand(self, place: Place, *, decoding: bool = True) -> tuple[bool, Saved | None]:
         """Return whether `place` can be read and decoded without keeping the event loop, and it."""
 
         def work(transaction: Transaction) -> tuple[bool, Saved | None]:
@@ -208,7 +208,8 @@ class SqlSaver(BaseCheckpointSaver[str]):
                 return True, found.load()
             return found is None, None
 
-        return self.database.read(work) if self.database.reads_at_once else (False, None)
+        glanced = await self.database.aglance(work)
+        return glanced[0] if glanced else (False, None)
 
     def _decodes_quickly(self, place: Place) -> bool:
         workspace = self._reader
@@ -321,7 +322,7 @@ class SqlSaver(BaseCheckpointSaver[str]):
         spaces, place = self.database.spaces, draft.parent
         thread = lock_thread(transaction, place.thread_id)
         parent = rows.read(transaction, spaces, place) if place.checkpoint_id else None
-        siblings = cache(lambda: rows.children(transaction, spaces, place))
+        siblings = partial(rows.children, transaction, spaces, place)
         record = draft.complete(Encoder(self.workspace(place.thread_id)), parent, siblings)
         insert_rows(transaction, thread, spaces[place.thread_id], [rows.checkpoint_row(record)])
 

@@ -53,7 +53,8 @@ class ReadOnlyDatabase:
             )
             return
         try:
-            self._engine = sa.create_engine(parsed, hide_parameters=True).execution_options(
+            engine = sa.create_engine(parsed, hide_parameters=True, paramstyle="format")
+            self._engine = engine.execution_options(
                 isolation_level="REPEATABLE READ", postgresql_readonly=True
             )
         except ImportError as error:

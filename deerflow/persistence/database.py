@@ -17,6 +17,7 @@ from langgraph.checkpoint.serde.jsonplus import JsonPlusSerializer
 from deerflow.errors import ConfigError, MissingExtraError
 from deerflow.persistence import sqlite
 from deerflow.persistence.migrate import migrate
+from deerflow.persistence.statements import compile_queries
 from deerflow.persistence.transaction import Transaction, driver_errors
 from deerflow.persistence.values.space import SpaceCache
 
@@ -89,9 +90,6 @@ class Database:
                 self._postgres = _connect_postgres(self.url, prepared_statements, stall_seconds)
                 self.engine = self._postgres.engine
                 self._writer = ThreadPoolExecutor(_POSTGRES_WRITERS, "deerflow-write")
-        #: Whether a lookup is best done on the event loop. A reader of a SQLite file waits for no
-        #: writer, and takes a tenth of the time that the way to a thread and back does.
-        self.reads_at_once = self.path is not None
         self._readers = ThreadPoolExecutor(_READERS, "deerflow-read")
         try:
             self.write(migrate)
@@ -122,19 +120,26 @@ class Database:
                 return self._postgres.read(work)
         if self._snapshots is None or self.path is None:
             return self.write(work)  # a database in memory has only the writer's connection
-        with driver_errors(self.name), self._snapshots.take() as connection:
-            transaction = Transaction(connection)
-            result = work(transaction)
-        transaction.committed()
-        return result
+        with driver_errors(self.name):
+            return self._snapshots.read(work)
+
+    async def aglance(self, work: Work[T]) -> tuple[T] | None:
+        """Do a read of a few rows by key on the event loop, or return None if that cannot be.
+
+        `work` may be called more than once. A reader of a SQLite file waits for no writer, and
+        takes a tenth of the time that the way to a thread and back does.
+        """
+        if self.path:
+            return (self.read(work),)
+        return await self._postgres.lookup(work) if self._postgres else None
 
     async def alookup(self, work: Work[T]) -> T:
-        """Like `aread`, for a few rows by key. `work` may be called more than once."""
-        if self.reads_at_once:
-            return self.read(work)
-        if self._postgres and (found := await self._postgres.lookup(work)):
-            return found[0]
-        return await self.aread(work)
+        """Like `aread`, for what `aglance` takes."""
+        found = await self.aglance(work)
+        return found[0] if found else await self.aread(work)
+
+    def compile_queries(self) -> None:
+        compile_queries(self._postgres.dialect if self._postgres else self.engine.dialect)
 
     async def aread(self, work: Work[T]) -> T:
         return await self.offload(lambda: self.read(work))

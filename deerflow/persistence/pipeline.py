@@ -95,6 +95,7 @@ class Pipeline:
         while self._unanswered:
             for prepared in self._unanswered.pop(0):
                 last = yield from self._next_result()
+                self._pq.get_result()  # the None after each call's result, which is ready at once
                 if last.status == ExecStatus.FATAL_ERROR:
                     failure = failure or psycopg.errors.error_from_result(last)
                 elif prepared and last.status == ExecStatus.COMMAND_OK:
@@ -113,12 +114,11 @@ class Pipeline:
         return self._adapter.dump_sequence(values, formats)
 
     def _next_result(self) -> Generator[None, None, PGresult]:
-        for _ in range(2):  # libpq gives None between the results of two calls
-            while self._pq.is_busy():
-                yield None
-            if (result := self._pq.get_result()) is not None:
-                return result
-        raise psycopg.OperationalError(self._pq.get_error_message())
+        while self._pq.is_busy():
+            yield None
+        if (result := self._pq.get_result()) is None:
+            raise psycopg.OperationalError(self._pq.get_error_message())
+        return result
 
     def _wait(self) -> None:
         self._selector.select()

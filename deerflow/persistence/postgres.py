@@ -75,7 +75,7 @@ class PipelinedTransaction(Transaction):
         self._connections = connections
         self._link: _Link | None = None
         self._queued = list(begin)
-        self._on_commit = []
+        self._begin()
 
     @property
     def connection(self) -> sa.Connection:
@@ -145,7 +145,7 @@ class _OneQuery(Transaction):
 
     def __init__(self, answer: list[Any] | None = None) -> None:
         self._answer = answer
-        self._on_commit = []
+        self._begin()
 
     @property
     def connection(self) -> sa.Connection:
@@ -161,6 +161,8 @@ class _OneQuery(Transaction):
 
 class Connections:
     """Runs each transaction on the calling thread, and at most `size` at once."""
+
+    dialect = _DIALECT
 
     def __init__(
         self, url: sa.URL, size: int, *, prepare: bool, stall_seconds: float | None

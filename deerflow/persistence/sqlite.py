@@ -4,9 +4,9 @@ import queue
 import sqlite3
 import threading
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from concurrent.futures import Future
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, TypeVar, cast
 
@@ -84,25 +84,28 @@ class Snapshots:
 
     def __init__(self, engine: sa.Engine) -> None:
         self._engine = engine
-        self._idle: deque[sa.Connection] = deque()
+        self._idle: deque[tuple[sa.Connection, sqlite3.Cursor]] = deque()
 
-    @contextmanager
-    def take(self) -> Iterator[sa.Connection]:
+    def read(self, work: Callable[[Transaction], T]) -> T:
         try:
-            connection = self._idle.pop()
+            connection, cursor = link = self._idle.pop()
         except IndexError:
             connection = self._engine.connect()
-        raw = driver(connection)
+            connection, cursor = link = connection, driver(connection).cursor()
+        transaction = Transaction(connection, cursor)
         try:
-            raw.execute("BEGIN")
-            yield connection
+            cursor.execute("BEGIN")
+            result = work(transaction)
         finally:
-            raw.rollback()
-            self._idle.append(connection)
+            if cursor.connection.in_transaction:
+                cursor.execute("ROLLBACK")  # which, unlike `rollback()`, is compiled once
+            self._idle.append(link)
+        transaction.committed()
+        return result
 
     def close(self) -> None:
         while self._idle:
-            self._idle.pop().close()
+            self._idle.pop()[0].close()
 
 
 class Writer:
@@ -111,6 +114,7 @@ class Writer:
     def __init__(self, engine: sa.Engine, name: str) -> None:
         self._connection = engine.connect()
         self._driver = driver(self._connection)
+        self._cursor = self._driver.cursor()
         self._name = name
         self._jobs: queue.SimpleQueue[_Job | None] = queue.SimpleQueue()
         self._open = True
@@ -155,7 +159,7 @@ class Writer:
         failed: list[tuple[Exception, Future[Any]]] = []
         self._driver.execute("BEGIN IMMEDIATE")
         for work, future in batch:
-            transaction = Transaction(self._connection)
+            transaction = Transaction(self._connection, self._cursor)
             self._driver.execute("SAVEPOINT job")
             try:
                 with driver_errors(self._name):

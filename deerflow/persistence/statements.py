@@ -1,8 +1,9 @@
 """Statements that SQLAlchemy has no one form for, or runs too slowly for the hot path."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
+from weakref import WeakSet
 
 import sqlalchemy as sa
 from sqlalchemy.dialects import postgresql, sqlite
@@ -34,24 +35,27 @@ class Plan:
 
     sql: str
     constants: dict[str, Any]
-    #: The order of the parameters, for a driver that takes them by position.
-    order: Sequence[str] | None
-    to_driver: list[tuple[str, _Converter]]
+    #: The names of the parameters, in the order of their placeholders.
+    order: Sequence[str]
+    to_driver: list[tuple[int, _Converter]]
     from_driver: list[tuple[int, _Converter]]
 
-    def bind(self, parameters: Mapping[str, Any]) -> Any:
-        values = {**self.constants, **parameters}
-        for name, convert in self.to_driver:
-            values[name] = convert(values[name])
-        return values if self.order is None else [values[name] for name in self.order]
+    def bind(self, parameters: Mapping[str, Any]) -> list[Any]:
+        given = {**self.constants, **parameters} if self.constants else parameters
+        values = [*map(given.__getitem__, self.order)]
+        for index, convert in self.to_driver:
+            if (value := values[index]) is not None:
+                values[index] = convert(value)
+        return values
 
     def convert(self, rows: list[Any]) -> list[Any]:
         if not self.from_driver:
             return rows
-        rows = [list(row) for row in rows]
+        rows = [*map(list, rows)]
         for row in rows:
             for index, convert in self.from_driver:
-                row[index] = convert(row[index])
+                if (value := row[index]) is not None:
+                    row[index] = convert(value)
         return rows
 
 
@@ -59,6 +63,7 @@ class Prepared:
     """A statement that SQLAlchemy compiles once, and that then runs on the driver's own cursor.
 
     A turn takes some twenty statements, and SQLAlchemy spends ten times as long on each as SQLite.
+    The driver must take its parameters by position.
     """
 
     def __init__(self, statement: sa.Select[*tuple[Any, ...]] | sa.UpdateBase | Upsert) -> None:
@@ -66,10 +71,13 @@ class Prepared:
         self._columns = list(statement.selected_columns) if isinstance(statement, sa.Select) else []
         #: The names of the selected columns.
         self.names = [str(column.key) for column in self._columns]
-        self._plans: dict[tuple[str, ...], Plan] = {}
+        self._plans: dict[Hashable, Plan] = {}
+        if self._columns:
+            _queries.add(self)
 
     def plan(self, dialect: sa.Dialect, parameters: Mapping[str, Any]) -> Plan:
-        key = (dialect.paramstyle, *parameters)
+        """The parameters of a write say which columns it sets."""
+        key = dialect.paramstyle if self._columns else (dialect.paramstyle, *parameters)
         if (plan := self._plans.get(key)) is None:
             plan = self._plans[key] = self._compile(dialect, [*parameters])
         return plan
@@ -82,15 +90,16 @@ class Prepared:
             statement = statement.inline()
         compiled = statement.compile(dialect=dialect, column_keys=names)
         binds = {name: bind for bind, name in compiled.bind_names.items()}
+        order = compiled.positiontup or []
         return Plan(
             sql=compiled.string,
             constants={name: bind.value for name, bind in binds.items() if not bind.required},
-            order=compiled.positiontup if compiled.positional else None,
+            order=order,
             to_driver=[
-                (name, convert)
-                for name, bind in binds.items()
-                if not isinstance(bind.type, sa.LargeBinary)  # both drivers take bytes as they are
-                and (convert := bind.type.dialect_impl(dialect).bind_processor(dialect))
+                (index, convert)
+                for index, name in enumerate(order)
+                if not isinstance(kind := binds[name].type, sa.LargeBinary)  # bytes go as they are
+                and (convert := kind.dialect_impl(dialect).bind_processor(dialect))
             ],
             from_driver=[
                 (index, convert)
@@ -98,3 +107,12 @@ class Prepared:
                 if (convert := column.type.dialect_impl(dialect).result_processor(dialect, None))
             ],
         )
+
+
+_queries: WeakSet[Prepared] = WeakSet()
+
+
+def compile_queries(dialect: sa.Dialect) -> None:
+    """Spare the first requests that work, which takes as long as reading a long thread."""
+    for query in [*_queries]:
+        query.plan(dialect, {})

@@ -1,8 +1,8 @@
 """What a transaction's function is given, and how a driver's failures reach callers."""
 
 import sqlite3
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from typing import Any, cast
 
 import sqlalchemy as sa
 
@@ -23,10 +23,16 @@ Statement = sa.Executable | Upsert
 class Transaction:
     """One transaction on one connection."""
 
-    def __init__(self, connection: sa.Connection) -> None:
+    def __init__(self, connection: sa.Connection, cursor: Any = None) -> None:
+        """`cursor` is the driver's, from a caller that keeps one for the connection."""
         self._connection = connection
-        self._cursor: Any = None
+        self._cursor = cursor or connection.connection.cursor()
+        self._begin()
+
+    def _begin(self) -> None:
         self._on_commit: list[Callable[[], object]] = []
+        #: What one step of the transaction leaves for a later one.
+        self.notes: dict[Hashable, Any] = {}
 
     @property
     def connection(self) -> sa.Connection:
@@ -42,7 +48,10 @@ class Transaction:
     def fetch(self, query: Prepared, parameters: Mapping[str, Any]) -> list[Any]:
         """Return the rows of `query`, each a sequence of its columns."""
         plan = query.plan(self._connection.dialect, parameters)
-        return plan.convert(self._on_cursor(plan.sql, [plan.bind(parameters)], fetch=True))
+        try:
+            return plan.convert(self._cursor.execute(plan.sql, plan.bind(parameters)).fetchall())
+        except self._connection.dialect.loaded_dbapi.Error as error:
+            raise self._wrapped(error, plan.sql) from error
 
     def run(self, statement: Prepared, *rows: Mapping[str, Any]) -> None:
         """Execute `statement` for each of `rows`, which all have the same keys.
@@ -51,19 +60,14 @@ class Transaction:
         """
         if rows:
             plan = statement.plan(self._connection.dialect, rows[0])
-            self._on_cursor(plan.sql, [plan.bind(row) for row in rows], fetch=False)
+            try:
+                self._cursor.executemany(plan.sql, [*map(plan.bind, rows)])
+            except self._connection.dialect.loaded_dbapi.Error as error:
+                raise self._wrapped(error, plan.sql) from error
 
-    def _on_cursor(self, sql: str, rows: list[Any], *, fetch: bool) -> list[Any]:
+    def _wrapped(self, error: Exception, sql: str) -> Exception:
         failure = self._connection.dialect.loaded_dbapi.Error
-        try:
-            cursor = self._cursor = self._cursor or self._connection.connection.cursor()
-            if len(rows) == 1:
-                cursor.execute(sql, rows[0])
-            else:
-                cursor.executemany(sql, rows)
-            return list(cursor.fetchall()) if fetch else []
-        except failure as error:
-            raise sa.exc.DBAPIError.instance(sql, None, error, failure) from error
+        return cast(Exception, sa.exc.DBAPIError.instance(sql, None, error, failure))
 
     def on_commit(self, callback: Callable[[], object]) -> None:
         """Call `callback`, on this transaction's thread, if and when it ends well."""

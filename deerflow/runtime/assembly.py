@@ -130,6 +130,7 @@ async def open_runtime(
             ttl = project.checkpointer.ttl
             expire = partial(expire_threads, runtime.threads, runtime.thread_store, ttl.sweep_limit)
             await enter(repeating(expire, interval(ttl.sweep_interval_minutes, sweep)))
+        database.compile_queries()
         yield runtime
 
 

@@ -10,10 +10,11 @@ from deerflow.langgraph_private import COUNTERS_KEY
 MARKER_KEY = "deerflow_checkpoint_channel_mode"
 #: In a config's `configurable`. LangGraph copies no key with two underscores to a checkpoint.
 _CONFIG_KEY = "__deerflow_checkpoint_channel_mode"
+_MODES = get_args(CheckpointMode)
 
 
 def check_mode(mode: object) -> CheckpointMode:
-    if mode not in get_args(CheckpointMode):
+    if mode not in _MODES:
         raise ValueError(f"The checkpoint mode must be 'full' or 'delta', not {mode!r}")
     return cast(CheckpointMode, mode)
 

@@ -1,5 +1,6 @@
 """The gate between the modes. It wraps the checkpointer, so no read or write can go round it."""
 
+import inspect
 from collections.abc import AsyncIterator, Collection, Iterator, Mapping, Sequence
 from contextlib import asynccontextmanager
 from typing import Any, Self, cast
@@ -216,6 +217,10 @@ class GatedSaver(BaseCheckpointSaver[Any]):
             if unmerged := unmerged_channels(checkpoint, metadata):
                 stamped[COUNTERS_KEY] = {channel: counters[channel] for channel in unmerged}
         return cast(CheckpointMetadata, stamped)
+
+
+# LangGraph inspects this for every run.
+vars(GatedSaver.aput_writes)["__signature__"] = inspect.signature(GatedSaver.aput_writes)
 
 
 def _address(config: RunnableConfig) -> RunnableConfig:

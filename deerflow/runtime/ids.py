@@ -1,16 +1,15 @@
 """The names that callers choose."""
 
-import unicodedata
+import re
 from typing import Annotated
 
 from pydantic import AfterValidator
 
+_ID = re.compile(r"[^/\s\x00-\x1f\x7f-\x9f\ud800-\udfff]{1,255}")
+
 
 def check_id(name: str) -> str:
-    if not 1 <= len(name) <= 255 or any(
-        character == "/" or character.isspace() or unicodedata.category(character) in ("Cc", "Cs")
-        for character in name
-    ):
+    if not _ID.fullmatch(name):
         raise ValueError("must be 1 to 255 characters, with no white space, control or slash")
     if name in (".", ".."):
         raise ValueError("must not be . or .., which no URL can name")

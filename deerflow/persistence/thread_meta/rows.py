@@ -1,6 +1,6 @@
 """Changes to the row of a locked thread, for whichever transaction needs them."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from datetime import datetime, timedelta
 from typing import Any
 
@@ -9,8 +9,8 @@ import sqlalchemy as sa
 from deerflow import jsonio
 from deerflow.persistence.columns import now
 from deerflow.persistence.statements import Prepared
-from deerflow.persistence.tables import threads
-from deerflow.persistence.thread_keys import ThreadKey
+from deerflow.persistence.tables import thread_keys, threads
+from deerflow.persistence.thread_keys import ThreadKey, lock_thread
 from deerflow.persistence.thread_meta.base import PINNED_KEY, NewThread, Summary, ThreadRecord
 from deerflow.persistence.thread_meta.terms import reindex
 from deerflow.persistence.transaction import Transaction
@@ -22,13 +22,30 @@ ThreadRow = dict[str, Any]
 #: Every column but the summary.
 COLUMNS = [column for column in threads.c if column is not threads.c.summary]
 _GET = Prepared(sa.select(*COLUMNS).where(threads.c.thread_id == sa.bindparam("thread_id")))
+_LOCK = Prepared(
+    sa.select(thread_keys, *COLUMNS)
+    .join(threads, threads.c.thread_key == thread_keys.c.key)
+    .where(thread_keys.c.thread_id == sa.bindparam("thread_id"))
+    .with_for_update()
+)
 _INSERT = Prepared(sa.insert(threads))
 _UPDATE = Prepared(sa.update(threads).where(threads.c.thread_key == sa.bindparam("this")))
 
 
 def get(transaction: Transaction, thread_id: str) -> ThreadRow | None:
     found = transaction.fetch(_GET, {"thread_id": thread_id})
-    return dict(zip(_GET.names, found[0], strict=True)) if found else None
+    return from_columns(found[0]) if found else None
+
+
+def from_columns(values: Sequence[Any]) -> ThreadRow:
+    return dict(zip(_GET.names, values, strict=True))
+
+
+def lock(transaction: Transaction, thread_id: str) -> tuple[ThreadKey, ThreadRow | None]:
+    """Like `lock_thread` and then `get`, in one query for a thread that has its row."""
+    for found in transaction.fetch(_LOCK, {"thread_id": thread_id}):
+        return ThreadKey(*found[: -len(COLUMNS)]), from_columns(found[-len(COLUMNS) :])
+    return lock_thread(transaction, thread_id), get(transaction, thread_id)
 
 
 def insert(transaction: Transaction, thread: ThreadKey, new: NewThread) -> ThreadRow:

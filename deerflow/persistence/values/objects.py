@@ -27,7 +27,8 @@ _INSERT = Prepared(Upsert(objects, ["thread_key", "digest"]))
 
 def store(transaction: Transaction, thread: ThreadKey, space: Space, roots: Iterable[Node]) -> None:
     """Store `roots` and all below them, apart from what the thread is known to have."""
-    new = _NewObjects(thread.key, space.stored(thread.epoch))
+    added = transaction.notes.setdefault((objects, thread.key, thread.epoch), {})
+    new = _NewObjects(thread.key, space.stored(thread.epoch), added)
     for root in roots:
         new.add(root)
     if new.rows:
@@ -36,10 +37,11 @@ def store(transaction: Transaction, thread: ThreadKey, space: Space, roots: Iter
 
 
 class _NewObjects:
-    def __init__(self, thread_key: int, stored: dict[bytes, int]) -> None:
+    def __init__(self, thread_key: int, stored: dict[bytes, int], added: dict[bytes, int]) -> None:
         self.thread_key = thread_key
         self.stored = stored
-        self.depths: dict[bytes, int] = {}
+        #: Like `stored`, for the objects of this transaction.
+        self.depths = added
         self.rows: list[dict[str, Any]] = []
 
     def add(self, node: Node) -> None:

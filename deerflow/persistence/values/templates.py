@@ -29,31 +29,32 @@ _HOLE = b"\0"  # never occurs in JSON
 
 def make_template(encoder: Encoder, value: Any, name: str = "") -> Template:
     """Return the JSON of `value`, with its messages, long lists and long texts as nodes."""
-    holes: list[Node] = []
-
-    def cut(part: Any, name: str, depth: int) -> Any:
-        kind = type(part)
-        if kind is dict and depth < _MAX_DEPTH:
-            return {key: cut(item, str(key), depth + 1) for key, item in part.items()}
-        if kind is list and len(part) == 1 and type(part[0]) is list and depth < _MAX_DEPTH:
-            return [cut(part[0], name, depth + 1)]  # a model's input is a batch of one prompt
-        if (kind is str and len(part) >= _SHARED_TEXT) or (kind is list and _is_state(part)):
-            try:
-                ref = encoder.encode(part, name)
-            except UnserializableError:
-                return part  # a stream may carry what no checkpoint could
-            if isinstance(ref, Node):
-                holes.append(ref)
-                return jsonio.Rendered(_HOLE)
-        return part
-
     if not encoder.splits:
         return [jsonio.dumps(value)]
-    first, *pieces = jsonio.dumps(cut(value, name, 0)).split(_HOLE)
+    holes: list[Node] = []
+    first, *pieces = jsonio.dumps(_cut(encoder, holes, value, name, 0)).split(_HOLE)
     template: Template = [first]
     for hole, piece in zip(holes, pieces, strict=True):
         template += hole, piece
     return template
+
+
+def _cut(encoder: Encoder, holes: list[Node], part: Any, name: str, depth: int) -> Any:
+    """Return `part` with a hole for each node, which is added to `holes`."""
+    kind, inner = type(part), depth + 1
+    if kind is dict and depth < _MAX_DEPTH:
+        return {key: _cut(encoder, holes, item, str(key), inner) for key, item in part.items()}
+    if kind is list and len(part) == 1 and type(part[0]) is list and depth < _MAX_DEPTH:
+        return [_cut(encoder, holes, part[0], name, inner)]  # a model's input is a batch of one
+    if (kind is str and len(part) >= _SHARED_TEXT) or (kind is list and _is_state(part)):
+        try:
+            ref = encoder.encode(part, name)
+        except UnserializableError:
+            return part  # a stream may carry what no checkpoint could
+        if isinstance(ref, Node):
+            holes.append(ref)
+            return jsonio.Rendered(_HOLE)
+    return part
 
 
 def render(template: Template, serde: SerializerProtocol) -> bytes:

@@ -44,10 +44,11 @@ class Metrics:
         )
         self._requests = cache(requests.labels)
         self._request_seconds = cache(request_seconds.labels)
-        self._runs = Counter("runs", "Runs that have ended.", ["graph", "outcome"], **own)
-        self._run_seconds = Histogram(
+        ended = Counter("runs", "Runs that have ended.", ["graph", "outcome"], **own)
+        run_seconds = Histogram(
             "run_seconds", "Time of a run's last attempt.", ["graph"], buckets=_LONG, **own
         )
+        self._runs, self._run_seconds = cache(ended.labels), cache(run_seconds.labels)
         self._wait_seconds = Histogram(
             "run_wait_seconds", "Time from a run being due to its start.", buckets=_LONG, **own
         )
@@ -102,10 +103,10 @@ class Metrics:
         transaction.on_commit(lambda: self._count_run(run, ending))
 
     def _count_run(self, run: Run, ending: Ending) -> None:
-        self._runs.labels(run.graph_id, ending.outcome).inc()
+        self._runs(run.graph_id, ending.outcome).inc()
         if (start := ending.started_at) is None:
             return
-        self._run_seconds.labels(run.graph_id).observe((run.updated_at - start).total_seconds())
+        self._run_seconds(run.graph_id).observe((run.updated_at - start).total_seconds())
         if run.attempt == 1:
             waited = (start - run.created_at).total_seconds() - run.options.after_seconds
             self._wait_seconds.observe(max(waited, 0))
@@ -115,9 +116,9 @@ class Metrics:
     def _on_write(self, write: "Future[Any]") -> None:
         start = time.perf_counter()
 
-        def done(_: object) -> None:
+        def done(ended: "Future[Any]") -> None:
             self._write_seconds.observe(time.perf_counter() - start)
-            if isinstance(write.exception(), DatabaseUnavailableError):
+            if isinstance(ended.exception(), DatabaseUnavailableError):
                 self._failed_writes.inc()
                 self._health.write_has_failed = True
 

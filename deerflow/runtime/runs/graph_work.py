@@ -19,7 +19,7 @@ from deerflow.runtime.auth.users import current_user
 from deerflow.runtime.checkpoint_state import CheckpointStateAccessor, thread_config
 from deerflow.runtime.events.translation import Translator
 from deerflow.runtime.gate import read_metadata
-from deerflow.runtime.graphs.factories import build_graph
+from deerflow.runtime.graphs.factories import Prebuilt, build_graph
 from deerflow.runtime.runs.breakpoints import is_at_breakpoint
 from deerflow.runtime.runs.conclusion import conclude
 from deerflow.runtime.runs.emitting import current_sink
@@ -133,11 +133,12 @@ class GraphWork:
 
     async def _bind(self, resources: AsyncExitStack) -> None:
         run, shop = self._run, self._shop
-        runtime = server_runtime("threads.create_run", shop.store, run.options.context or None)
-        building = build_graph(
-            shop.graphs.factory(run.graph_id), run_config(run), shop.mode, runtime
-        )
-        graph = await resources.enter_async_context(building)
+        if isinstance(factory := shop.graphs.factory(run.graph_id), Prebuilt):
+            graph = factory.graph
+        else:
+            runtime = server_runtime("threads.create_run", shop.store, run.options.context or None)
+            building = build_graph(factory, run_config(run), shop.mode, runtime)
+            graph = await resources.enter_async_context(building)
         self._accessor = CheckpointStateAccessor.bind(
             graph, self._saver, mode=shop.mode, store=for_user(shop.store, current_user.get())
         )

@@ -65,10 +65,15 @@ class GraphConfig(Fields):
     run_name: str | None = None
 
     def plain(self) -> dict[str, Any]:
+        if self.__dict__ == _NO_CONFIG and not self.model_extra:
+            return {}
         config = self.model_dump(exclude_defaults=True, exclude=set(self.model_extra or ()))
         if self.model_extra:
             config["configurable"] = self.model_extra | self.configurable
         return config
+
+
+_NO_CONFIG = vars(GraphConfig())
 
 
 class CheckpointAddress(Fields):

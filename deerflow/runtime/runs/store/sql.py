@@ -17,6 +17,7 @@ from deerflow.persistence.thread_keys import (
     lock_existing_thread,
     lock_thread,
 )
+from deerflow.persistence.thread_meta import rows as thread_rows
 from deerflow.persistence.thread_meta.base import NewThread
 from deerflow.persistence.transaction import Transaction
 from deerflow.persistence.values.encoding import encode_soon
@@ -50,17 +51,20 @@ class SqlRunStore:
     async def admit(
         self, run: Run, new_thread: NewThread | None, *, start: bool, also: Step | None = None
     ) -> Admission:
-        """Store `run`. `also` is done in the same transaction, and may refuse it by raising."""
+        """Store `run`. `also` is done in the same transaction, and may refuse it by raising.
+
+        It must leave the thread's row as it is.
+        """
         workspace = Workspace(self.database.spaces[run.thread_id], self.database.serde)
         record = await encode_soon(workspace, lambda encoder: rows.encode(encoder, run))
 
         def work(transaction: Transaction) -> Admission:
-            thread = lock_thread(transaction, run.thread_id)
+            thread, row = thread_rows.lock(transaction, run.thread_id)
             if also:
                 also(transaction, thread)
             changes = self.transitions(transaction, thread)
             run.process = self.holds.crew.process
-            admission = changes.admit(run, record, new_thread, start=start)
+            admission = changes.admit(run, record, row or new_thread, start=start)
             if delay := timedelta(seconds=run.options.after_seconds):
                 self.holds.crew.hand_over(transaction, run.thread_id, run.created_at + delay)
             elif not thread.holder:  # or else the holder hands the thread over as it leaves

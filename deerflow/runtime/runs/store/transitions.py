@@ -13,10 +13,11 @@ from deerflow.persistence.columns import now
 from deerflow.persistence.events import Event, EventStore
 from deerflow.persistence.journal import insert_rows
 from deerflow.persistence.statements import Prepared
-from deerflow.persistence.tables import runs
+from deerflow.persistence.tables import runs, threads
 from deerflow.persistence.thread_keys import ThreadKey
 from deerflow.persistence.thread_meta import rows as thread_rows
 from deerflow.persistence.thread_meta.base import NewThread
+from deerflow.persistence.thread_meta.rows import ThreadRow
 from deerflow.persistence.transaction import Transaction
 from deerflow.persistence.values.objects import collect_garbage
 from deerflow.persistence.values.space import Record
@@ -24,7 +25,8 @@ from deerflow.runtime.events.names import RUN_ENDED, RUN_SKIPPED, RUN_STARTED
 from deerflow.runtime.runs.model import Admission, Cancel, Ending, LateRollbackError, Run
 from deerflow.runtime.runs.store import rows
 
-#: Called in the transaction that ends a run, to store what must follow from that.
+#: Called in the transaction that ends a run, to store what must follow from that. It must
+#: neither add a run nor change the thread's row.
 EndHook = Callable[[Transaction, ThreadKey, Run, Ending], None]
 
 #: How long the thread of a stateless run stays, hidden, for clients that have yet to join it.
@@ -34,7 +36,21 @@ _LIVE = sa.select(runs).where(
     runs.c.thread_key == sa.bindparam("thread"), runs.c.due_at.is_not(None)
 )
 _ANY_LIVE = Prepared(_LIVE.with_only_columns(runs.c.attempt).limit(1))
-_CANCEL = Prepared(sa.select(runs.c.cancel).where(runs.c.run_id == sa.bindparam("run_id")))
+_others = runs.alias()
+#: How a run was asked to stop, whether its thread has another that is live, and the thread's row.
+_AT_END = Prepared(
+    sa.select(
+        runs.c.cancel,
+        sa.exists().where(
+            _others.c.thread_key == runs.c.thread_key,
+            _others.c.due_at.is_not(None),
+            _others.c.id != runs.c.id,
+        ),
+        *thread_rows.COLUMNS,
+    )
+    .outerjoin_from(runs, threads, threads.c.thread_key == runs.c.thread_key)
+    .where(runs.c.run_id == sa.bindparam("run_id"))
+)
 _QUEUED = _LIVE.with_only_columns(sa.func.count()).where(runs.c.status == "pending")
 _NEXT = _LIVE.order_by(runs.c.attempt.desc(), runs.c.due_at, runs.c.id).limit(1)
 
@@ -66,14 +82,15 @@ class Transitions:
         found = self._transaction.execute(_LIVE.order_by(runs.c.id), {"thread": self._thread.key})
         return [self._decode(row) for row in found.mappings().all()]
 
-    def admit(self, run: Run, record: Record, new: NewThread | None, *, start: bool) -> Admission:
-        """Add `run`, making its thread from `new` if there is none, and start it if it may."""
+    def admit(
+        self, run: Run, record: Record, row: ThreadRow | NewThread | None, *, start: bool
+    ) -> Admission:
+        """Add `run` to the thread that has this row, or is to be made, and start it if it may."""
         transaction, thread = self._transaction, self._thread
-        row = thread_rows.get(transaction, run.thread_id)
         if row is None:
-            if new is None:
-                raise NotFoundError("Thread", run.thread_id)
-            row = thread_rows.insert(transaction, thread, new)
+            raise NotFoundError("Thread", run.thread_id)
+        if isinstance(row, NewThread):
+            row = thread_rows.insert(transaction, thread, row)
         after_seq, busy = thread.last_seq, row["status"] == "busy"
         superseded = self._make_way(run) if busy else []
         stamps = {"graph_id": run.graph_id, "assistant_id": run.assistant_id}
@@ -123,7 +140,7 @@ class Transitions:
         if ending.status == "pending":
             rows.update(transaction, run, status="pending", handbacks=run.handbacks)
             return True
-        ((cancel,),) = transaction.fetch(_CANCEL, {"run_id": run.run_id})
+        ((cancel, has_more, *columns),) = transaction.fetch(_AT_END, {"run_id": run.run_id})
         if cancel and cancel["action"] == "rollback" and not ending.rolled_back:
             raise LateRollbackError
         if ending.rolled_back and run.survives_rollback:
@@ -143,16 +160,13 @@ class Transitions:
         self._announce(RUN_ENDED, run, outcome)
         for hook in self._on_end:
             hook(transaction, thread, run, ending)
-        has_more = self.has_live_run()
-        if row := thread_rows.get(transaction, run.thread_id):
+        if (row := thread_rows.from_columns(columns))["thread_key"] is not None:
             thread_rows.update(transaction, row, self._after(run, ending, row, busy=has_more))
         if ending.rolled_back:
             collect_garbage(transaction, thread)
-        return has_more
+        return bool(has_more)
 
-    def _after(
-        self, run: Run, ending: Ending, row: thread_rows.ThreadRow, *, busy: bool
-    ) -> dict[str, Any]:
+    def _after(self, run: Run, ending: Ending, row: ThreadRow, *, busy: bool) -> dict[str, Any]:
         """Return what changes in the thread's row when `run` ends."""
         changes: dict[str, Any] = {"rest_status": row["rest_status"]}
         if ending.summary is not None:
