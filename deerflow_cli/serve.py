@@ -63,8 +63,9 @@ class _Server(uvicorn.Server):
             # What the imports made never becomes garbage, so the collector need not look at it.
             gc.collect()
             gc.freeze()
-            # Long threads keep many objects alive, and a turn leaves few cycles.
-            gc.set_threshold(20_000, 20, 20)
+            # Young objects are looked at in small steps, as every stream waits meanwhile. Old ones
+            # seldom are: most belong to the cache.
+            gc.set_threshold(4000, 0, 60)
             _announce(self._runtime, sockets[0] if sockets else None, self._role)
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
