@@ -72,8 +72,8 @@ def _array_response(rows: list[Any], headers: Mapping[str, str]) -> Response:
 def sse_frame(name: str, data: bytes, event_id: int | None = None) -> bytes:
     if not name.isprintable():  # a node's name is part of its events' names
         name = " ".join(name.splitlines())
-    frame = b"event: %b\r\ndata: %b\r\n" % (name.encode(errors="replace"), data)
-    return frame + (b"id: %d\r\n\r\n" % event_id if event_id else b"\r\n")
+    end = b"\r\nid: %d\r\n\r\n" % event_id if event_id else b"\r\n\r\n"
+    return b"".join([b"event: ", name.encode(errors="replace"), b"\r\ndata: ", data, end])
 
 
 class ResponseAbandonedError(Exception):

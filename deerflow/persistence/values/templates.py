@@ -58,32 +58,41 @@ def _cut(encoder: Encoder, holes: list[Node], part: Any, name: str, depth: int) 
 
 
 def render(template: Template, serde: SerializerProtocol) -> bytes:
-    return b"".join([p if isinstance(p, bytes) else json_of(p, serde) for p in template])
+    pieces: list[bytes] = []
+    for part in template:
+        if isinstance(part, bytes):
+            pieces.append(part)
+        else:
+            _add_json(pieces, part, serde)
+    return b"".join(pieces)
 
 
-def json_of(ref: Ref, serde: SerializerProtocol) -> bytes:
-    """Return the JSON of `ref`. That of each item of a list is kept, but not the whole list's."""
-    if not isinstance(ref, Node):
-        return _compact(ref)
-    if ref.json is not None:
-        return ref.json
-    if ref.parts[0] == Kind.LIST:
-        items = [
-            (type(item) is Node and item.json) or _item_json(item, serde) for item in items_of(ref)
-        ]
-        return b"[%b]" % b",".join(items)
-    if ref.parts[0] == Kind.DICT:
-        pairs = pairs_of(ref)
-        return _compact({key: jsonio.Rendered(json_of(item, serde)) for key, item in pairs})
-    return _item_json(ref, serde)
+def _add_json(pieces: list[bytes], ref: Ref, serde: SerializerProtocol) -> None:
+    """The JSON of each item of a list is kept, but not the whole list's."""
+    if not isinstance(ref, Node) or ref.parts[0] not in (Kind.LIST, Kind.DICT):
+        pieces.append(_item_json(ref, serde))
+    elif ref.parts[0] == Kind.DICT:
+        pieces.append(b"{")
+        for index, (key, item) in enumerate(pairs_of(ref)):
+            pieces.append(b"%b%b:" % (b"," if index else b"", jsonio.dumps(key)))
+            _add_json(pieces, item, serde)
+        pieces.append(b"}")
+    elif items := items_of(ref):
+        joined = [b","] * (2 * len(items) + 1)
+        joined[0], joined[-1] = b"[", b"]"
+        joined[1::2] = [(type(i) is Node and i.json) or _item_json(i, serde) for i in items]
+        pieces += joined
+    else:
+        pieces.append(b"[]")
 
 
 def _item_json(ref: Ref, serde: SerializerProtocol) -> bytes:
     if not isinstance(ref, Node):
         return _compact(ref)
-    value = _as_stored(ref, serde) or (ref.decoded[1] if ref.decoded else build(ref, serde))
-    ref.json = data = _compact(value)
-    return data
+    if ref.json is None:
+        value = _as_stored(ref, serde) or (ref.decoded[1] if ref.decoded else build(ref, serde))
+        ref.json = _compact(value)
+    return ref.json
 
 
 def _compact(value: Any) -> bytes:
