@@ -107,11 +107,6 @@ class Lab(ExitStack):
                 for server in others:
                     server.send(signal.SIGCONT)
 
-    async def make_way(self) -> None:
-        """Give the caller's core to the jobs that wait for one, and go on after them."""
-        self.cores.release()
-        await self.cores.acquire()
-
     async def elsewhere(self, call: Callable[[], T]) -> T:
         """Run `call` in another process."""
         return await asyncio.wrap_future(self._helper.submit(call))

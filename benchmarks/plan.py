@@ -10,13 +10,13 @@ from functools import partial
 
 from benchmarks import floor
 from benchmarks.lab import Lab
-from benchmarks.results import FLOOR, MODES, OURS, OURS_DELTA, OURS_POSTGRES, PEERS, Results
+from benchmarks.results import BARE, FLOOR, MODES, OURS, OURS_DELTA, OURS_POSTGRES, PEERS, Results
 from benchmarks.scenarios import cold, gaps, growth, long, search, short
 from benchmarks.timing import Figures, Target
 
 SCENARIOS = ("short", "long", "size", "cold", "gaps", "search", "growth")
 _LONG_GRAPHS = ("coder", "chat", "chat_delta")
-_GROWTH_GRAPHS = ("chat", "chat_delta", "subgraph", "agent")
+_GROWTH_GRAPHS = ("subgraph", "agent", "chat_delta", "chat")  # the slowest first
 
 
 @dataclass(frozen=True)
@@ -33,8 +33,7 @@ class Job:
     @property
     def goes_first(self) -> bool:
         """Whether it is timed nearly throughout, so that sharing the machine would gain nothing."""
-        is_our_long = self.scenario == "long" and self.server not in PEERS
-        return self.scenario == "short" or self.server == FLOOR or is_our_long
+        return self.scenario == "short" or (self.scenario == "long" and self.server not in PEERS)
 
 
 def all_jobs(lab: Lab) -> Iterator[Job]:
@@ -44,10 +43,11 @@ def all_jobs(lab: Lab) -> Iterator[Job]:
         return lab.elsewhere(partial(floor.measure, workload))
 
     yield Job("short", FLOOR, "", partial(on_floor, partial(short.measure, settings)))
-    for name in (OURS, OURS_POSTGRES, *PEERS):
+    for name in (BARE, OURS, OURS_POSTGRES, *PEERS):
         yield Job("short", name, "", partial(short.on_server, lab, name))
     for graph in _LONG_GRAPHS:
         yield Job("long", FLOOR, graph, partial(on_floor, partial(long.on_floor, settings, graph)))
+        yield Job("long", BARE, graph, partial(long.on_bare, lab, graph))
         for name in (OURS, *([OURS_DELTA] if graph == "chat_delta" else []), *PEERS):
             yield Job("long", name, graph, partial(long.on_server, lab, name, graph))
     for name in (OURS, *PEERS):
@@ -58,12 +58,8 @@ def all_jobs(lab: Lab) -> Iterator[Job]:
         yield Job("gaps", name, "", partial(gaps.on_server, lab, name, graph))
         yield Job("search", name, "", partial(search.on_server, lab, name))
     for graph in _GROWTH_GRAPHS:
-        workload = partial(growth.on_floor, settings, graph)
-        yield Job("growth", FLOOR, graph, partial(on_floor, workload))
-    # The mode changes nothing for plain channels, so those repeats are the first to be cut short.
-    pairs = [(name, graph) for name in MODES for graph in _GROWTH_GRAPHS]
-    for name, graph in sorted(pairs, key=lambda pair: pair[1] != MODES[pair[0]][1]):
-        yield Job("growth", name, graph, partial(growth.on_server, lab, name, graph))
+        for name in (BARE, *MODES):
+            yield Job("growth", name, graph, partial(growth.on_server, lab, name, graph))
 
 
 async def run_jobs(lab: Lab, jobs: list[Job], results: Results, save: Callable[[], None]) -> None:

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
-from benchmarks.results import FLOOR, MODES, OURS, OURS_DELTA, OURS_POSTGRES, PEERS, Results
+from benchmarks.results import BARE, FLOOR, MODES, OURS, OURS_DELTA, OURS_POSTGRES, PEERS, Results
 
 Row = list[str]
 Figure = float | None
@@ -61,14 +61,15 @@ def render(results: Results) -> str:
         _table(
             "Against the peers",
             "On SQLite with default settings, unless the row says otherwise. The ratio is how "
-            "many times better we are than the better peer.",
-            ["Workload", "Floor", "Ours", *PEERS.values(), *_VERDICT],
+            "many times better we are than the better peer. The floor is the graph in process, "
+            "and the bare server runs it over HTTP and stores nothing.",
+            ["Workload", "Floor", "Bare server", "Ours", *PEERS.values(), *_VERDICT],
             [*_short_rows(results), *_long_rows(results), *_postgres_rows(results)],
         ),
         _table(
             "Growth of a turn",
             f"Turn {settings['growth_turns']:,} against a new thread's turn, streaming `updates`.",
-            ["Graph", "Mode", "Floor: new, long", "Floor's ratio", "New", "Long", *_VERDICT],
+            ["Graph", "Mode", "Bare: new, long", "Bare ratio", "New", "Long", *_VERDICT],
             _turn_growth_rows(results),
         ),
         _table(
@@ -145,7 +146,7 @@ def _versus(
     server: str = OURS,
     rivals: Iterable[str] = PEERS,
 ) -> Row:
-    floor, ours = (results.get(key.format(name), figure) for name in (FLOOR, server))
+    floor, bare, ours = (results.get(key.format(name), figure) for name in (FLOOR, BARE, server))
     peers = {name: results.get(key.format(name), figure) for name in rivals}
     known = [value for value in peers.values() if value is not None]
     if figure.endswith("_per_s"):
@@ -155,17 +156,17 @@ def _versus(
     target, verdict = goal.judge(ours if figure == "times_text" else ratio)
     if verdict == "met" and figure != "times_text" and len(known) < len(peers):
         verdict = "met against one peer"
-    shown = (_show(value, figure) for value in (floor, ours, *map(peers.get, PEERS)))
+    shown = (_show(value, figure) for value in (floor, bare, ours, *map(peers.get, PEERS)))
     return [label, *shown, _times(ratio), target, verdict]
 
 
 def _turn_growth_rows(results: Results) -> Iterator[Row]:
     for graph, label in _GROWING.items():
-        new, old = (results.get(f"growth/{FLOOR}/{graph}", f) for f in ("new_ms", "old_ms"))
-        floor = [f"{_show(new)}, {_show(old)}", _times(_ratio(old, new))]
+        new, old = (results.get(f"growth/{BARE}/{graph}", f) for f in ("new_ms", "old_ms"))
+        bare = [f"{_show(new)}, {_show(old)}", _times(_ratio(old, new))]
         for server, (mode, _) in MODES.items():
             pair = _pair(results, f"growth/{server}/{graph}", "new_ms", "old_ms", _at_most(1.5))
-            yield [label, mode, *floor, *pair]
+            yield [label, mode, *bare, *pair]
 
 
 def _size_growth_rows(results: Results) -> Iterator[Row]:
@@ -174,8 +175,6 @@ def _size_growth_rows(results: Results) -> Iterator[Row]:
             key = f"growth/{server}/{graph}"
             turns = results.get(key, "turns")
             pair = _pair(results, key, "text_bytes", "stored_bytes", _at_most(4))
-            if turns and turns < results.settings["growth_size_turns"]:
-                pair[-1] = "out of time"
             yield [label, mode, _show(turns, "turns"), *pair]
 
 

@@ -5,7 +5,7 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any, Self
 
-FLOOR = "floor"
+FLOOR, BARE = "floor", "bare"
 OURS, OURS_DELTA, OURS_POSTGRES = "deerflow", "deerflow-delta", "deerflow-postgres"
 PEERS = {"langgraph-dev": "langgraph dev", "aegra": "Aegra"}
 #: Our server in each mode: the mode's name, and the chat that shows it.

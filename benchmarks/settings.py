@@ -22,8 +22,6 @@ class Settings:
     growth_turns: int = 1000
     growth_pairs: int = 40
     growth_size_turns: int = 3000
-    #: This long into the run, a thread that is still being filled for its size stops short.
-    deadline_seconds: float = 800
     copies: int = 200
     restarts: int = 3
     few_threads: int = 1000

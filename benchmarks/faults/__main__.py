@@ -17,6 +17,7 @@ from benchmarks.faults.restarts import restart
 from benchmarks.faults.suite import Suite
 from benchmarks.lab import Lab
 from benchmarks.options import add_subset, new_parser
+from benchmarks.results import BARE
 from benchmarks.servers import SERVERS, Server
 from benchmarks.settings import Settings
 
@@ -49,7 +50,9 @@ async def run_all(server: Server, names: list[str], patience: float) -> Suite:
 
 def main() -> int:
     parser = new_parser("benchmarks.faults", __doc__)
-    parser.add_argument("--server", choices=SERVERS, default="deerflow")
+    parser.add_argument(
+        "--server", choices=[name for name in SERVERS if name != BARE], default="deerflow"
+    )
     add_subset(parser, "--only", SCENARIOS)
     parser.add_argument(
         "--patience",

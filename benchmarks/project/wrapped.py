@@ -1,4 +1,4 @@
-"""The chat as a subgraph node, and as a `create_agent`. Only our server is given these."""
+"""The chat as a subgraph node, and as a `create_agent`. The peers are not given these."""
 
 from typing import Any
 

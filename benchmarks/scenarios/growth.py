@@ -1,10 +1,10 @@
 """A very long thread against a new one, and the size that it reaches."""
 
-import time
 from functools import partial
 
 from benchmarks.conversation import Conversation
 from benchmarks.lab import Lab
+from benchmarks.results import BARE
 from benchmarks.settings import Settings
 from benchmarks.timing import Figures, Target, interleaved, streamed_turn
 
@@ -17,21 +17,13 @@ async def on_server(lab: Lab, name: str, graph: str) -> Figures:
         await lab.fill(http, talk, settings.growth_turns - settings.growth_pairs // 2)
         async with lab.alone(http):
             figures = await _against_new(settings, http, talk)
-        await lab.make_way()  # the rest is what can be cut short, so it comes last
-        deadline = lab.started + settings.deadline_seconds
-        while talk.turns < settings.growth_size_turns and time.monotonic() < deadline:
-            await lab.fill(http, talk, talk.turns + 1)
+        if name == BARE:
+            return figures
+        await lab.fill(http, talk, settings.growth_size_turns)
         async with lab.shared():
             await http.state(talk)
         stored = await lab.stored_bytes(http)
     return figures | {"turns": talk.turns, "text_bytes": talk.text_bytes(), "stored_bytes": stored}
-
-
-async def on_floor(settings: Settings, graph: str, floor: Target) -> Figures:
-    talk = await floor.open(graph, "long")
-    while talk.turns < settings.growth_turns - settings.growth_pairs // 2:
-        talk.next_turn()
-    return await _against_new(settings, floor, talk)
 
 
 async def _against_new(settings: Settings, target: Target, talk: Conversation) -> Figures:
