@@ -100,6 +100,24 @@ def test_deleting_a_thread_deletes_its_text(serve, database_url):
     assert not on_disk()
 
 
+def test_a_damaged_id_is_reported_and_hides_no_thread(serve, database_url, tmp_path):
+    server = serve("commands", database=database_url)
+    thread_id = converse(server, "plain", "one")
+    latest = server.sdk.threads.get_state(thread_id)["checkpoint_id"]
+    with connected(database_url) as connection:
+        for table in (tables.checkpoints, tables.threads):
+            row = sa.update(table).filter_by(checkpoint_id=latest)
+            connection.execute(row.values(checkpoint_id=sa.literal(b"\xff" * 5)))
+    server.restart()
+
+    named = f"Thread {thread_id} is damaged: the stored id ffffffffff is malformed"
+    assert named in command(tmp_path, database_url, "doctor", project=None, fails=True)
+    assert named in server.http.get(f"/threads/{thread_id}/state").json()["detail"]
+    assert [thread["thread_id"] for thread in server.sdk.threads.search()] == [thread_id]
+    server.sdk.threads.delete(thread_id)
+    assert "0 errors" in command(tmp_path, database_url, "doctor", project=None)
+
+
 def test_damage_is_named_by_every_command_and_over_http(serve, database_url, tmp_path):
     server = serve("commands", mode="delta", database=database_url)
     sound, damaged = converse(server, "plain", "one"), converse(server, "delta", "one")

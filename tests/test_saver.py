@@ -313,6 +313,33 @@ def test_damage_is_an_error_and_never_a_shorter_conversation(database_url, damag
     assert "of thread t is damaged" in str(error.value)
 
 
+@pytest.mark.parametrize("column", ["checkpoint_id", "parent_id"])
+@pytest.mark.parametrize("junk", ["ff" * 5, "ff" * 20, "ff" * 16 + "00ff"])
+def test_a_damaged_id_is_an_error(saver, column, junk):
+    one_node(MessagesState, answer, saver).invoke({"messages": "hi"}, THREAD)
+    change = sa.update(tables.checkpoints).filter_by(checkpoint_id=saver.get(THREAD)["id"])
+    change = change.values({column: sa.literal(bytes.fromhex(junk))})
+    saver.database.write(lambda t: t.execute(change))
+    for read in (saver.get, lambda config: [*saver.list(config)]):
+        with pytest.raises(DamagedDataError, match="Thread t is damaged"):
+            read(THREAD)
+
+
+def test_what_was_pruned_is_stored_again_though_its_list_remains_as_a_base(database_url):
+    messages = [HumanMessage(noise(n), id=str(n)) for n in range(64)]
+    with SqlSaver.from_conn_string(database_url) as saver:
+        graph = one_node(MessagesState, lambda _: {}, saver)
+        graph.invoke({"messages": messages}, THREAD)
+        graph.invoke({"messages": [HumanMessage(noise("edited"), id="63")]}, THREAD)
+        saver.prune(["t"], strategy="keep_latest")
+    with SqlSaver.from_conn_string(database_url) as saver:
+        # The whole list as one write, so that the old message is reached through it alone.
+        graph = one_node(MessagesState, lambda _: {"messages": messages}, saver)
+        graph.invoke({"messages": []}, THREAD)
+    with SqlSaver.from_conn_string(database_url) as saver:
+        assert saver.get(THREAD)["channel_values"]["messages"] == messages
+
+
 def test_an_encrypting_serializer_sees_every_value(sqlite_url):
     class Reversing:
         def encrypt(self, plaintext):

@@ -103,7 +103,8 @@ class HeldSaver(SqlSaver):
     async def aget_delta_channel_history(
         self, *, config: RunnableConfig, channels: Sequence[str]
     ) -> Mapping[str, DeltaChannelHistory]:
-        if (await self._at_hand(Place.of(config)))[0]:
+        place = Place.of(config)
+        if self._holds(place) and (await self._at_hand(place))[0]:
             return self.get_delta_channel_history(config=config, channels=channels)
         return await super().aget_delta_channel_history(config=config, channels=channels)
 

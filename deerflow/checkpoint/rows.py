@@ -37,7 +37,9 @@ _PUT_WRITES = Prepared(sa.insert(writes).values(**_AT, position=_NEXT_POSITION.s
 
 _c = checkpoints.c
 _OF_CHECKPOINT = [writes.c[name] == _c[name] for name in ("thread_key", "ns", "checkpoint_id")]
-_HAS_WRITES = sa.exists().where(*_OF_CHECKPOINT).correlate(checkpoints).label("has_writes")
+# Postgres would answer an `EXISTS` for a page of rows by hashing the writes of every thread.
+_A_WRITE = sa.select(writes.c.position).where(*_OF_CHECKPOINT).correlate(checkpoints).limit(1)
+_HAS_WRITES = _A_WRITE.scalar_subquery().is_not(None).label("has_writes")
 _ROWS = sa.select(
     thread_keys, _c.ns, _c.checkpoint_id, _c.parent_id, _c.run_id, _c.record, _HAS_WRITES
 ).join(checkpoints, _c.thread_key == thread_keys.c.key)
@@ -123,7 +125,8 @@ class Found:
 
 
 def find(transaction: Transaction, spaces: SpaceCache, place: Place) -> Found | None:
-    rows = transaction.fetch(_BY_ID if place.checkpoint_id else _LATEST, place._asdict())
+    with naming_thread(place.thread_id):
+        rows = transaction.fetch(_BY_ID if place.checkpoint_id else _LATEST, place._asdict())
     if not rows or place.checkpoint_id:
         return Found.of(transaction, spaces, rows[0]) if rows else None
     *row, known_id = rows[0]
@@ -174,7 +177,8 @@ class Listing:
         size = self._page_size
         if self.remaining is not None and self._cursor is None:
             size = max(0, min(size, self.remaining))
-        rows = transaction.execute(self._query().limit(size)).all()
+        with naming_thread(self.thread_id):
+            rows = transaction.execute(self._query().limit(size)).all()
         page: list[Saved] = []
         for row in rows:
             self._cursor = row.checkpoint_id, row.key, row.ns
@@ -281,12 +285,23 @@ def _tracing_damage(transaction: Transaction, thread: ThreadKey) -> Iterator[Non
     """Name the checkpoint that a damaged object belongs to, or else just its thread."""
     try:
         yield
-    except DamagedDataError as error:
+    except DamagedDataError:
         spaces = SpaceCache(sys.maxsize)
         query = _ROWS.where(thread_keys.c.key == thread.key).order_by(_c.checkpoint_id.desc())
         for row in transaction.execute(query).all():
             Found.of(transaction, spaces, row).load()
-        raise DamagedDataError(f"Thread {thread.thread_id} is damaged: {error}") from None
+        with naming_thread(thread.thread_id):
+            raise
+
+
+@contextmanager
+def naming_thread(thread_id: str | None) -> Iterator[None]:
+    """For damage that is met before a checkpoint's id is known."""
+    try:
+        yield
+    except DamagedDataError as error:
+        name = f"Thread {thread_id}" if thread_id else "A thread"
+        raise DamagedDataError(f"{name} is damaged: {error}") from None
 
 
 @contextmanager

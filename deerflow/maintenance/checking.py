@@ -20,7 +20,12 @@ def problems_of(transaction: Transaction, thread: ThreadKey) -> Iterator[str]:
     """Follow every reference of a thread to an object that matches its hash."""
     history = History(thread.thread_id, JsonPlusSerializer())
     named: set[str] = set()
-    for place in [*places_of(transaction, thread), Place(thread.thread_id)]:
+    try:
+        places = places_of(transaction, thread)
+    except DamagedDataError as error:
+        yield str(error)
+        return
+    for place in [*places, Place(thread.thread_id)]:
         try:
             if saved := rows.read(transaction, history.spaces, place):
                 check_complete(saved)

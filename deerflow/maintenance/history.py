@@ -150,7 +150,8 @@ def places_of(transaction: Transaction, thread: ThreadKey) -> list[Place]:
         thread_key=thread.key
     )
     found = transaction.execute(query.order_by(checkpoints.c.checkpoint_id, checkpoints.c.ns))
-    return [Place(thread.thread_id, ns, checkpoint_id) for ns, checkpoint_id in found]
+    with rows.naming_thread(thread.thread_id):
+        return [Place(thread.thread_id, ns, checkpoint_id) for ns, checkpoint_id in found]
 
 
 def holds_answers(task_id: str, channel: str) -> bool:

@@ -10,6 +10,7 @@ import orjson
 import sqlalchemy as sa
 
 from deerflow import jsonio
+from deerflow.errors import DamagedDataError
 
 _EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
 _MICROSECOND = timedelta(microseconds=1)
@@ -88,7 +89,10 @@ def _unpack_name(packed: bytes | None) -> str | None:
         return None
     if len(packed) == _UUID_BYTES:
         return uuid_text(packed)
-    return packed[_UUID_BYTES + 1 :].decode()
+    text = packed[_UUID_BYTES + 1 :].decode(errors="replace")
+    if _pack_name(text) != packed:
+        raise DamagedDataError(f"the stored id {packed.hex()} is malformed")
+    return text
 
 
 def uuid_text(packed: bytes) -> str:

@@ -19,8 +19,8 @@ from deerflow.persistence.values.space import Record, Space
 
 ThreadRow = dict[str, Any]
 
-#: Every column but the summary.
-COLUMNS = [column for column in threads.c if column is not threads.c.summary]
+#: Every column but those that refer to the state, whose damage must not hide a thread.
+COLUMNS = [column for column in threads.c if column.name not in ("summary", "checkpoint_id")]
 _GET = Prepared(sa.select(*COLUMNS).where(threads.c.thread_id == sa.bindparam("thread_id")))
 _LOCK = Prepared(
     sa.select(thread_keys, *COLUMNS)

@@ -66,11 +66,12 @@ class ObjectReader:
     def fill(self, space: Space, nodes: Iterable[Node]) -> None:
         """Give the nodes their parts. Their children are left as they are."""
         if missing := [node for node in nodes if not node.parts]:
-            is_first = not self.depths
-            space.fill(missing, self.read([node.address for node in missing]))
-            if is_first:
-                stored = space.stored(self._thread.epoch)
-                self._transaction.on_commit(lambda: stored.update(self.depths))
+            addresses = [node.address for node in missing]
+            space.fill(missing, self.read(addresses))
+            # A mere base does not count as stored, since its children may have been deleted.
+            depths = {address: self.depths[address] for address in addresses}
+            stored = space.stored(self._thread.epoch)
+            self._transaction.on_commit(lambda: stored.update(depths))
 
     def _scan_if_few(self, most: int) -> None:
         at = {"thread": self._thread.key}
