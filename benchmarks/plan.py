@@ -17,6 +17,8 @@ from benchmarks.timing import Figures, Target
 SCENARIOS = ("short", "long", "size", "cold", "gaps", "search", "growth")
 _LONG_GRAPHS = ("coder", "chat", "chat_delta")
 _GROWTH_GRAPHS = ("subgraph", "agent", "chat_delta", "chat")  # the slowest first
+#: Its checkpoints do not hold its messages, so the bare server cannot run it.
+_STORED_AS_WRITES = "chat_delta"
 
 
 @dataclass(frozen=True)
@@ -47,7 +49,8 @@ def all_jobs(lab: Lab) -> Iterator[Job]:
         yield Job("short", name, "", partial(short.on_server, lab, name))
     for graph in _LONG_GRAPHS:
         yield Job("long", FLOOR, graph, partial(on_floor, partial(long.on_floor, settings, graph)))
-        yield Job("long", BARE, graph, partial(long.on_bare, lab, graph))
+        if graph != _STORED_AS_WRITES:
+            yield Job("long", BARE, graph, partial(long.on_bare, lab, graph))
         for name in (OURS, *([OURS_DELTA] if graph == "chat_delta" else []), *PEERS):
             yield Job("long", name, graph, partial(long.on_server, lab, name, graph))
     for name in (OURS, *PEERS):
@@ -58,7 +61,7 @@ def all_jobs(lab: Lab) -> Iterator[Job]:
         yield Job("gaps", name, "", partial(gaps.on_server, lab, name, graph))
         yield Job("search", name, "", partial(search.on_server, lab, name))
     for graph in _GROWTH_GRAPHS:
-        for name in (BARE, *MODES):
+        for name in MODES if graph == _STORED_AS_WRITES else (BARE, *MODES):
             yield Job("growth", name, graph, partial(growth.on_server, lab, name, graph))
 
 

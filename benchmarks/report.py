@@ -163,7 +163,7 @@ def _versus(
 def _turn_growth_rows(results: Results) -> Iterator[Row]:
     for graph, label in _GROWING.items():
         new, old = (results.get(f"growth/{BARE}/{graph}", f) for f in ("new_ms", "old_ms"))
-        bare = [f"{_show(new)}, {_show(old)}", _times(_ratio(old, new))]
+        bare = [f"{_show(new)}, {_show(old)}" if new else _NONE, _times(_ratio(old, new))]
         for server, (mode, _) in MODES.items():
             pair = _pair(results, f"growth/{server}/{graph}", "new_ms", "old_ms", _at_most(1.5))
             yield [label, mode, *bare, *pair]

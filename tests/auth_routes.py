@@ -169,5 +169,5 @@ SOCKETS = {"/threads/{thread_id}/stream/events"}
 UNDOCUMENTED = {
     *("GET /", "GET /docs", "GET /docs/assets/{name}", "GET /openapi.json"),
     *("GET /console", "GET /console/threads/{thread_id}", "GET /console/static/{version}/{name}"),
-    *("HEAD /ok", "HEAD /ready"),
+    *("HEAD /", "HEAD /ok", "HEAD /ready"),
 }

@@ -351,6 +351,20 @@ def test_retry_is_a_fork(server, graph):
         assert list(chat.values()["files"]) == ["erstes ü", "anders 你"]
 
 
+@pytest.mark.parametrize("graph", KINDS)
+@pytest.mark.parametrize("pruned", [False, True])
+def test_a_repeated_retry_gets_the_answer_of_the_first(server, graph, pruned):
+    chat = talked(server, graph, "eins")
+    if pruned:
+        chat.prune()
+    keyed = Chat(server, thread_id=chat.id, headers={"Idempotency-Key": chat.id})
+    first = keyed.post("retry", {}, 202)
+    chat.ending(first["run_id"])
+    chat.say("zwei")
+    assert keyed.post("retry", {}, 202) == first == {"run_id": first["run_id"], "text": "eins"}
+    assert chat.texts() == echoed("eins", "zwei")
+
+
 def test_retry_skips_notes_and_tool_results_and_keeps_the_notes(server):
     chat = Chat(server, "echo")
     chat.post("notes", {"text": "vorher"})

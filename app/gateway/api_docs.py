@@ -19,7 +19,7 @@ _ASSETS = ("swagger-ui-bundle.js", "swagger-ui.css", "favicon-32x32.png")
 router = APIRouter(include_in_schema=False)
 
 
-@router.get("/")
+@router.api_route("/", methods=["GET", "HEAD"])
 @public
 async def home(request: Request) -> Response:
     if "text/html" in request.headers.get("accept", ""):

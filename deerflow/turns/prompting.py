@@ -18,7 +18,7 @@ from deerflow.runtime.checkpoint_state import thread_config
 from deerflow.turns import messages
 from deerflow.turns.ancestry import start_of_turn
 from deerflow.turns.closing import appends, missing_results
-from deerflow.turns.reading import CHANNEL, Entry, MessageReader
+from deerflow.turns.reading import CHANNEL, Entry, MessageReader, as_message
 
 
 @dataclass(frozen=True, slots=True)
@@ -79,6 +79,12 @@ async def plan_retry(reader: MessageReader, graph: Graph | None, text: str | Non
         write = Overwrite([*deepcopy(earlier), *added])
     others = await _other_input(reader, input_id) if input_id else {}
     return Plan(prompt.text, write, base_id, others=others)
+
+
+def prompt_of(run_input: Any) -> str:
+    """Return the text of the plan that this was the input of."""
+    write = run_input[CHANNEL]
+    return as_message((write.value if isinstance(write, Overwrite) else write)[-1]).text
 
 
 def unchanged_since(seq: int, then: Step | None) -> Step:

@@ -22,7 +22,7 @@ from deerflow.turns import branching, messages, titles
 from deerflow.turns.closing import require_messages
 from deerflow.turns.export import export_markdown
 from deerflow.turns.notes import add_note
-from deerflow.turns.prompting import Plan, plan_retry, plan_turn, unchanged_since
+from deerflow.turns.prompting import Plan, plan_retry, plan_turn, prompt_of, unchanged_since
 from deerflow.turns.reading import MessageReader
 from deerflow.turns.transcript import Transcript
 
@@ -184,8 +184,9 @@ async def _start(
     draft = await draft_run(request, thread_id, StartRun.model_validate(settings | options))
     if plan.depends_on_state:
         draft.check = unchanged_since(seq, draft.check)
-    await runtime.launcher.launch(draft)
-    payload = {"run_id": draft.run.run_id, "text": plan.text}
+    admission = await runtime.launcher.launch(draft)
+    text = prompt_of(draft.run.options.input) if admission.is_repeat else plan.text
+    payload = {"run_id": draft.run.run_id, "text": text}
     return json_response(payload, 202, run_headers(draft.run))
 
 
