@@ -102,3 +102,17 @@ def test_a_turn_is_not_lost_behind_a_checkpoint_from_a_clock_that_is_ahead(share
     status, detail = refusal(sdk.threads.update_state, thread, {"title": "lost"})
     assert (status, "Check the clocks" in detail) == (503, True)
     assert len(transcript(sdk, thread)) == 4
+
+
+def test_after_a_clean_stop_the_sqlite_file_alone_has_everything(serve, tmp_path):
+    original, copy = tmp_path / "original.db", tmp_path / "copy.db"
+    server = serve("core", database=f"sqlite:///{original}")
+    thread = new_thread(server.sdk, "one")
+    assert transcript(server.sdk, thread) == ["one", "echo one"]
+    server.stop()
+    assert not (tmp_path / "original.db-wal").exists()
+    copy.write_bytes(original.read_bytes())
+    assert transcript(serve("core", database=f"sqlite:///{copy}").sdk, thread) == [
+        "one",
+        "echo one",
+    ]

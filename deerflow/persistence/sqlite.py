@@ -105,7 +105,9 @@ class Snapshots:
 
     def close(self) -> None:
         while self._idle:
-            self._idle.pop()[0].close()
+            connection, cursor = self._idle.pop()
+            cursor.close()
+            connection.close()
 
 
 class Writer:
@@ -134,6 +136,7 @@ class Writer:
         self._open = False
         self._jobs.put(None)
         self._thread.join()
+        self._cursor.close()  # its last statement would keep the file open, and the log unmerged
         self._connection.close()
 
     def _serve(self) -> None:
