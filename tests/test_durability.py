@@ -112,7 +112,5 @@ def test_after_a_clean_stop_the_sqlite_file_alone_has_everything(serve, tmp_path
     server.stop()
     assert not (tmp_path / "original.db-wal").exists()
     copy.write_bytes(original.read_bytes())
-    assert transcript(serve("core", database=f"sqlite:///{copy}").sdk, thread) == [
-        "one",
-        "echo one",
-    ]
+    server = serve("core", database=f"sqlite:///{copy}")
+    assert transcript(server.sdk, thread) == ["one", "echo one"]

@@ -7,7 +7,11 @@ import threading
 import pytest
 import sqlalchemy as sa
 from clusters import cut_connections
+from langgraph.graph import START, MessagesState, StateGraph
 
+from deerflow.checkpoint import SqlSaver
+from deerflow.checkpoint import rows as checkpoint_rows
+from deerflow.checkpoint.records import Place
 from deerflow.errors import DatabaseUnavailableError
 from deerflow.persistence.database import Database
 from deerflow.persistence.statements import Prepared
@@ -16,6 +20,10 @@ from deerflow.persistence.thread_keys import find_thread, lock_thread
 
 INSERT = Prepared(sa.insert(objects))
 ALL = Prepared(sa.select(objects.c.data).order_by(objects.c.thread_key))
+ROWS_READ = sa.text(
+    "SELECT sum(seq_tup_read + idx_tup_fetch) FROM pg_stat_xact_user_tables "
+    "WHERE relname IN ('df_checkpoints', 'df_writes')"
+)
 
 
 def rows(*contents):
@@ -76,3 +84,28 @@ def test_a_writer_that_stands_still_loses_its_locks_and_its_writes(postgres_url)
         with pytest.raises(DatabaseUnavailableError):
             write.result()
         assert database.read(lambda t: find_thread(t, "t")).holder is None
+
+
+@pytest.mark.parametrize("analyzed", [False, True])
+def test_the_latest_checkpoints_are_found_without_reading_the_others(database, analyzed):
+    def read_latest(transaction):
+        spaces, place = database.spaces, Place("t")
+        newest = checkpoint_rows.find(transaction, spaces, place).record.place
+        listing = checkpoint_rows.Listing("t", "", None, None, lambda _: True, 3)
+        assert listing.next_page(transaction, spaces)[0].record.place == newest
+        assert len(checkpoint_rows.outlines_before(transaction, spaces, place, 3)) == 3
+
+    def rows_read(transaction):
+        before = transaction.execute(ROWS_READ).scalar()
+        read_latest(transaction)
+        return transaction.execute(ROWS_READ).scalar() - before
+
+    graph = StateGraph(MessagesState).add_node("node", lambda _: {}).add_edge(START, "node")
+    graph = graph.compile(SqlSaver(database))
+    for turn in range(100):
+        graph.invoke({"messages": "hi"}, {"configurable": {"thread_id": "t"}})
+        graph.invoke({"messages": "hi"}, {"configurable": {"thread_id": f"other {turn}"}})
+        database.read(read_latest)  # Postgres settles on a plan while the tables are small
+    if analyzed:
+        database.write(lambda transaction: transaction.execute(sa.text("ANALYZE")))
+    assert database.read(rows_read) < 40

@@ -36,37 +36,33 @@ _NEXT_POSITION = _WRITES_AT.with_only_columns(
 _PUT_WRITES = Prepared(sa.insert(writes).values(**_AT, position=_NEXT_POSITION.scalar_subquery()))
 
 _c = checkpoints.c
+_others = checkpoints.alias()
+_ONE = sa.literal_column("1", sa.Integer)  # a parameter would be hidden from a prepared plan
 _OF_CHECKPOINT = [writes.c[name] == _c[name] for name in ("thread_key", "ns", "checkpoint_id")]
 # Postgres would answer an `EXISTS` for a page of rows by hashing the writes of every thread.
-_A_WRITE = sa.select(writes.c.position).where(*_OF_CHECKPOINT).correlate(checkpoints).limit(1)
+_A_WRITE = sa.select(writes.c.position).where(*_OF_CHECKPOINT).correlate(checkpoints).limit(_ONE)
 _HAS_WRITES = _A_WRITE.scalar_subquery().is_not(None).label("has_writes")
-_ROWS = sa.select(
-    thread_keys, _c.ns, _c.checkpoint_id, _c.parent_id, _c.run_id, _c.record, _HAS_WRITES
-).join(checkpoints, _c.thread_key == thread_keys.c.key)
-_IN_NAMESPACE = _ROWS.where(
-    thread_keys.c.thread_id == sa.bindparam("thread_id"), _c.ns == sa.bindparam("ns")
-)
-_others = checkpoints.alias()
-_NEWEST_ID = (
-    sa.select(_others.c.checkpoint_id)
-    .where(_others.c.thread_key == thread_keys.c.key, _others.c.ns == sa.bindparam("ns"))
-    .order_by(_others.c.checkpoint_id.desc())
-    .limit(1)
-    .scalar_subquery()
+_COLUMNS = _c.ns, _c.checkpoint_id, _c.parent_id, _c.run_id, _c.record, _HAS_WRITES
+_ROWS = sa.select(thread_keys, *_COLUMNS).join(checkpoints, _c.thread_key == thread_keys.c.key)
+
+_named = thread_keys.alias()
+_KEY = sa.select(_named.c.key).where(_named.c.thread_id == sa.bindparam("thread_id"))
+#: Through a join, Postgres would read and sort all the thread's checkpoints to find the newest.
+_OF_THREAD = _c.thread_key == _KEY.scalar_subquery()
+_IN_NAMESPACE = _ROWS.where(_OF_THREAD, _c.ns == sa.bindparam("ns"))
+_newest = (
+    sa.select(*_COLUMNS)
+    .where(_OF_THREAD, _c.ns == sa.bindparam("ns"))
+    .order_by(_c.checkpoint_id.desc())
+    .limit(_ONE)
+    .subquery()
 )
 #: The latest checkpoint, or nulls, and then the id of the one that the thread's row knows of.
 _LATEST = Prepared(
-    sa.select(*_ROWS.selected_columns, threads.c.checkpoint_id.label("known_id"))
+    sa.select(thread_keys, _newest, threads.c.checkpoint_id.label("known_id"))
     .select_from(thread_keys)
     .outerjoin(threads, threads.c.thread_key == thread_keys.c.key)
-    .outerjoin(
-        checkpoints,
-        sa.and_(
-            _c.thread_key == thread_keys.c.key,
-            _c.ns == sa.bindparam("ns"),
-            _c.checkpoint_id == _NEWEST_ID,
-        ),
-    )
+    .outerjoin(_newest, sa.true())
     .where(thread_keys.c.thread_id == sa.bindparam("thread_id"))
 )
 _BY_ID = Prepared(_IN_NAMESPACE.where(_c.checkpoint_id == sa.bindparam("checkpoint_id")))
@@ -178,7 +174,8 @@ class Listing:
         if self.remaining is not None and self._cursor is None:
             size = max(0, min(size, self.remaining))
         with naming_thread(self.thread_id):
-            rows = transaction.execute(self._query().limit(size)).all()
+            at = {"thread_id": self.thread_id}
+            rows = transaction.execute(self._query().limit(size), at).all()
         page: list[Saved] = []
         for row in rows:
             self._cursor = row.checkpoint_id, row.key, row.ns
@@ -193,12 +190,8 @@ class Listing:
         return page
 
     def _query(self) -> sa.Select[*tuple[Any, ...]]:
-        query = _ROWS
-        for column, value in [
-            (thread_keys.c.thread_id, self.thread_id),
-            (_c.ns, self.ns),
-            (_c.checkpoint_id, self.checkpoint_id),
-        ]:
+        query = _ROWS if self.thread_id is None else _ROWS.where(_OF_THREAD)
+        for column, value in [(_c.ns, self.ns), (_c.checkpoint_id, self.checkpoint_id)]:
             if value is not None:
                 query = query.where(column == value)
         if self.before:
