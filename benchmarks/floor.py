@@ -5,7 +5,6 @@ import importlib
 import json
 import sys
 import time
-from collections.abc import Awaitable, Callable
 from typing import Any
 
 import uvloop
@@ -15,7 +14,7 @@ from benchmarks.conversation import Conversation, Message, Turn
 from benchmarks.errors import expect
 from benchmarks.project import corpus
 from benchmarks.servers import PROJECT
-from benchmarks.timing import Answer, Figures, Target, ms_since
+from benchmarks.timing import Answer, Samples, Workload, ms_since
 
 
 class Floor:
@@ -63,10 +62,10 @@ class Floor:
         return given | ({"files": turn.files_before} if turn.talk.graph == "coder" else {})
 
 
-def measure(workload: Callable[[Target], Awaitable[Figures]]) -> Figures:
+def measure(workload: Workload) -> Samples:
     """Run `workload` on the floor, with the event loop and the frozen imports of our server."""
 
-    async def run() -> Figures:
+    async def run() -> Samples:
         floor = Floor()
         gc.collect()
         gc.freeze()

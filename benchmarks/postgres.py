@@ -1,12 +1,13 @@
 """A Postgres server for the run: a throwaway cluster, or one that is given."""
 
+import itertools
 import os
 import secrets
 import shutil
 import socket
 import tempfile
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -17,10 +18,15 @@ import psycopg
 from benchmarks.errors import SetupError
 from benchmarks.virtualenvs import run
 
+#: Below the ports that Linux gives to connections, which could take one while its server starts.
+_PORTS = itertools.count(10_000 + secrets.randbelow(20_000))
+
 
 def free_port() -> int:
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        return int(listener.getsockname()[1])
+    while True:
+        port = next(_PORTS)
+        with suppress(OSError), socket.create_server(("127.0.0.1", port)):
+            return port
 
 
 @dataclass(frozen=True)

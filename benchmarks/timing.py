@@ -10,8 +10,7 @@ from typing import Protocol
 from benchmarks.conversation import Conversation, Turn
 
 Figures = dict[str, float]
-
-_FEWEST_SAMPLES = 3
+Samples = dict[str, list[float]]
 
 
 @dataclass(frozen=True)
@@ -39,6 +38,9 @@ class Target(Protocol):
     def cpu_ms(self) -> float: ...
 
 
+Workload = Callable[[Target], Awaitable[Samples]]
+
+
 def ms_since(start: float) -> float:
     return (time.perf_counter() - start) * 1000
 
@@ -47,16 +49,13 @@ def percentile(values: Sequence[float], share: float) -> float:
     return sorted(values)[math.ceil(share * len(values)) - 1]
 
 
-async def sample(action: Callable[[], Awaitable[float]], count: int, seconds: float) -> list[float]:
+async def burst(action: Callable[[], Awaitable[float]], count: int, seconds: float) -> list[float]:
+    """Warm up once, and time up to `count` more. A first that outlasts `seconds` is the sample."""
     deadline = time.monotonic() + seconds
-    times: list[float] = []
-    while len(times) < count and (len(times) < _FEWEST_SAMPLES or time.monotonic() < deadline):
+    times = [await action()]
+    while len(times) <= count and time.monotonic() < deadline:
         times.append(await action())
-    return times
-
-
-async def median(action: Callable[[], Awaitable[float]], count: int, seconds: float) -> float:
-    return statistics.median(await sample(action, count, seconds))
+    return times[1:] or times
 
 
 async def interleaved(count: int, **actions: Callable[[], Awaitable[float]]) -> Figures:

@@ -6,26 +6,32 @@ from statistics import median
 from benchmarks.client import Http
 from benchmarks.conversation import Conversation
 from benchmarks.errors import expect
+from benchmarks.heats import Heat
 from benchmarks.lab import Lab
-from benchmarks.timing import Figures, interleaved, streamed_turn
+from benchmarks.timing import Figures, Samples, interleaved, streamed_turn
 
 PAGE = 10
 
 
-async def on_server(lab: Lab, name: str, graph: str) -> Figures:
+async def on_server(lab: Lab, reads: Heat, name: str, graph: str) -> Figures:
+    settings = lab.settings
     async with lab.serve(name) as http:
-        talks = await long_threads(lab, http, graph, lab.settings.copies)
+        talks = await long_threads(lab, http, graph, settings.copies)
         async with lab.shared():
             empty = [await http.open(graph, "empty") for _ in talks]
+        # The copies were made in this order, so each read is of the one least recently used.
+        rotation = iter(talks)
+
+        async def read() -> Samples:
+            share = itertools.islice(rotation, len(talks) // settings.rounds)
+            return {"rotation_state_ms": [await http.state(talk) for talk in share]}
+
+        figures = await reads.medians(settings.rounds, read, http)
         async with lab.alone(http):
-            # The copies were made in this order, so each read is of the one least recently used.
-            figures = {
-                "rotation_state_ms": median([await http.state(talk) for talk in talks]),
-                "rotation_turn_ms": median([await streamed_turn(http, talk) for talk in talks]),
-                "rotation_peak_mb": http.server.peak_mb(),
-            }
+            figures["rotation_turn_ms"] = median([await streamed_turn(http, t) for t in talks])
+            figures["rotation_peak_mb"] = http.server.peak_mb()
             figures |= await _select(http, talks, empty)
-            return figures | await _restarts(http, talks, lab.settings.restarts)
+            return figures | await _restarts(http, talks, settings.restarts)
 
 
 async def long_threads(lab: Lab, http: Http, graph: str, count: int) -> list[Conversation]:

@@ -41,7 +41,7 @@ async def on_server(lab: Lab, name: str) -> Figures:
                         ("many", many, settings.many_threads),
                     ]
                 }
-                figures |= await interleaved(settings.reads * 2, **actions)
+                figures |= await interleaved(settings.searches, **actions)
     return figures
 
 
