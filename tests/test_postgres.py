@@ -86,8 +86,8 @@ def test_a_writer_that_stands_still_loses_its_locks_and_its_writes(postgres_url)
         assert database.read(lambda t: find_thread(t, "t")).holder is None
 
 
-@pytest.mark.parametrize("analyzed", [False, True])
-def test_the_latest_checkpoints_are_found_without_reading_the_others(database, analyzed):
+@pytest.mark.parametrize("analyzed_at", [None, 9, 99])
+def test_the_latest_checkpoints_are_found_without_reading_the_others(database, analyzed_at):
     def read_latest(transaction):
         spaces, place = database.spaces, Place("t")
         newest = checkpoint_rows.find(transaction, spaces, place).record.place
@@ -106,6 +106,25 @@ def test_the_latest_checkpoints_are_found_without_reading_the_others(database, a
         graph.invoke({"messages": "hi"}, {"configurable": {"thread_id": "t"}})
         graph.invoke({"messages": "hi"}, {"configurable": {"thread_id": f"other {turn}"}})
         database.read(read_latest)  # Postgres settles on a plan while the tables are small
-    if analyzed:
-        database.write(lambda transaction: transaction.execute(sa.text("ANALYZE")))
+        if turn == analyzed_at:  # as autovacuum may do once a table has 50 rows
+            database.write(lambda transaction: transaction.execute(sa.text("ANALYZE")))
     assert database.read(rows_read) < 40
+
+
+def test_only_the_hot_statements_are_kept_from_scanning(database):
+    setting = sa.select(sa.func.current_setting("enable_seqscan"))
+    query = Prepared(setting)
+
+    def hot(transaction):
+        return transaction.fetch(query, {})[0][0]
+
+    def other(transaction):
+        return transaction.execute(setting).scalar()
+
+    def alternating(transaction):
+        return [ask(transaction) for ask in (other, hot) * 2]
+
+    for _ in range(2):
+        assert database.read(alternating) == ["on", "off", "on", "off"]
+        assert database.write(alternating) == ["on", "off", "on", "off"]
+        assert asyncio.run(database.alookup(hot)) == "off"

@@ -40,8 +40,11 @@ _others = checkpoints.alias()
 _ONE = sa.literal_column("1", sa.Integer)  # a parameter would be hidden from a prepared plan
 _OF_CHECKPOINT = [writes.c[name] == _c[name] for name in ("thread_key", "ns", "checkpoint_id")]
 # Postgres would answer an `EXISTS` for a page of rows by hashing the writes of every thread.
-_A_WRITE = sa.select(writes.c.position).where(*_OF_CHECKPOINT).correlate(checkpoints).limit(_ONE)
-_HAS_WRITES = _A_WRITE.scalar_subquery().is_not(None).label("has_writes")
+# Without the order, it may scan them in the hope of an early match.
+_A_WRITE = sa.select(writes.c.position).where(*_OF_CHECKPOINT).order_by(writes.c.position)
+_HAS_WRITES = (
+    _A_WRITE.correlate(checkpoints).limit(_ONE).scalar_subquery().is_not(None).label("has_writes")
+)
 _COLUMNS = _c.ns, _c.checkpoint_id, _c.parent_id, _c.run_id, _c.record, _HAS_WRITES
 _ROWS = sa.select(thread_keys, *_COLUMNS).join(checkpoints, _c.thread_key == thread_keys.c.key)
 

@@ -33,6 +33,14 @@ _LOOKUPS = 4
 _READ: list[Call] = [("BEGIN ISOLATION LEVEL REPEATABLE READ", ())]
 _WRITE: list[Call] = [("BEGIN ISOLATION LEVEL READ COMMITTED", ())]
 _COMMIT: Call = ("COMMIT", ())
+#: For `Prepared` statements. Postgres scans a table that was small at its last ANALYZE, and keeps
+#: that plan as the table grows. A scan that cannot be avoided would now look costly enough for JIT.
+#: Both settings end with the transaction, since a pooler gives the connection to others.
+_BY_INDEX: Call = (
+    "SELECT set_config('enable_seqscan', 'off', true), set_config('jit', 'off', true)",
+    (),
+)
+_BY_ANY_PLAN: Call = ("SET LOCAL enable_seqscan TO DEFAULT", ())
 
 
 def conninfo(url: sa.URL) -> str:
@@ -75,10 +83,14 @@ class PipelinedTransaction(Transaction):
         self._connections = connections
         self._link: _Link | None = None
         self._queued = list(begin)
+        self._by_index = False
         self._begin()
 
     @property
     def connection(self) -> sa.Connection:
+        if self._by_index:  # a search or a clean-up may be right to scan
+            self._queued.append(_BY_ANY_PLAN)
+            self._by_index = False
         if self._queued:
             self._exchange()
         assert self._link
@@ -87,13 +99,13 @@ class PipelinedTransaction(Transaction):
 
     def fetch(self, query: Prepared, parameters: Mapping[str, Any]) -> list[Any]:
         plan = query.plan(_DIALECT, parameters)
-        self._queued.append((plan.sql, plan.bind(parameters)))
+        self._queue([(plan.sql, plan.bind(parameters))])
         return plan.convert(self._exchange())
 
     def run(self, statement: Prepared, *rows: Mapping[str, Any]) -> None:
         if rows:
             plan = statement.plan(_DIALECT, rows[0])
-            self._queued += [(plan.sql, plan.bind(row)) for row in rows]
+            self._queue([(plan.sql, plan.bind(row)) for row in rows])
 
     def commit(self, *, wait: bool) -> None:
         if self._link is None:
@@ -116,6 +128,12 @@ class PipelinedTransaction(Transaction):
                 return self._connections.put_back(link)
             link.close()
         return None
+
+    def _queue(self, calls: list[Call]) -> None:
+        if not self._by_index:
+            self._queued.append(_BY_INDEX)
+            self._by_index = True
+        self._queued += calls
 
     def _exchange(self) -> list[Any]:
         calls, self._queued = self._queued, []
@@ -223,7 +241,7 @@ class Connections:
         try:
             if link is None:
                 return None
-            link.pipeline.send([call])
+            link.pipeline.send([_BY_INDEX, call])
             rows = await link.pipeline.areceive()
             self.put_back(link)
             link = None
