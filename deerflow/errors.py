@@ -3,6 +3,9 @@
 import shlex
 from collections.abc import Mapping, Sequence
 
+#: What LangChain raises when it is to make a message of something that is none.
+NOT_A_MESSAGE = (ValueError, TypeError, KeyError, AttributeError, NotImplementedError)
+
 
 class DeerflowError(Exception):
     """The base of every error in this module."""

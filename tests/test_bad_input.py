@@ -48,6 +48,12 @@ REFUSALS = [
     ("POST", "/api/threads/search", {"metadata": {"a": [1]}}, "metadata"),
     ("POST", "/api/threads/{thread}/history", {"limit": 101}, "limit"),
     ("POST", "/api/threads/{thread}/state", {"values": {"messages": [{}]}}, "values.messages"),
+    (
+        "POST",
+        "/api/threads/{thread}/state",
+        {"values": {"messages": [{"role": "ai", "content": "", "tool_calls": ["search"]}]}},
+        "values.messages",
+    ),
 ]
 MALFORMED = [
     b'{"metadata": ',

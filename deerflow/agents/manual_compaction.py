@@ -15,7 +15,7 @@ from deerflow.agents.models import chat_model, provider_of, require_model
 from deerflow.agents.retrying import Retrier
 from deerflow.agents.summarizing import Summarizer
 from deerflow.config.model import ModelConfig
-from deerflow.errors import ConflictError, ImpossibleRequestError
+from deerflow.errors import NOT_A_MESSAGE, ConflictError, ImpossibleRequestError
 from deerflow.runtime.checkpoint_state import CheckpointStateAccessor, thread_config
 from deerflow.runtime.runs.emitting import emitted_event
 from deerflow.runtime.runs.options import Fields
@@ -95,7 +95,7 @@ def _messages_of(
         raise ConflictError(f"{name} is paused, and compacting would end that. Resume it first.")
     try:
         return convert_to_messages(state.values.get("messages") or [])
-    except (ValueError, TypeError, KeyError, NotImplementedError) as error:
+    except NOT_A_MESSAGE as error:
         raise ImpossibleRequestError(f"{name} has `messages` that are none: {error}") from None
 
 

@@ -18,6 +18,7 @@ from deerflow.checkpoint import SqlSaver
 from deerflow.checkpoint.held import HeldSaver
 from deerflow.config.app_config import CheckpointMode
 from deerflow.errors import (
+    NOT_A_MESSAGE,
     DeerflowError,
     GraphUnavailableError,
     ImpossibleRequestError,
@@ -316,7 +317,7 @@ def _replacement(name: str, channel: object, value: Any) -> Any:
     if holds_messages(channel):
         try:
             value = add_messages([], [] if value is None else value)
-        except (ValueError, TypeError, KeyError, NotImplementedError) as error:
+        except NOT_A_MESSAGE as error:
             raise InvalidInputError(f"values.{name}: {error}") from None
     elif not isinstance(channel, BinaryOperatorAggregate | DeltaChannel):
         return value

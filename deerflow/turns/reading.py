@@ -10,7 +10,7 @@ from langchain_core.messages import BaseMessage, SystemMessage, convert_to_messa
 from deerflow.checkpoint import SqlSaver
 from deerflow.checkpoint.records import Place
 from deerflow.checkpoint.slices import Slice, read_slice
-from deerflow.errors import ConflictError, NotFoundError
+from deerflow.errors import NOT_A_MESSAGE, ConflictError, NotFoundError
 from deerflow.runtime.checkpoint_state import CheckpointStateAccessor, thread_config
 from deerflow.runtime.gate import read_metadata
 from deerflow.runtime.threads import Thread, ThreadService
@@ -50,7 +50,7 @@ def as_message(item: Any) -> BaseMessage:
     """What is no message counts as a system message, which no transcript shows."""
     try:
         return item if isinstance(item, BaseMessage) else convert_to_messages([item])[0]
-    except (ValueError, TypeError, KeyError, AttributeError, NotImplementedError):
+    except NOT_A_MESSAGE:
         return SystemMessage("")
 
 
