@@ -22,6 +22,10 @@ class MissingExtraError(ConfigError):
         super().__init__(f"{what} needs the `{extra}` extra of deerflow-threads ({cause})")
 
 
+class IncompatibleVersionError(ConfigError):
+    """The installed LangGraph is newer than this release, and has changed what it relies on."""
+
+
 class InvalidInputError(DeerflowError):
     """A value given by the caller is not acceptable."""
 
@@ -63,6 +67,10 @@ class TurnError(DeerflowError):
 
 class ImpossibleRequestError(DeerflowError):
     """The request is well formed, but cannot be applied to what it names."""
+
+
+class MissingFeatureError(ImpossibleRequestError):
+    """What was asked for needs a newer version of LangGraph or LangChain."""
 
 
 class ModelNotSetError(ImpossibleRequestError):
@@ -129,13 +137,20 @@ class HoldLostError(ConflictError):
 
 
 class CheckpointModeMismatchError(ConflictError):
-    """A process in full mode met a checkpoint that was written in delta mode."""
+    """A process in full mode met a checkpoint that was written in delta mode.
 
-    def __init__(self, thread_id: str) -> None:
+    `obstacle` says why this process could not run in delta mode.
+    """
+
+    def __init__(self, thread_id: str, obstacle: str | None = None) -> None:
+        remedy = (
+            f"{obstacle}. Upgrade, or use an environment that has it to convert the thread with"
+            if obstacle
+            else "Start the server with `--checkpoint-mode delta`, or convert the thread with"
+        )
         super().__init__(
             f"Thread {thread_id} requires delta mode, and this server runs in full mode. "
-            "Start the server with `--checkpoint-mode delta`, or convert the thread with "
-            f"`deerflow convert --to full {shlex.quote(thread_id)}`."
+            f"{remedy} `deerflow convert --to full {shlex.quote(thread_id)}`."
         )
 
 

@@ -67,7 +67,7 @@ def _plain(value: Any) -> Any:
         case BaseModel():
             return value.model_dump()
         case Interrupt():
-            schema = value.response_schema
+            schema = getattr(value, "response_schema", None)  # not in every LangGraph
             return {"id": value.id, "value": value.value} | (
                 {"response_schema": schema} if schema else {}
             )

@@ -1,84 +1,255 @@
-"""Every private name of LangGraph that this project relies on, and nothing else.
+"""All that this project knows of LangGraph's private names, and of how its versions differ.
 
-`pyproject.toml` pins LangGraph's minor version for the sake of this module.
+A name that an older version lacks gets a substitute here, so that no other module asks for a
+version. What no substitute can give is a `Feature`, which is refused where it is asked for.
 """
 
+import importlib
+import sys
+import uuid
 from collections.abc import Mapping, Sequence
-from typing import Any, TypeVar, cast
+from dataclasses import dataclass
+from functools import cache, partial
+from importlib import metadata
+from types import ModuleType
+from typing import TYPE_CHECKING, Any, Generic, Literal, NoReturn, TypeVar, cast
 
+import httpx
 import ormsgpack
+from langchain_core.messages import BaseMessage, convert_to_messages
 from langchain_core.runnables import RunnableConfig
-from langgraph._internal._constants import CONFIG_KEY_CHECKPOINTER, CONFIG_KEY_DURABILITY
-from langgraph._internal._constants import CONFIG_KEY_RUNTIME as RUNTIME_KEY
-from langgraph._internal._constants import CONFIG_KEY_STRICT_RESUME as STRICT_RESUME_KEY
-from langgraph._internal._typing import MISSING
-from langgraph.channels import BaseChannel, BinaryOperatorAggregate, DeltaChannel
-from langgraph.channels.binop import _get_overwrite
-from langgraph.channels.transcript import TranscriptChannel
+from langgraph.channels import BaseChannel, BinaryOperatorAggregate
 from langgraph.checkpoint.base import BaseCheckpointSaver, CheckpointTuple
-from langgraph.checkpoint.serde.jsonplus import EXT_PYDANTIC_V2
-from langgraph.checkpoint.serde.types import _DeltaSnapshot as DeltaSnapshot
-from langgraph.checkpoint.serde.types import _TranscriptWrite as TranscriptWrite
+from langgraph.graph import add_messages
 from langgraph.pregel import Pregel
-from langgraph.pregel._checkpoint import achannels_from_checkpoint, empty_checkpoint
-from langgraph.pregel._messages import _is_add_messages, ensure_message_ids
-from langgraph.pregel._messages import _messages_delta_reducer as messages_delta_reducer
+from langgraph.runtime import Runtime
 from langgraph.store.base import BaseStore
-from langgraph_sdk import Auth
-from langgraph_sdk.runtime import AccessContext, _ExecutionRuntime, _ReadRuntime
+from langgraph_sdk import Auth, get_client
+from packaging.version import Version
 
-__all__ = [
-    "COUNTERS_KEY",
-    "MISSING",
-    "PLACEHOLDER_STEP",
-    "RUNTIME_KEY",
-    "SDK_APP_MODULE",
-    "SDK_ROOT_PATH",
-    "STRICT_RESUME_KEY",
-    "DeltaSnapshot",
-    "TranscriptWrite",
-    "auth_handlers",
-    "empty_checkpoint",
-    "holds_messages",
-    "is_overwrite",
-    "message_fields",
-    "messages_delta_reducer",
-    "replay_channels",
-    "server_runtime",
-    "stored_checkpoint_id",
-    "with_graph_allowlist",
-    "with_message_ids",
-]
+from deerflow.errors import NOT_A_MESSAGE, IncompatibleVersionError, MissingFeatureError
 
+T = TypeVar("T")
 SaverT = TypeVar("SaverT", bound=BaseCheckpointSaver[Any])
+
+# Versions
+
+#: The newest minor versions that the tests have passed with.
+_TESTED = {"langgraph": (1, 3), "langgraph-checkpoint": (4, 4), "langgraph-sdk": (0, 4)}
+
+
+@cache
+def installed(package: str) -> Version:
+    return Version(metadata.version(package))
+
+
+def _is_older(requirement: str) -> bool:
+    """Whether the installed package is older than `name X.Y.Z`. A prerelease counts as its own."""
+    package, version = requirement.split()
+    return installed(package).release < Version(version).release
+
+
+def untested_versions() -> list[str]:
+    """Return the installed packages that are newer than any that was tested, as `name X.Y.Z`."""
+    return [
+        f"{package} {installed(package)}"
+        for package, newest in _TESTED.items()
+        if installed(package).release[:2] > newest
+    ]
+
+
+def incompatible(problem: str) -> IncompatibleVersionError:
+    tested = " ".join(f"'{name}<{major}.{minor + 1}'" for name, (major, minor) in _TESTED.items())
+    found = " and ".join(untested_versions()) or f"langgraph {installed('langgraph')}"
+    return IncompatibleVersionError(
+        f"This release of deerflow-threads does not work with {found}: {problem}. "
+        f"Upgrade deerflow-threads, or install {tested}."
+    )
+
+
+@dataclass(frozen=True)
+class Feature:
+    """Something that the oldest supported versions cannot do."""
+
+    name: str
+    title: str
+    #: Each is a package and its first version that will do.
+    needs: tuple[str, ...]
+
+    @property
+    def problem(self) -> str | None:
+        """Why it is not available, if it is not."""
+        if not (lacking := [need for need in self.needs if _is_older(need)]):
+            return None
+        found = [f"{need.split()[0]} {installed(need.split()[0])}" for need in lacking]
+        return (
+            f"{self.title} needs {' and '.join(lacking)} or newer, "
+            f"and this environment has {' and '.join(found)}"
+        )
+
+    def require(self) -> None:
+        if problem := self.problem:
+            raise MissingFeatureError(problem)
+
+
+DELTA_MODE = Feature("delta_mode", "Delta mode", ("langgraph 1.2.0",))
+MSGPACK_ALLOWLIST = Feature(
+    "msgpack_allowlist", "An allowlist of msgpack types", ("langgraph-checkpoint 4.0.1",)
+)
+AGENT_MIDDLEWARE = Feature("agent_middleware", "The agent's middleware", ("langchain 1.2.9",))
+#: An older client takes a reply that was cut off for a whole one.
+LEAD_AGENT = Feature(
+    "lead_agent",
+    "The lead agent, like compaction on request,",
+    (*AGENT_MIDDLEWARE.needs, "langchain-openai 1.8.9"),
+)
+_FEATURES = (DELTA_MODE, MSGPACK_ALLOWLIST, AGENT_MIDDLEWARE, LEAD_AGENT)
+
+
+def missing_features() -> dict[str, str]:
+    """Return what the installed versions cannot do, by name, each with the reason."""
+    return {feature.name: problem for feature in _FEATURES if (problem := feature.problem)}
+
+
+HAS_DELTA_CHANNEL = DELTA_MODE.problem is None
+#: Whether LangGraph rebuilds a plain channel from writes and snapshots, as it does a delta one.
+REPLAYS_PLAIN_CHANNELS = not _is_older("langgraph 1.2.16")
+HAS_STRICT_RESUME = not _is_older("langgraph 1.2.20")
+HAS_TOOLS_STREAM = not _is_older("langgraph 1.2.0")
+_GIVES_MESSAGE_IDS = not _is_older("langgraph 1.2.25")
+
+# Substitutes for the names that older versions lack
+
+
+class _Absent(Generic[T]):
+    """A class of which nothing is an instance."""
+
+    def __init__(self, *_: Any, **__: Any) -> NoReturn:
+        raise MissingFeatureError(DELTA_MODE.problem)
+
+
+class _NoSnapshot:
+    """Where no channel would unwrap a stored snapshot, it loads as its value."""
+
+    def __new__(cls, value: Any) -> Any:
+        return value
+
+
+class _UnknownInterruptError(Exception):
+    def __init__(self, message: str, *, reason: str) -> None:
+        super().__init__(message)
+        self.reason = reason
+
+
+_UnknownInterruptError.__name__ = "UnknownInterruptError"  # a run's error has its class's name
+
+
+@dataclass(kw_only=True, frozen=True)
+class _ReadingRuntime:
+    access_context: str
+    store: BaseStore
+    user: Any = None
+
+    @property
+    def execution_runtime(self) -> Any:
+        return self if isinstance(self, _RunningRuntime) else None
+
+    def ensure_user(self) -> Any:
+        if self.user is None:
+            raise PermissionError("There is no authenticated user")
+        return self.user
+
+
+@dataclass(kw_only=True, frozen=True)
+class _RunningRuntime(_ReadingRuntime):
+    context: Any = None
+
+
+def _load(path: str, since: str | None = None, before: Any = None) -> Any:
+    """Import `module:name`. With a version that is older than `since`, return `before`."""
+    if since and _is_older(since):
+        return before
+    module, name = path.split(":")
+    try:
+        return getattr(importlib.import_module(module), name)
+    except (ImportError, AttributeError) as error:
+        raise incompatible(f"{module}.{name} is gone") from error
+
+
+if TYPE_CHECKING:
+    from langchain_core.exceptions import ContextOverflowError as ContextOverflowError
+    from langgraph.channels import DeltaChannel as DeltaChannel
+    from langgraph.checkpoint.base import DeltaChannelHistory as DeltaChannelHistory
+    from langgraph.checkpoint.serde.types import _DeltaSnapshot, _TranscriptWrite
+    from langgraph.errors import UnknownInterruptError as UnknownInterruptError
+
+    DeltaSnapshot = _DeltaSnapshot
+    TranscriptWrite = _TranscriptWrite
+else:
+    _DELTA = "langgraph 1.2.0"
+    ContextOverflowError = _load(
+        "langchain_core.exceptions:ContextOverflowError",
+        "langchain-core 1.2.10",
+        type("ContextOverflowError", (Exception,), {}),
+    )
+    DeltaChannel = _load("langgraph.channels:DeltaChannel", _DELTA, _Absent)
+    DeltaChannelHistory = _load("langgraph.checkpoint.base:DeltaChannelHistory", _DELTA, dict)
+    DeltaSnapshot = _load("langgraph.checkpoint.serde.types:_DeltaSnapshot", _DELTA, _NoSnapshot)
+    TranscriptWrite = _load(
+        "langgraph.checkpoint.serde.types:_TranscriptWrite", "langgraph-checkpoint 4.4.0", _Absent
+    )
+    UnknownInterruptError = _load(
+        "langgraph.errors:UnknownInterruptError", "langgraph 1.2.20", _UnknownInterruptError
+    )
+
+_CONSTANTS = "langgraph._internal._constants"
+_CHECKPOINTER_KEY: str = _load(f"{_CONSTANTS}:CONFIG_KEY_CHECKPOINTER")
+_DURABILITY_KEY: str = _load(f"{_CONSTANTS}:CONFIG_KEY_DURABILITY")
+RUNTIME_KEY: str = _load(f"{_CONSTANTS}:CONFIG_KEY_RUNTIME")
+STRICT_RESUME_KEY: str = _load(
+    f"{_CONSTANTS}:CONFIG_KEY_STRICT_RESUME", "langgraph 1.2.20", "__strict_resume"
+)
+MISSING: Any = _load("langgraph._internal._typing:MISSING")
+empty_checkpoint = _load("langgraph.pregel._checkpoint:empty_checkpoint")
+messages_delta_reducer = _load("langgraph.graph.message:_messages_delta_reducer", "langgraph 1.2.0")
+
+_TranscriptChannel = _load(
+    "langgraph.channels.transcript:TranscriptChannel", "langgraph 1.3.2", _Absent
+)
+_ServerInfo = _load("langgraph.runtime:ServerInfo", "langgraph 1.1.5")
+_ExecutionRuntime = _load(
+    "langgraph_sdk.runtime:_ExecutionRuntime", "langgraph-sdk 0.3.5", _RunningRuntime
+)
+_ReadRuntime = _load("langgraph_sdk.runtime:_ReadRuntime", "langgraph-sdk 0.3.5", _ReadingRuntime)
+_get_overwrite = _load("langgraph.channels.binop:_get_overwrite")
+_ensure_message_ids = _load("langgraph.pregel._messages:ensure_message_ids", "langgraph 1.2.25")
+_achannels_from_checkpoint = _load(
+    "langgraph.pregel._checkpoint:achannels_from_checkpoint", "langgraph 1.2.16"
+)
+_EXT_PYDANTIC_V2: int = _load("langgraph.checkpoint.serde.jsonplus:EXT_PYDANTIC_V2")
+
+# Checkpoints
 
 #: In checkpoint metadata: the `DeltaChannel`s that took no snapshot at this checkpoint.
 COUNTERS_KEY = "counters_since_delta_snapshot"
-
 #: The step of the empty row that anchors a new thread's delta writes under `exit` durability.
 PLACEHOLDER_STEP = -2
-#: Where the SDK's `get_client()` without a URL looks for the `app` of the server that it runs in.
-SDK_APP_MODULE = "langgraph_api.server"
-#: The root path of that client's calls.
-SDK_ROOT_PATH = "/noauth"
+#: The msgpack extension that a stock saver stores a `DeltaSnapshot` as.
+EXT_DELTA_SNAPSHOT = 7
 
 #: The first byte of a msgpack extension, and how far its content is from there.
 _EXTENSION_HEADS = {b"\xc7": 3, b"\xc8": 4, b"\xc9": 6}
 
 
-def holds_messages(channel: object) -> bool:
-    """Whether `channel` merges with one of LangGraph's own message reducers."""
-    if isinstance(channel, DeltaChannel):
-        return channel.reducer is messages_delta_reducer
-    if isinstance(channel, BinaryOperatorAggregate):
-        return _is_add_messages(channel.operator)
-    return isinstance(channel, TranscriptChannel)
+def writes_sort_key(task_path: str, task_id: str, index: int) -> tuple[str, str, int]:
+    """Sort a step's writes as LangGraph applies them."""
+    return task_path, task_id, index
 
 
 def message_fields(kind: str, data: bytes) -> dict[str, Any] | None:
     """Return the `model_dump` that the serializer stored, if it is all plain data of a message."""
     start = _EXTENSION_HEADS.get(data[:1]) if kind == "msgpack" else None
-    if start is None or data[start - 1] != EXT_PYDANTIC_V2:
+    if start is None or data[start - 1] != _EXT_PYDANTIC_V2:
         return None
     try:
         module, _, fields, *_ = ormsgpack.unpackb(data[start:], option=ormsgpack.OPT_NON_STR_KEYS)
@@ -87,16 +258,79 @@ def message_fields(kind: str, data: bytes) -> dict[str, Any] | None:
     return fields if module.startswith("langchain_core.messages.") else None
 
 
+def with_graph_allowlist(graph: Pregel[Any, Any, Any, Any], saver: SaverT) -> SaverT:
+    """Return `saver` as a run of `graph` uses it: under strict msgpack, with the graph's types."""
+    if _is_older("langgraph 1.0.10"):
+        return saver
+    return cast(SaverT, graph._apply_checkpointer_allowlist(saver))
+
+
+def stored_checkpoint_id(config: RunnableConfig) -> str | None:
+    """Return the checkpoint that a node of the root graph runs from, if its run stores that."""
+    at = config["configurable"]
+    is_stored = at.get(_CHECKPOINTER_KEY) and at.get(_DURABILITY_KEY) != "exit"
+    return at["checkpoint_map"][""] if is_stored and "|" not in at["checkpoint_ns"] else None
+
+
+# Channels
+
+
+def holds_messages(channel: object) -> bool:
+    """Whether `channel` merges with one of LangGraph's own message reducers."""
+    if isinstance(channel, DeltaChannel):
+        return channel.reducer is messages_delta_reducer
+    if isinstance(channel, BinaryOperatorAggregate):
+        if isinstance(channel.operator, partial):
+            return channel.operator.func is cast(Any, add_messages)().func
+        return channel.operator is add_messages
+    return isinstance(channel, _TranscriptChannel)
+
+
 def is_overwrite(write: object) -> bool:
     """Whether `write` is an `Overwrite`, or one of the forms that it takes in JSON."""
-    return _get_overwrite(write)[0]
+    return bool(_get_overwrite(write)[0])
 
 
-def with_message_ids(channel: DeltaChannel[Any], values: Sequence[Any]) -> list[Any]:
-    """Return writes as LangGraph would pass them to `channel`: messages are objects with ids."""
+def unwrapped(stored: Any) -> Any:
+    """Return the value that a checkpoint holds for a channel, as a snapshot or as it is."""
+    return stored.value if type(stored) is DeltaSnapshot else stored
+
+
+def with_message_ids(
+    channel: DeltaChannel[Any], values: Sequence[Any], *, only_messages: bool = False
+) -> list[Any]:
+    """Return writes as LangGraph would pass them to `channel`: messages are objects with ids.
+
+    `only_messages` says that the reducer makes a message of anything, such as a string.
+    """
+    if not _GIVES_MESSAGE_IDS:
+        with_id = partial(_with_id, only_messages=only_messages)
+        return [[*map(with_id, v)] if isinstance(v, list) else with_id(v) for v in values]
     writes: list[tuple[str, object]] = [("", value) for value in values]
-    ensure_message_ids({"": channel}, writes)
+    _ensure_message_ids({"": channel}, writes)
     return [value for _, value in writes]
+
+
+def _with_id(item: Any, *, only_messages: bool) -> Any:
+    if only_messages or (isinstance(item, dict) and "content" in item):
+        try:
+            item = convert_to_messages([item])[0]
+        except NOT_A_MESSAGE:
+            return item  # data, or something for the reducer to refuse
+    if isinstance(item, BaseMessage) and item.id is None:
+        item.id = str(uuid.uuid4())
+    return item
+
+
+def replayed(spec: BaseChannel[Any, Any, Any], history: DeltaChannelHistory) -> Any:
+    """Return the value of a channel that has merged the writes of `history`, or `MISSING`."""
+    channel = spec.from_checkpoint(unwrapped(history.get("seed", MISSING)))
+    if isinstance(channel, DeltaChannel):
+        channel.replay_writes(history["writes"])
+    else:  # one at a time, as they come from many steps, and a step may have one `Overwrite`
+        for _, _, value in history["writes"]:
+            channel.update([value])
+    return channel.get() if channel.is_available() else MISSING
 
 
 async def replay_channels(
@@ -105,18 +339,24 @@ async def replay_channels(
     saved: CheckpointTuple,
     saver: BaseCheckpointSaver[Any],
 ) -> dict[str, Any]:
-    """Return the values of the channels `names` at `saved`, replaying writes where needed."""
+    """Return the values of the unmerged channels `names` at `saved`, by replaying their writes."""
     wanted = {name: specs[name] for name in names if isinstance(specs.get(name), BaseChannel)}
-    config: RunnableConfig = saved.config
-    channels, _ = await achannels_from_checkpoint(
-        wanted, saved.checkpoint, saver=saver, config=config
-    )
-    return {name: channel.get() for name, channel in channels.items() if channel.is_available()}
+    if REPLAYS_PLAIN_CHANNELS:
+        channels, _ = await _achannels_from_checkpoint(
+            wanted, saved.checkpoint, saver=saver, config=saved.config
+        )
+        return {name: channel.get() for name, channel in channels.items() if channel.is_available()}
+    merging = [
+        k for k, v in wanted.items() if isinstance(v, BinaryOperatorAggregate | DeltaChannel)
+    ]
+    histories = await saver.aget_delta_channel_history(config=saved.config, channels=merging)
+    values = {name: replayed(wanted[name], histories[name]) for name in merging}
+    return {name: value for name, value in values.items() if value is not MISSING}
 
 
-def with_graph_allowlist(graph: Pregel[Any, Any, Any, Any], saver: SaverT) -> SaverT:
-    """Return `saver` as a run of `graph` uses it: under strict msgpack, with the graph's types."""
-    return cast(SaverT, graph._apply_checkpointer_allowlist(saver))
+# What a server hands to graphs, and takes from a project
+
+AccessContext = Literal["threads.create_run", "threads.update", "threads.read", "assistants.read"]
 
 
 def server_runtime(access: AccessContext, store: BaseStore, context: Any = None) -> Any:
@@ -126,14 +366,39 @@ def server_runtime(access: AccessContext, store: BaseStore, context: Any = None)
     return _ReadRuntime(access_context=access, store=store)
 
 
-def stored_checkpoint_id(config: RunnableConfig) -> str | None:
-    """Return the checkpoint that a node of the root graph runs from, if its run stores that."""
-    at = config["configurable"]
-    is_stored = at.get(CONFIG_KEY_CHECKPOINTER) and at.get(CONFIG_KEY_DURABILITY) != "exit"
-    return at["checkpoint_map"][""] if is_stored and "|" not in at["checkpoint_ns"] else None
+def graph_runtime(
+    context: Any, store: BaseStore | None, assistant_id: str, graph_id: str, user: Any
+) -> Runtime[Any]:
+    """Return the `Runtime` that a run would give to its nodes and edges."""
+    if _ServerInfo is None:
+        return Runtime(context=context, store=store)
+    info = _ServerInfo(assistant_id, graph_id, user)
+    return Runtime(context=context, store=store, server_info=info)
 
 
 def auth_handlers(auth: Auth) -> tuple[Any, dict[tuple[str, str], Any]]:
     """Return the `authenticate` handler, and the others by resource and action, or `*`."""
     handlers = auth._handlers | {("*", "*"): auth._global_handlers}
     return auth._authenticate_handler, {key: each[-1] for key, each in handlers.items() if each}
+
+
+def offer_to_sdk(app: object, transport: httpx.AsyncBaseTransport) -> None:
+    """Have the SDK's `get_client()` without a URL use `transport`.
+
+    The SDK looks for it in modules of LangChain's server. That may be installed, and would fail
+    outside its own process. So ours take their place, and none of its code is imported.
+    """
+
+    def module(name: str, **attributes: object) -> ModuleType:
+        sys.modules[name] = made = ModuleType(name)
+        vars(made).update(attributes)
+        return made
+
+    module("langgraph_api.server", app=app)
+    transports = module("langgraph_api.asgi_transport", ASGITransport=lambda *_, **__: transport)
+    module("langgraph_api.cache")  # without its names, `langgraph_sdk.cache` says it has none
+    module("langgraph_api", asgi_transport=transports)
+    try:
+        get_client()  # it looks for the transport once
+    finally:
+        del sys.modules["langgraph_api"]  # a project may import the real one

@@ -4,6 +4,7 @@ import asyncio
 import gc
 import os
 import socket
+import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, Literal
@@ -12,7 +13,6 @@ import typer
 import uvicorn
 from starlette.applications import Starlette
 from starlette.types import ASGIApp, Receive, Scope, Send
-from uvicorn.loops.auto import auto_loop_factory
 
 from deerflow import __version__
 from deerflow.config.app_config import AppConfig
@@ -93,7 +93,7 @@ def serve_project(
     os.chdir(project.folder)  # a project opens its files by relative paths
     add_import_paths(project)
     prefer_projects_app()
-    with asyncio.Runner(loop_factory=auto_loop_factory()) as runner:
+    with asyncio.Runner(loop_factory=_new_loop) as runner:
         # Each blocking node takes one of these threads.
         workers = ThreadPoolExecutor(2 * config.server.max_concurrent_runs, "deerflow-node")
         runner.get_loop().set_default_executor(workers)
@@ -110,6 +110,14 @@ def serve_project(
         deadline = threading.Timer(_EXIT_SECONDS, os._exit, [0])
         deadline.daemon = True
         deadline.start()
+
+
+def _new_loop() -> asyncio.AbstractEventLoop:
+    if sys.platform == "win32":
+        return asyncio.new_event_loop()
+    import uvloop
+
+    return uvloop.new_event_loop()
 
 
 async def _serve(

@@ -3,9 +3,9 @@
 from typing import Any
 
 from fastapi import FastAPI
-from fastapi.routing import iter_route_contexts
 
 from app.gateway.access import Rule, rule_of
+from app.gateway.routing import flat_routes
 from deerflow.config.auth import OpenApiSecurity
 from deerflow.runtime.assembly import Runtime
 
@@ -20,7 +20,7 @@ def with_security(schema: dict[str, Any], api: FastAPI) -> dict[str, Any]:
         return schema
     is_open = {
         (route.path_format, method.lower()): rule_of(route.endpoint) is Rule.PUBLIC
-        for route in iter_route_contexts(api.routes)
+        for route in flat_routes(api.routes)
         for method in route.methods or ()
     }
 

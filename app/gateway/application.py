@@ -1,7 +1,6 @@
 """The application: the routers, on a runtime."""
 
 from fastapi import FastAPI
-from fastapi.routing import iter_route_contexts
 from starlette.types import Receive, Scope, Send
 
 from app.gateway import api_docs, services
@@ -22,6 +21,7 @@ from app.gateway.routers import (
 )
 from app.gateway.routers.sdk import assistants, crons, protocol, runs, state, store, thread_streams
 from app.gateway.routers.sdk import threads as sdk_threads
+from app.gateway.routing import flat_routes
 from deerflow import __version__
 from deerflow.config.http import HttpConfig
 from deerflow.runtime.assembly import Runtime
@@ -68,7 +68,7 @@ def create_app(http: HttpConfig | None = None) -> FastAPI:
         route
         for module in _ROUTERS
         for route in module.router.routes
-        if not any(_is_disabled(each.path or "", http) for each in iter_route_contexts([route]))
+        if not any(_is_disabled(each.path or "", http) for each in flat_routes([route]))
     ]
 
     async def without_slash(scope: Scope, receive: Receive, send: Send) -> None:

@@ -10,7 +10,6 @@ from typing import Any
 
 import structlog
 from fastapi import FastAPI
-from fastapi.routing import iter_route_contexts
 from starlette.authentication import AuthCredentials
 from starlette.middleware import Middleware
 from starlette.requests import ClientDisconnect, HTTPConnection, Request
@@ -20,6 +19,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from app.gateway.access import ACCESS_KEY, Rule, rule_of
 from app.gateway.credentials import Authenticator, authenticator_of
 from app.gateway.errors import error_response, status_of
+from app.gateway.routing import flat_routes
 from deerflow.config.app_config import get_app_config
 from deerflow.errors import (
     DeerflowError,
@@ -41,7 +41,7 @@ _USER_KEY = "deerflow.user"
 
 class Guard:
     def __init__(self, api: FastAPI, authenticate: Authenticator, authority: Authority | None):
-        self._routes = list(iter_route_contexts(api.routes))
+        self._routes = list(flat_routes(api.routes))
         self._authenticate = authenticate
         self._authority = authority
 

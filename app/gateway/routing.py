@@ -1,14 +1,16 @@
 """What every route does around its handler: read a JSON body, and turn errors into responses."""
 
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterator, Sequence
 from contextlib import ExitStack
 from typing import Any
 
+import fastapi.routing
 import structlog
 from fastapi import APIRouter, Request, Response
 from fastapi.exceptions import RequestValidationError
 from fastapi.routing import APIRoute
 from starlette.requests import ClientDisconnect
+from starlette.routing import BaseRoute
 
 from app.gateway.bodies import read_json
 from app.gateway.errors import error_response, status_of
@@ -23,6 +25,11 @@ Handler = Callable[[Request], Awaitable[Response]]
 
 #: A route whose path ends in one of these keeps its response open.
 _STREAMS = ("/stream", "/events", "/wait", "/join")
+
+#: The routes in a list, with those of included routers. An older FastAPI keeps them flat itself.
+flat_routes: Callable[[Sequence[BaseRoute]], Iterator[Any]] = getattr(
+    fastapi.routing, "iter_route_contexts", iter
+)
 
 
 class _ParsedRequest(Request):

@@ -6,11 +6,11 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, Literal
 
-from langchain_core.exceptions import ContextOverflowError
 from langchain_core.messages import BaseMessage
 
 from deerflow.agents.context import estimate, head_length
 from deerflow.agents.summarizing import SummaryError
+from deerflow.langgraph_private import ContextOverflowError
 from deerflow.turns import TurnError
 from deerflow.turns.messages import MARK, compaction_marker
 

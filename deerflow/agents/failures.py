@@ -7,7 +7,7 @@ from datetime import UTC, datetime
 from email.utils import parsedate_to_datetime
 from typing import Any, Literal
 
-from langchain_core import exceptions
+from deerflow.langgraph_private import ContextOverflowError
 
 Code = Literal["RATE_LIMIT", "TIMEOUT", "SERVER", "TRANSPORT", "OVERFLOW", "QUOTA", "REFUSED"]
 
@@ -72,14 +72,14 @@ def _code_of(error: Exception, status: int | None) -> Code | None:
         return "QUOTA"
     if status == 429 or "ModelRateLimitError" in kinds or (not status and "rate_limit" in words):
         return "RATE_LIMIT"
-    if isinstance(error, exceptions.ContextOverflowError) or status == 413:
+    if isinstance(error, ContextOverflowError) or status == 413:
         return "OVERFLOW"
     if _OVERFLOW.search(words):
         return "OVERFLOW"
     if status is not None:
         return "TIMEOUT" if status == 408 else "SERVER" if status >= 500 else "REFUSED"
-    if isinstance(error, exceptions.ModelError):
-        return "SERVER" if error.is_retryable else "REFUSED"
+    if "ModelError" in kinds:
+        return "SERVER" if getattr(error, "is_retryable", False) else "REFUSED"
     return "REFUSED" if "invalid_request" in words else "SERVER"
 
 

@@ -1,12 +1,11 @@
 """The lead agent: a chat with files, on any OpenAI-compatible API."""
 
 from functools import lru_cache
-from typing import Any, NoReturn
+from typing import TYPE_CHECKING, Any, NoReturn
 
 from langchain.agents import create_agent
 from langchain_core.language_models import BaseChatModel
 from langchain_core.runnables import RunnableConfig
-from langgraph_sdk.runtime import ServerRuntime
 
 from deerflow.agents.file_tools import FILE_TOOLS
 from deerflow.agents.middleware import (
@@ -21,11 +20,15 @@ from deerflow.agents.thread_state import ThreadState, get_thread_state_schema
 from deerflow.config.app_config import get_app_config
 from deerflow.config.model import ModelConfig
 from deerflow.errors import ModelNotSetError
+from deerflow.langgraph_private import LEAD_AGENT
 from deerflow.mailbox.tools import MAILBOX_TOOLS
 from deerflow.runtime import get_checkpoint_mode
 from deerflow.runtime.channels import Graph
 from deerflow.runtime.graphs.registry import before_run
 from deerflow.turns import HONEST_TURNS
+
+if TYPE_CHECKING:
+    from langgraph_sdk.runtime import ServerRuntime
 
 _PROMPT = (
     "You are a helpful assistant. This conversation has files of its own, which you can use with "
@@ -38,13 +41,14 @@ _MAX_STEPS = 500
 
 @before_run(lambda: require_model(get_app_config().model))
 def make_lead_agent(
-    config: RunnableConfig | None = None, runtime: ServerRuntime[Any] | None = None
+    config: RunnableConfig | None = None, runtime: "ServerRuntime[Any] | None" = None
 ) -> Graph:
     """Return the agent for the process's settings. To read a thread, it needs no model."""
     settings = get_app_config().model
     only_reads = runtime is not None and runtime.execution_runtime is None
     schema: Any = get_thread_state_schema(get_checkpoint_mode(config))
-    return _build(schema, settings, with_model=not (only_reads or missing_settings(settings)))
+    has_model = not (only_reads or missing_settings(settings) or LEAD_AGENT.problem)
+    return _build(schema, settings, with_model=has_model)
 
 
 @lru_cache(maxsize=8)
@@ -70,6 +74,7 @@ class _NoModel(BaseChatModel):
         return "none"
 
     def bind_tools(self, *_: Any, **__: Any) -> NoReturn:
+        LEAD_AGENT.require()
         raise ModelNotSetError(self.missing)
 
     _generate = bind_tools

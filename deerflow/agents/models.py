@@ -8,6 +8,7 @@ from pydantic import SecretStr
 
 from deerflow.config.model import ModelConfig
 from deerflow.errors import ModelNotSetError
+from deerflow.langgraph_private import LEAD_AGENT
 
 if TYPE_CHECKING:
     from langchain_core.language_models import BaseChatModel
@@ -21,6 +22,7 @@ def missing_settings(settings: ModelConfig) -> list[str]:
 
 
 def require_model(settings: ModelConfig) -> None:
+    LEAD_AGENT.require()
     if missing := missing_settings(settings):
         raise ModelNotSetError(missing)
 

@@ -7,11 +7,10 @@ from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
-from langchain_core.exceptions import ContextOverflowError
-
 from deerflow.agents.failures import Failure, classify
 from deerflow.config.model import RetryConfig
 from deerflow.errors import ConfigError
+from deerflow.langgraph_private import ContextOverflowError
 from deerflow.turns import TurnError, emit
 
 T = TypeVar("T")

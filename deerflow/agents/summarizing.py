@@ -6,13 +6,13 @@ from dataclasses import dataclass
 from functools import partial
 from typing import TYPE_CHECKING
 
-from langchain_core.exceptions import ContextOverflowError
 from langchain_core.messages import BaseMessage, HumanMessage, SystemMessage
 from langchain_core.runnables import RunnableConfig
 from langgraph.constants import TAG_HIDDEN, TAG_NOSTREAM
 
 from deerflow.agents.context import BYTES_PER_TOKEN, as_text
 from deerflow.agents.retrying import Retrier
+from deerflow.langgraph_private import ContextOverflowError
 from deerflow.turns.messages import is_compaction_marker, is_note
 
 if TYPE_CHECKING:

@@ -7,11 +7,11 @@ from typing import Annotated, Any, NotRequired, Required, Self, cast
 
 from langchain.agents import AgentState
 from langchain_core.messages import AnyMessage
-from langgraph.channels import BinaryOperatorAggregate, DeltaChannel
+from langgraph.channels import BinaryOperatorAggregate
 from langgraph.graph import add_messages
 
 from deerflow.config.app_config import CheckpointMode, get_app_config
-from deerflow.langgraph_private import messages_delta_reducer
+from deerflow.langgraph_private import DELTA_MODE, DeltaChannel, messages_delta_reducer, unwrapped
 from deerflow.runtime.checkpoint_mode import check_mode
 
 Files = dict[str, str]
@@ -66,7 +66,7 @@ class _MessagesChannel(DeltaChannel[Any]):
         return self._around(self._plain.copy())
 
     def from_checkpoint(self, checkpoint: Any) -> Self:
-        return self._around(self._plain.from_checkpoint(checkpoint))
+        return self._around(self._plain.from_checkpoint(unwrapped(checkpoint)))
 
     def update(self, values: Sequence[Any]) -> bool:
         return self._plain.update(values)
@@ -108,6 +108,7 @@ def get_thread_state_schema(
     """
     if check_mode(mode) == "full":
         return ThreadState
+    DELTA_MODE.require()
     if snapshot_frequency is None:
         snapshot_frequency = get_app_config().database.checkpoint_delta.snapshot_frequency
     return _delta_schema(snapshot_frequency)

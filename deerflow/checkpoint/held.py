@@ -7,14 +7,14 @@ from functools import partial
 from typing import Any
 
 from langchain_core.runnables import RunnableConfig
-from langgraph.checkpoint.base import CheckpointMetadata, CheckpointTuple, DeltaChannelHistory
+from langgraph.checkpoint.base import CheckpointMetadata, CheckpointTuple
 
 from deerflow.checkpoint import rows
 from deerflow.checkpoint.clocks import outlast
 from deerflow.checkpoint.drafts import Draft
 from deerflow.checkpoint.records import CheckpointRecord, Place, Saved, WriteBatch
 from deerflow.checkpoint.saver import SqlSaver, run_id_of
-from deerflow.langgraph_private import COUNTERS_KEY, DeltaSnapshot
+from deerflow.langgraph_private import COUNTERS_KEY, DeltaChannelHistory, DeltaSnapshot
 from deerflow.persistence.journal import Journal, Step
 from deerflow.persistence.values.encoding import Encoder, encode_soon
 from deerflow.persistence.values.workspace import Mirrors, Workspace

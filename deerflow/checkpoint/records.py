@@ -11,13 +11,17 @@ from langgraph.checkpoint.base import (
     Checkpoint,
     CheckpointMetadata,
     CheckpointTuple,
-    DeltaChannelHistory,
-    writes_sort_key,
 )
 from langgraph.checkpoint.serde.base import SerializerProtocol
 
-from deerflow.errors import DamagedDataError
-from deerflow.langgraph_private import PLACEHOLDER_STEP
+from deerflow.errors import CheckpointModeMismatchError, DamagedDataError
+from deerflow.langgraph_private import (
+    DELTA_MODE,
+    HAS_DELTA_CHANNEL,
+    PLACEHOLDER_STEP,
+    DeltaChannelHistory,
+    writes_sort_key,
+)
 from deerflow.persistence.values.decoding import build, decode
 from deerflow.persistence.values.encoding import Encoder
 from deerflow.persistence.values.ids import short
@@ -174,6 +178,8 @@ class Saved:
 
     def to_tuple(self, workspace: Workspace, *, latest: bool = False) -> CheckpointTuple:
         record, place = self.record, self.record.place
+        if record.deltas and not HAS_DELTA_CHANNEL:  # LangGraph would take the channels for empty
+            raise CheckpointModeMismatchError(place.thread_id, DELTA_MODE.problem)
         # Reading runs reducers: to replay, for a Command's update, and for the latest's writes.
         if record.deltas or any(latest or b.task_id == NULL_TASK_ID for b in self.batches):
             workspace.exposed = True

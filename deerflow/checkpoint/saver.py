@@ -15,13 +15,13 @@ from langgraph.checkpoint.base import (
     Checkpoint,
     CheckpointMetadata,
     CheckpointTuple,
-    DeltaChannelHistory,
 )
 from langgraph.checkpoint.serde.base import SerializerProtocol
 
 from deerflow.checkpoint import rows
 from deerflow.checkpoint.drafts import Draft
 from deerflow.checkpoint.records import CheckpointRecord, Place, Saved, WriteBatch
+from deerflow.langgraph_private import DeltaChannelHistory
 from deerflow.persistence.database import DEFAULT_CACHE_BYTES, Database, Work
 from deerflow.persistence.erasure import erase_thread
 from deerflow.persistence.journal import Step, insert_rows

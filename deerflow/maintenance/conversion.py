@@ -6,6 +6,7 @@ from functools import partial
 from deerflow.checkpoint import SqlSaver, rows
 from deerflow.config.app_config import CheckpointMode
 from deerflow.errors import GraphUnavailableError, ImpossibleRequestError
+from deerflow.langgraph_private import DELTA_MODE
 from deerflow.maintenance.changes import Outcome, commit, load_idle, stored_bytes
 from deerflow.maintenance.history import History
 from deerflow.maintenance.merging import check_complete, count_only_unmerged, graph_of, merge
@@ -24,6 +25,7 @@ async def convert_thread(
     service: ThreadService, thread_id: str, to: CheckpointMode, *, dry_run: bool = False
 ) -> Outcome:
     """Make a thread one of mode `to`, whatever the mode of `service`. No state changes."""
+    DELTA_MODE.require()
     if not isinstance(service.checkpointer, SqlSaver):
         raise ImpossibleRequestError(
             "Only threads in the server's own database can be converted, and this project has a "

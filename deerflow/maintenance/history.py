@@ -7,13 +7,14 @@ from typing import Any, TypeVar
 
 import sqlalchemy as sa
 from langchain_core.runnables import RunnableConfig
-from langgraph.checkpoint.base import BaseCheckpointSaver, CheckpointTuple, DeltaChannelHistory
+from langgraph.checkpoint.base import BaseCheckpointSaver, CheckpointTuple
 from langgraph.checkpoint.serde.base import SerializerProtocol
 from langgraph.checkpoint.serde.types import RESUME
 
 from deerflow.checkpoint import rows
 from deerflow.checkpoint.records import NULL_TASK_ID, Place, Saved
 from deerflow.errors import DamagedDataError
+from deerflow.langgraph_private import DeltaChannelHistory
 from deerflow.persistence.journal import Row
 from deerflow.persistence.tables import checkpoints
 from deerflow.persistence.thread_keys import ThreadKey

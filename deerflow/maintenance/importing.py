@@ -11,7 +11,7 @@ from langgraph.checkpoint.base import WRITES_IDX_MAP, Checkpoint, CheckpointTupl
 from deerflow.checkpoint.drafts import Draft
 from deerflow.checkpoint.records import Place, Saved, WriteBatch
 from deerflow.errors import ConflictError, NotFoundError
-from deerflow.langgraph_private import COUNTERS_KEY
+from deerflow.langgraph_private import COUNTERS_KEY, DELTA_MODE
 from deerflow.maintenance.changes import Outcome, Stamp, commit, stamp_of, stored_bytes
 from deerflow.maintenance.databases import ReadOnlyDatabase
 from deerflow.maintenance.history import History, Inventory, differs
@@ -105,6 +105,8 @@ def _read(stock: StockThread, history: History) -> History:
     """Read every checkpoint, and check that it reads from nodes as it does from the source."""
     for place, rows in history.paced(stock.outline().items()):
         original = stock.read(place)
+        if original.metadata.get(COUNTERS_KEY):
+            DELTA_MODE.require()
         saved = _encode(history, stock, original, rows)
         if not same_contents(stock.serde, saved, original) or (
             history.serde.dumps_typed(sorted(saved.record.metadata(history.serde).items()))

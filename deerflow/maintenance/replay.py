@@ -61,6 +61,8 @@ def check_replay(history: History, stock: StockThread) -> None:
     packed = stock.serde.packed
     for record in records:
         channels = [name for name in record.deltas if (record.place, name) not in extended]
+        if not channels:
+            continue
         found = stock.saver.get_delta_channel_history(
             config=record.place.config(), channels=channels
         )

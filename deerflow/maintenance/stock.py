@@ -6,13 +6,13 @@ from contextlib import AbstractContextManager, contextmanager
 from typing import Any, NamedTuple, cast
 
 import sqlalchemy as sa
-from langgraph.checkpoint.base import Checkpoint, CheckpointTuple, writes_sort_key
+from langgraph.checkpoint.base import Checkpoint, CheckpointTuple
 from langgraph.checkpoint.serde.base import SerializerProtocol
 from langgraph.checkpoint.sqlite import SqliteSaver
 
 from deerflow.checkpoint.records import CheckpointRecord, Place, Saved, damaged
 from deerflow.errors import ConfigError, MissingExtraError, describe
-from deerflow.langgraph_private import PLACEHOLDER_STEP
+from deerflow.langgraph_private import PLACEHOLDER_STEP, writes_sort_key
 from deerflow.maintenance.databases import disk_bytes
 from deerflow.maintenance.history import Inventory, answers, holds_answers
 from deerflow.maintenance.verbatim import Verbatim

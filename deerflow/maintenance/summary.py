@@ -15,6 +15,7 @@ from deerflow.runtime.channels import Graph
 from deerflow.runtime.checkpoint_mode import checkpoint_metadata_uses_delta
 from deerflow.runtime.checkpoint_state import thread_config
 from deerflow.runtime.raw_state import raw_snapshot
+from deerflow.runtime.replaying import gate_for
 from deerflow.runtime.summaries import interrupts_of, status_of
 
 
@@ -34,7 +35,7 @@ async def describe_latest(history: History, graph: Graph | None) -> Summary:
             status = "interrupted"  # a node has been scheduled
     else:
         graph = copy.copy(graph)
-        graph.checkpointer = HistorySaver(history)
+        graph.checkpointer = gate_for(graph, HistorySaver(history), "delta")
         try:
             state = await graph.aget_state(thread_config(history.thread_id))
         except DeerflowError:

@@ -10,7 +10,7 @@ import ormsgpack
 from langgraph.checkpoint.serde.base import SerializerProtocol
 from langgraph.types import Overwrite, Send
 
-from deerflow.langgraph_private import DeltaSnapshot
+from deerflow.langgraph_private import DELTA_MODE, EXT_DELTA_SNAPSHOT, DeltaSnapshot
 from deerflow.persistence.values.decoding import build, pairs_of
 from deerflow.persistence.values.nodes import Kind, Node, Ref, items_of, unpack
 
@@ -22,7 +22,6 @@ class Verbatim:
 
     def __init__(self, serde: SerializerProtocol) -> None:
         self._serde = serde
-        self._snapshot_code = _extension(serde.dumps_typed(DeltaSnapshot(None))[1])[0]
         self._messages: dict[bytes, Any] = {}
         self._packed: dict[Node, Any] = {}
 
@@ -72,7 +71,8 @@ class Verbatim:
     def _open(self, code: int, data: bytes) -> Any:
         if data in self._messages:
             return self._messages[data]
-        if code == self._snapshot_code:
+        if code == EXT_DELTA_SNAPSHOT:
+            DELTA_MODE.require()
             return DeltaSnapshot(unpack(data, self._open))
         packed = ormsgpack.Ext(code, data)
         match unpack(data, ormsgpack.Ext):

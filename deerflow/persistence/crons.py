@@ -6,7 +6,6 @@ from datetime import datetime
 from typing import Any, Literal
 
 import sqlalchemy as sa
-from langgraph_sdk.schema import CronSortBy
 
 from deerflow import jsonio
 from deerflow.errors import NotFoundError
@@ -17,6 +16,10 @@ from deerflow.persistence.tables import assistants, crons
 from deerflow.persistence.thread_keys import lock_existing_thread
 from deerflow.persistence.thread_meta import rows as thread_rows
 from deerflow.persistence.transaction import Transaction
+
+CronSortBy = Literal[
+    "cron_id", "assistant_id", "thread_id", "created_at", "updated_at", "next_run_date", "end_time"
+]
 
 _UPCOMING = (
     sa.select(crons)

@@ -6,7 +6,7 @@ encode it again.
 
 from collections.abc import Mapping
 
-from langgraph.channels import BinaryOperatorAggregate, DeltaChannel, EphemeralValue, LastValue
+from langgraph.channels import BinaryOperatorAggregate, EphemeralValue, LastValue
 from langgraph.checkpoint.serde.base import SerializerProtocol
 from langgraph.checkpoint.serde.types import TASKS
 from langgraph.pregel import Pregel
@@ -14,6 +14,7 @@ from langgraph.types import StateSnapshot
 
 from deerflow import jsonio
 from deerflow.checkpoint.records import Saved
+from deerflow.langgraph_private import DeltaChannel
 from deerflow.persistence.values.nodes import Kind, Node
 from deerflow.persistence.values.templates import Template, render
 from deerflow.runtime.channels import Graph

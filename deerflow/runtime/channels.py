@@ -2,14 +2,15 @@
 
 import copy
 from collections.abc import Iterable, Iterator
+from itertools import chain
 from types import FunctionType
 from typing import Any
 
 from langchain_core.runnables import RunnableBinding
-from langgraph.channels import DeltaChannel
 from langgraph.pregel import Pregel
 
 from deerflow.config.app_config import CheckpointMode
+from deerflow.langgraph_private import DeltaChannel
 from deerflow.runtime.twins import DeltaTwin, WholeTwin
 
 Graph = Pregel[Any, Any, Any, Any]
@@ -47,6 +48,16 @@ def fit_to_mode(graph: Graph, mode: CheckpointMode, *, takes_writes: bool = Fals
         }:
             part.channels = part.channels | twins
     return graph
+
+
+def subgraph_with(graph: Graph, namespace: str, channels: Iterable[str]) -> Graph | None:
+    """Return the subgraph that has written `channels` in `namespace`, if it can be found."""
+    path = "|".join(part.partition(":")[0] for part in namespace.split("|"))
+    named = (part for _, part in graph.get_subgraphs(namespace=path, recurse=True))
+    for part in chain(named, _with_subgraphs(graph, hidden=True)):
+        if isinstance(part, Pregel) and all(name in part.channels for name in channels):
+            return part
+    return None
 
 
 def _declared(graph: Graph) -> dict[str, DeltaChannel[Any]]:

@@ -6,7 +6,7 @@ from functools import partial
 from typing import Any, Self, TypeVar, cast
 
 from langchain_core.runnables import RunnableConfig
-from langgraph.channels import BinaryOperatorAggregate, DeltaChannel
+from langgraph.channels import BinaryOperatorAggregate
 from langgraph.checkpoint.base import CheckpointMetadata, CheckpointTuple
 from langgraph.graph import add_messages
 from langgraph.pregel import NodeBuilder
@@ -28,6 +28,7 @@ from deerflow.errors import (
 )
 from deerflow.langgraph_private import (
     PLACEHOLDER_STEP,
+    DeltaChannel,
     empty_checkpoint,
     holds_messages,
     replay_channels,
@@ -43,6 +44,7 @@ from deerflow.runtime.checkpoint_mode import check_mode, without_marker
 from deerflow.runtime.gate import GatedSaver, Saver, read_metadata
 from deerflow.runtime.raw_state import raw_snapshot
 from deerflow.runtime.refused_writes import read_state
+from deerflow.runtime.replaying import gate_for
 
 T = TypeVar("T")
 
@@ -86,9 +88,7 @@ class CheckpointStateAccessor:
         is_ours = isinstance(checkpointer, SqlSaver)
         graph = fit_to_mode(graph, check_mode(mode), takes_writes=is_ours)
         marks = mode == "delta" and has_delta_channel(graph)
-        graph.checkpointer = saver = GatedSaver(
-            checkpointer, mode, marks=marks, channels=graph.channels
-        )
+        graph.checkpointer = saver = gate_for(graph, checkpointer, mode, marks=marks)
         if store is not None:
             graph.store = store
         return cls(graph, saver, mode)

@@ -1,19 +1,19 @@
 """The gate between the modes. It wraps the checkpointer, so no read or write can go round it."""
 
+import copy
 import inspect
 from collections.abc import AsyncIterator, Collection, Iterator, Mapping, Sequence
 from contextlib import asynccontextmanager
 from typing import Any, Self, cast
 
 from langchain_core.runnables import RunnableConfig
-from langgraph.channels import BinaryOperatorAggregate, DeltaChannel
+from langgraph.channels import BinaryOperatorAggregate
 from langgraph.checkpoint.base import (
     BaseCheckpointSaver,
     ChannelVersions,
     Checkpoint,
     CheckpointMetadata,
     CheckpointTuple,
-    DeltaChannelHistory,
 )
 
 from deerflow.checkpoint import SqlSaver
@@ -24,7 +24,16 @@ from deerflow.errors import (
     GraphUnavailableError,
     describe,
 )
-from deerflow.langgraph_private import COUNTERS_KEY, DeltaSnapshot, holds_messages, replay_channels
+from deerflow.langgraph_private import (
+    COUNTERS_KEY,
+    DELTA_MODE,
+    HAS_DELTA_CHANNEL,
+    DeltaChannel,
+    DeltaChannelHistory,
+    DeltaSnapshot,
+    holds_messages,
+    replay_channels,
+)
 from deerflow.runtime.checkpoint_mode import (
     MARKER_KEY,
     checkpoint_metadata_uses_delta,
@@ -82,7 +91,13 @@ class GatedSaver(BaseCheckpointSaver[Any]):
         self._last_replay: tuple[RunnableConfig, Sequence[str]] | None = None
 
     def check(self, config: RunnableConfig, metadata: Mapping[str, Any] | None) -> None:
-        if self._mode == "delta" or not checkpoint_metadata_uses_delta(metadata):
+        if not checkpoint_metadata_uses_delta(metadata):
+            return
+        if not HAS_DELTA_CHANNEL:
+            raise CheckpointModeMismatchError(
+                config["configurable"]["thread_id"], DELTA_MODE.problem
+            )
+        if self._mode == "delta":
             return
         # A subgraph that a tool hides cannot be fitted to full mode, and replays by itself.
         at = config["configurable"]
@@ -109,7 +124,9 @@ class GatedSaver(BaseCheckpointSaver[Any]):
         inner = self.inner.with_allowlist(extra_allowlist)
         if inner is self.inner:
             return self
-        return type(self)(inner, self._mode, marks=self._marks, channels=self._channels)
+        gate = copy.copy(self)
+        gate.inner, gate.serde = inner, inner.serde
+        return gate
 
     def get_next_version(self, current: Any, channel: None) -> Any:
         return self.inner.get_next_version(current, channel)

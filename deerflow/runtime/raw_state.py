@@ -6,7 +6,7 @@ from langgraph.checkpoint.base import WRITES_IDX_MAP, CheckpointTuple
 from langgraph.checkpoint.serde.types import INTERRUPT
 from langgraph.types import PregelTask, StateSnapshot
 
-from deerflow.langgraph_private import DeltaSnapshot
+from deerflow.langgraph_private import unwrapped
 from deerflow.persistence.thread_meta.base import ROOT_KEY
 from deerflow.runtime.gate import cannot_rebuild, unmerged_channels
 
@@ -18,10 +18,7 @@ def raw_snapshot(saved: CheckpointTuple, cause: str) -> StateSnapshot:
     """Return the stored values and pending interrupts. What runs next takes a graph to tell."""
     if unmerged := unmerged_channels(saved.checkpoint, saved.metadata):
         raise cannot_rebuild(saved.config, unmerged, cause)
-    stored = {
-        channel: value.value if isinstance(value, DeltaSnapshot) else value
-        for channel, value in saved.checkpoint["channel_values"].items()
-    }
+    stored = {name: unwrapped(value) for name, value in saved.checkpoint["channel_values"].items()}
     values = {name: value for name, value in stored.items() if not name.startswith(_STEERING)}
     tasks = _paused_tasks(saved)
     return StateSnapshot(

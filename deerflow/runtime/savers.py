@@ -27,7 +27,7 @@ _METHODS: dict[Ability, str] = {
 def require(saver: Saver, ability: Ability) -> None:
     """Refuse, before anything is changed, what takes a method that `saver` has left out."""
     method = _METHODS[ability]
-    if getattr(type(saver), method) is getattr(BaseCheckpointSaver, method):
+    if getattr(type(saver), method, None) is getattr(BaseCheckpointSaver, method, None):
         raise ImpossibleRequestError(
             f"`{ability}` needs the checkpointer's `{method}`, "
             f"which {type(saver).__name__} does not implement"

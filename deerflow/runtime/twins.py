@@ -12,12 +12,19 @@ from functools import lru_cache
 from typing import Any, Self
 
 from langchain_core.messages import BaseMessage, convert_to_messages
-from langgraph.channels import BinaryOperatorAggregate, DeltaChannel
+from langgraph.channels import BinaryOperatorAggregate
 from langgraph.errors import EmptyChannelError
 from langgraph.graph import add_messages
 
 from deerflow.checkpoint.drafts import Merged
-from deerflow.langgraph_private import MISSING, DeltaSnapshot, is_overwrite, with_message_ids
+from deerflow.langgraph_private import (
+    MISSING,
+    DeltaChannel,
+    DeltaSnapshot,
+    is_overwrite,
+    unwrapped,
+    with_message_ids,
+)
 
 
 class _Content(Enum):
@@ -50,7 +57,7 @@ class WholeTwin(BinaryOperatorAggregate[Any]):
 
     def from_checkpoint(self, checkpoint: Any) -> Self:
         twin = self.copy()
-        twin._hold(self._plain().from_checkpoint(checkpoint).checkpoint())
+        twin._hold(self._plain().from_checkpoint(unwrapped(checkpoint)).checkpoint())
         return twin
 
     def update(self, values: Sequence[Any]) -> bool:
@@ -101,7 +108,10 @@ class WholeTwin(BinaryOperatorAggregate[Any]):
         return BinaryOperatorAggregate(self.typ, merge)
 
     def _prepared(self, values: Sequence[Any]) -> Sequence[Any]:
-        return values if self._content is _Content.DATA else with_message_ids(self.declared, values)
+        if self._content is _Content.DATA:
+            return values
+        is_messages = self._content is _Content.MESSAGES
+        return with_message_ids(self.declared, values, only_messages=is_messages)
 
     def _with_messages(self, inner: DeltaChannel[Any]) -> DeltaChannel[Any]:
         """An `Overwrite` may leave dicts among messages, which batch reducers do not expect."""

@@ -1,4 +1,9 @@
 """Middleware for any `create_agent`, sync or async. Give compaction first, and retry last."""
+# ruff: noqa: E402
+
+from deerflow.langgraph_private import AGENT_MIDDLEWARE
+
+AGENT_MIDDLEWARE.require()  # before the imports that would fail without a reason
 
 from deerflow.agents.middleware.compaction import CompactionMiddleware
 from deerflow.agents.middleware.malformed import MalformedCallMiddleware

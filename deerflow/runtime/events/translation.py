@@ -4,6 +4,7 @@ import dataclasses
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
+from langchain_core.callbacks import BaseCallbackHandler
 from langchain_core.messages import (
     AIMessageChunk,
     BaseMessage,
@@ -15,11 +16,13 @@ from langgraph.types import StateSnapshot
 from pydantic import BaseModel
 
 from deerflow import jsonio
+from deerflow.langgraph_private import HAS_TOOLS_STREAM
 from deerflow.runtime.checkpoint_mode import without_marker
 from deerflow.runtime.events import protocol
 from deerflow.runtime.events.names import Namespace, Outgoing, event_name, protocol_name
 from deerflow.runtime.events.payloads import checkpoint_payload
 from deerflow.runtime.events.subgraphs import TRACKED_MODES, Change, SubgraphTracker
+from deerflow.runtime.events.tools import ToolEvent, ToolEventWriter
 from deerflow.runtime.runs.model import Ending, Run
 
 _TOOL_EVENTS = {
@@ -66,10 +69,20 @@ class Translator:
 
     def overhear(self, listeners: Mapping[str, Callable[[Any], None]]) -> None:
         """Give each listener what the graph streams in its mode, whether a client asks or not."""
-        self._listeners, self._only_overheard = listeners, set(listeners) - set(self.graph_modes)
+        self._listeners = listeners
+        self._only_overheard |= set(listeners) - set(self.graph_modes)
         self.graph_modes = sorted({*self.graph_modes, *listeners})
 
+    def callbacks(self) -> list[BaseCallbackHandler]:
+        """Return the handlers that the graph needs to stream every mode in `graph_modes`."""
+        if HAS_TOOLS_STREAM or "tools" not in self.graph_modes:
+            return []
+        self.overhear({"custom": lambda _: None, **self._listeners})
+        return [ToolEventWriter()]
+
     def translate(self, namespace: Namespace, mode: str, data: Any) -> Iterator[Outgoing]:
+        if type(data) is ToolEvent:
+            mode, data = "tools", data.data
         if mode in self._listeners:
             self._listeners[mode](data)
             if mode in self._only_overheard:

@@ -3,9 +3,8 @@
 from contextlib import suppress
 
 from langchain_core.runnables import RunnableConfig
-from langgraph.runtime import Runtime, ServerInfo
 
-from deerflow.langgraph_private import RUNTIME_KEY
+from deerflow.langgraph_private import RUNTIME_KEY, graph_runtime
 from deerflow.persistence.thread_meta.base import ThreadRecord
 from deerflow.runtime.auth.store import for_user
 from deerflow.runtime.auth.users import current_user, user_settings
@@ -21,7 +20,7 @@ def for_edges(config: RunnableConfig, graph: Graph, thread: ThreadRecord) -> Run
         given = {"user_id": user.identity} | given | user_settings(user)
     with suppress(TypeError, ValueError):  # no run has given the fields that it requires
         context = typed_context(graph.context_schema, settings.get("context", {}))
-    info = ServerInfo(thread["assistant_id"] or "", thread.get("graph_id") or "", user)
+    assistant_id, graph_id = thread["assistant_id"] or "", thread.get("graph_id") or ""
     store = graph.store and for_user(graph.store, user)
-    runtime = Runtime(context=context, store=store, server_info=info)
+    runtime = graph_runtime(context, store, assistant_id, graph_id, user)
     return {**config, "configurable": given | config["configurable"] | {RUNTIME_KEY: runtime}}

@@ -3,9 +3,9 @@
 import asyncio
 
 import structlog
-from langgraph.errors import UnknownInterruptError
 
 from deerflow.errors import DatabaseUnavailableError, HoldLostError, RunTimeoutError
+from deerflow.langgraph_private import UnknownInterruptError
 from deerflow.persistence.columns import now
 from deerflow.persistence.journal import Journal
 from deerflow.persistence.retrying import until_stored

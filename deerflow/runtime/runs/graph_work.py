@@ -11,7 +11,7 @@ from langgraph.types import StateSnapshot
 
 from deerflow.checkpoint.held import HeldSaver
 from deerflow.errors import DeerflowError, describe
-from deerflow.langgraph_private import server_runtime
+from deerflow.langgraph_private import HAS_STRICT_RESUME, server_runtime
 from deerflow.persistence.journal import Journal
 from deerflow.persistence.retrying import until_stored
 from deerflow.runtime.auth.store import for_user
@@ -27,6 +27,7 @@ from deerflow.runtime.runs.inside import Inside, current_attempt
 from deerflow.runtime.runs.invocation import run_config, stream_graph
 from deerflow.runtime.runs.model import Ending, Run, error_of
 from deerflow.runtime.runs.recorder import Recorder
+from deerflow.runtime.runs.strict_resume import check_resume
 from deerflow.runtime.runs.workshop import Workshop
 from deerflow.runtime.summaries import saver_for, workspace_for
 
@@ -160,6 +161,8 @@ class GraphWork:
 
     async def _stream(self, *, resuming: bool) -> None:
         run, options = self._run, self._run.options
+        if options.strict_resume and not (HAS_STRICT_RESUME or resuming):
+            await check_resume(self._accessor, run)
         if options.command and options.command.only_ends and not resuming:
             await self._accessor.aupdate(run_config(run), None, as_node=END)
             resuming = not options.command.update

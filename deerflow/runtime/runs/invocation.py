@@ -50,7 +50,7 @@ async def stream_graph(
     config = run_config(run, resuming=resuming)
     if graph.name == _UNNAMED and "run_name" not in (graph.config or ()):
         config.setdefault("run_name", run.graph_id)
-    if callbacks := graph_callbacks():
+    if callbacks := [*graph_callbacks(), *translator.callbacks()]:
         config["callbacks"] = callbacks
     arguments: dict[str, Any] = {
         "input": None if resuming else given,

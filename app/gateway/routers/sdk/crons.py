@@ -6,7 +6,6 @@ from datetime import UTC, datetime
 from typing import Annotated, Any, Literal
 
 from fastapi import Request, Response
-from langgraph_sdk.schema import CronSelectField, CronSortBy
 from pydantic import AfterValidator
 
 from app.gateway.access import access_of, checks_itself, user_of_request
@@ -18,13 +17,31 @@ from app.gateway.run_requests import CreateRun
 from app.gateway.services import runtime_of
 from deerflow.errors import NotFoundError
 from deerflow.persistence.columns import now
-from deerflow.persistence.crons import Cron, CronQuery
+from deerflow.persistence.crons import Cron, CronQuery, CronSortBy
 from deerflow.runtime.auth.callers import caller_of, harmless, user_of
 from deerflow.runtime.auth.crons import check_cron, claim_cron, cron_patch, narrow_crons, patcher
 from deerflow.runtime.ids import Id, Name
 from deerflow.runtime.runs.options import Fields, RunOptions
 
 router = make_router("Crons")
+
+CronSelectField = Literal[
+    "cron_id",
+    "assistant_id",
+    "thread_id",
+    "end_time",
+    "schedule",
+    "timezone",
+    "created_at",
+    "updated_at",
+    "user_id",
+    "payload",
+    "next_run_date",
+    "metadata",
+    "now",
+    "on_run_completed",
+    "enabled",
+]
 
 
 def _in_utc(moment: datetime) -> datetime:

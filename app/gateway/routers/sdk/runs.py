@@ -5,7 +5,6 @@ from typing import Annotated, Any, Literal, Self, get_args
 from urllib.parse import urlencode
 
 from fastapi import Body, Header, Query, Request, Response
-from langgraph_sdk.schema import RunSelectField
 from pydantic import model_validator
 from pydantic.alias_generators import to_snake
 
@@ -29,6 +28,19 @@ from deerflow.runtime.runs.options import Fields, StreamMode
 from deerflow.runtime.runs.rendering import run_payload
 
 router = make_router("Runs")
+
+_FIELDS = (
+    "run_id",
+    "thread_id",
+    "assistant_id",
+    "created_at",
+    "updated_at",
+    "status",
+    "metadata",
+    "kwargs",
+    "multitask_strategy",
+    "cancel_reason",
+)
 
 LastEventId = Annotated[str | None, Header()]
 Modes = Annotated[list[str] | None, Query()]
@@ -140,7 +152,7 @@ async def list_runs(
     status: RunStatus | None = None,
     select: Modes = None,
 ) -> Response:
-    fields = listed("select", select, get_args(RunSelectField))
+    fields = listed("select", select, _FIELDS)
     runtime = runtime_of(request)
     runs = await runtime.runs.store.page(thread_id, limit=limit, offset=offset, status=status)
     if not runs:

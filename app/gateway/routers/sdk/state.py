@@ -1,11 +1,10 @@
 """A thread's state and history."""
 
-from typing import Annotated, Any, get_args
+from typing import Annotated, Any
 
 from fastapi import Query, Request, Response
 from langchain_core.runnables import RunnableConfig
 from langgraph.types import StateSnapshot
-from langgraph_sdk.schema import ThreadStateSelectField
 from pydantic import AfterValidator
 
 from app.gateway import services
@@ -25,7 +24,16 @@ router = make_router("Thread state", "/threads/{thread_id}")
 
 #: A long history is read in parts, so that few of its states are in memory as objects.
 _STATES_AT_ONCE = 100
-_FIELDS = get_args(get_args(ThreadStateSelectField)[0])
+_FIELDS = (
+    "values",
+    "next",
+    "tasks",
+    "checkpoint",
+    "metadata",
+    "created_at",
+    "parent_checkpoint",
+    "interrupts",
+)
 
 
 def _check_field(name: str) -> str:
