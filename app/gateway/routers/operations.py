@@ -1,7 +1,6 @@
 """What probes and scrapers ask, of a server or a worker."""
 
 from fastapi import Request, Response
-from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
 from starlette.types import Scope
 
 from app.gateway.access import public, signed_in
@@ -41,4 +40,4 @@ async def readiness(request: Request) -> Response:
 async def metrics(request: Request) -> Response:
     """Return the metrics of this process, in Prometheus's text format."""
     text = await runtime_of(request).metrics.render()
-    return Response(text, media_type=CONTENT_TYPE_PLAIN_0_0_4)
+    return Response(text, media_type="text/plain; version=0.0.4; charset=utf-8")

@@ -9,12 +9,12 @@ from typing import Any
 import pydantic_core
 from langgraph.store.base import (
     GetOp,
+    InvalidNamespaceError,
     ListNamespacesOp,
     Op,
     PutOp,
     Result,
     SearchOp,
-    validate_op_namespace,
 )
 
 from deerflow.config.store import MAX_TTL_MINUTES
@@ -42,7 +42,7 @@ class Batch:
     def __init__(self, ops: Iterable[Op], index: SemanticIndex | None) -> None:
         self._ops = list(ops)
         for op in self._ops:
-            validate_op_namespace(op)
+            _check_labels(op)
             if isinstance(op, SearchOp | ListNamespacesOp) and min(op.limit, op.offset) < 0:
                 raise InvalidInputError("limit and offset must not be negative")
         puts = [op for op in self._ops if isinstance(op, PutOp)]
@@ -126,3 +126,18 @@ def _json(field: str, value: Any) -> bytes:
         return data
     except ValueError as error:
         raise UnserializableError(f"{field}: the store holds only JSON. {error}") from None
+
+
+def _check_labels(op: Op) -> None:
+    """`batch` skips the checks of the store's other methods, and "a.b" would be ("a", "b")."""
+    if isinstance(op, ListNamespacesOp):
+        paths = [condition.path for condition in op.match_conditions or ()]
+    else:
+        paths = [op.namespace_prefix if isinstance(op, SearchOp) else op.namespace]
+    for path in paths:
+        for label in path:
+            if not (isinstance(label, str) and label) or "." in label or "\0" in label:
+                raise InvalidNamespaceError(
+                    f"Invalid label {label!r} in the namespace {path}: labels are strings that "
+                    "are not empty, and cannot contain periods or NUL"
+                )

@@ -98,7 +98,7 @@ class Encoder:
             return make([Kind.SNAPSHOT, self._ref(value.value, name, inner)])
         if kind is Overwrite:
             return make([Kind.OVERWRITE, self._ref(value.value, name, inner)])
-        if kind is Send and value.timeout is None:
+        if kind is Send and getattr(value, "timeout", None) is None:
             return make([Kind.SEND, value.node, self._ref(value.arg, name, inner)])
         if isinstance(value, BaseMessage) and _has_long_content(value):
             # The same text arrives as a dict in the run's input, and is shared with that.
