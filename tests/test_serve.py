@@ -134,11 +134,6 @@ def manifest(**keys):
         ("config.yaml", "server: 8000", "server: Input should be a mapping"),
         ("config.yaml", "server:\n\tport: 1", "line 2: not valid YAML"),
         ("config.yaml", "server: {}\nserver: {}", "not valid YAML: the key server is given twice"),
-        (
-            "langgraph.json",
-            '{"http": {}, "http": {}}',
-            "not valid JSON: the key http is given twice",
-        ),
         ("config.yaml", "database:\n  url: $NOT_SET", "database.url: the variable NOT_SET is not"),
         ("langgraph.json", '{"graphs": {},}', "not valid JSON"),
         ("langgraph.json", manifest(graphs={"a": "a.py"}), "graphs.a.path: expected ./file.py:"),

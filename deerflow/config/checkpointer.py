@@ -1,12 +1,15 @@
 """The key `checkpointer` of `langgraph.json`."""
 
-from typing import Annotated, Any, Literal, Self
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
 
-from langgraph.checkpoint.serde.jsonplus import JsonPlusSerializer
 from pydantic import Field, field_validator, model_validator
 
 from deerflow.config.files import ImportPath, Section
 from deerflow.config.store import Minutes
+
+if TYPE_CHECKING:
+    from langgraph.checkpoint.serde.jsonplus import JsonPlusSerializer
 
 _Allowlist = list[Annotated[list[str], Field(min_length=2)]] | bool
 
@@ -41,6 +44,8 @@ class SerdeConfig(Section):
 class CheckpointerConfig(Section):
     path: ImportPath | None = None
     """A saver that replaces the server's."""
+    backend: str = "default"
+    """The Agent Server's name for where checkpoints are kept. Here `path` alone decides."""
     ttl: ThreadTtlConfig = Field(default_factory=ThreadTtlConfig)
     serde: SerdeConfig = Field(default_factory=SerdeConfig)
 
@@ -58,7 +63,17 @@ class CheckpointerConfig(Section):
             raise ValueError("`serde` cannot reach the saver of `path`: pass one to it in its code")
         return self
 
-    def build_serde(self) -> JsonPlusSerializer:
+    def warnings(self) -> Iterator[str]:
+        if self.backend != "default" and not (self.backend == "custom" and self.path):
+            yield (
+                "checkpointer.backend is ignored: checkpoints are in the server's database, "
+                "unless checkpointer.path names a saver"
+            )
+
+    def build_serde(self) -> "JsonPlusSerializer":
+        # LangGraph reads variables as it is imported, and the project's `env` may set them.
+        from langgraph.checkpoint.serde.jsonplus import JsonPlusSerializer
+
         allowlists = self.serde.model_dump(
             include={"allowed_json_modules", "allowed_msgpack_modules"}, exclude_none=True
         )

@@ -3,7 +3,7 @@
 import difflib
 import json
 from collections import Counter
-from collections.abc import Callable, Hashable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Annotated, Any, ClassVar, TypeVar
 
@@ -16,7 +16,7 @@ M = TypeVar("M", bound=BaseModel)
 Key = tuple[int | str, ...]
 
 #: JSON has no comments, so people write them under keys that start like this.
-_COMMENT_KEYS = ("//", "#", "_comment", "$comment")
+COMMENT_KEYS = ("//", "#", "_comment", "$comment")
 
 
 def _names_a_variable(path: str) -> str:
@@ -28,6 +28,16 @@ def _names_a_variable(path: str) -> str:
 
 #: `./file.py:name` or `package.module:name`.
 ImportPath = Annotated[str, AfterValidator(_names_a_variable)]
+
+
+def split_import_path(path: str) -> tuple[str, str]:
+    """Return the file or module that an `ImportPath` names, and the variable."""
+    location, _, name = path.replace("\\", "/").rpartition(":")
+    return location, name
+
+
+def is_file_location(location: str) -> bool:
+    return location.endswith(".py") or "/" in location
 
 
 class Section(BaseModel):
@@ -50,20 +60,19 @@ class _Loader(yaml.SafeLoader):
     """Refuses a repeated key, which would silently replace the whole section before it."""
 
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Hashable, Any]:
-        _without_repeats([(str(key.value), None) for key, _ in node.value])
+        for key in _repeated(str(key.value) for key, _ in node.value):
+            raise ValueError(f"the key {key} is given twice")
         return super().construct_mapping(node, deep)
 
 
-def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    for key, count in Counter(key for key, _ in pairs).items():
-        if count > 1 and not key.startswith(_COMMENT_KEYS):
-            raise ValueError(f"the key {key} is given twice")
-    return dict(pairs)
+def _repeated(keys: Iterable[str]) -> list[str]:
+    counts = Counter(key for key in keys if not key.startswith(COMMENT_KEYS))
+    return [key for key, count in counts.items() if count > 1]
 
 
 def read_yaml(path: Path) -> dict[str, Any]:
     try:
-        return _mapping(path, yaml.load(_read(path), _Loader) or {})
+        return _mapping(path, yaml.load(read_bytes(path), _Loader) or {})
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
         raise ConfigError(f"{path}{line}: not valid YAML: {error.problem}") from None
@@ -71,9 +80,16 @@ def read_yaml(path: Path) -> dict[str, Any]:
         raise ConfigError(f"{path}: not valid YAML: {error}") from None
 
 
-def read_json(path: Path) -> dict[str, Any]:
+def read_json(path: Path, on_repeat: Callable[[str], object] = lambda _: None) -> dict[str, Any]:
+    """The last value of a repeated key counts."""
+
+    def mapping(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+        for key in _repeated(key for key, _ in pairs):
+            on_repeat(key)
+        return dict(pairs)
+
     try:
-        return _mapping(path, json.loads(_read(path), object_pairs_hook=_without_repeats))
+        return _mapping(path, json.loads(read_bytes(path), object_pairs_hook=mapping))
     except (ValueError, RecursionError) as error:
         raise ConfigError(f"{path}: not valid JSON: {error}") from None
 
@@ -105,7 +121,7 @@ def unknown_keys(section: Section, prefix: str = "") -> Iterator[str]:
     """Describe each key that nothing reads."""
     fields = type(section).model_fields
     for key in section.model_extra or ():
-        if key.startswith(_COMMENT_KEYS):
+        if key.startswith(COMMENT_KEYS):
             continue
         if key in section.unsupported:
             yield f"{prefix}{key} is ignored: {section.unsupported[key]}"
@@ -121,7 +137,7 @@ def unknown_keys(section: Section, prefix: str = "") -> Iterator[str]:
                 yield from unknown_keys(child, f"{prefix}{name}." + (f"{key}." if key else ""))
 
 
-def _read(path: Path) -> bytes:
+def read_bytes(path: Path) -> bytes:
     try:
         return path.read_bytes()
     except OSError as error:

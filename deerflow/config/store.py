@@ -1,10 +1,11 @@
 """The key `store` of `langgraph.json`."""
 
+from collections.abc import Iterator
 from typing import Annotated
 
 from pydantic import Field
 
-from deerflow.config.files import Section
+from deerflow.config.files import ImportPath, Section
 
 MAX_TTL_MINUTES = 100 * 365 * 24 * 60
 
@@ -27,5 +28,12 @@ class StoreTtlConfig(Section):
 
 
 class StoreConfig(Section):
+    path: ImportPath | None = None
+    """A store that replaces the server's."""
     index: StoreIndexConfig | None = None
     ttl: StoreTtlConfig = Field(default_factory=StoreTtlConfig)
+
+    def warnings(self) -> Iterator[str]:
+        for key in ("index", "ttl"):
+            if self.path and key in self.model_fields_set:
+                yield f"store.{key} is ignored: give it to the store of store.path, in its code"

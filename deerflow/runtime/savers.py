@@ -1,9 +1,8 @@
 """The server's checkpointer, which may be the project's own, and what that one cannot do."""
 
-import inspect
 from collections.abc import AsyncIterator
-from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager
-from typing import Any, Literal
+from contextlib import AsyncExitStack, asynccontextmanager
+from typing import Literal
 
 from langgraph.checkpoint.base import BaseCheckpointSaver
 
@@ -12,7 +11,7 @@ from deerflow.config.project import Project
 from deerflow.errors import ConfigError, ImpossibleRequestError, describe
 from deerflow.persistence.database import Database
 from deerflow.runtime.gate import Saver
-from deerflow.runtime.graphs.importing import import_object
+from deerflow.runtime.graphs.importing import open_object
 
 Ability = Literal["rollback", "copy", "keep_latest", "delete"]
 
@@ -42,7 +41,7 @@ async def open_checkpointer(project: Project, database: Database) -> AsyncIterat
         return
     async with AsyncExitStack() as stack:
         try:
-            saver = await _enter(import_object(project, config.path), stack)
+            saver = await open_object(project, config.path, BaseCheckpointSaver, stack)
             # A saver with sync methods only fails here, and not in the first run.
             await saver.aget_tuple({"configurable": {"thread_id": "", "checkpoint_ns": ""}})
             require(saver, "delete")
@@ -52,20 +51,3 @@ async def open_checkpointer(project: Project, database: Database) -> AsyncIterat
                 f"{project.file}: checkpointer.path: cannot use {config.path}: {describe(error)}"
             ) from error
         yield saver
-
-
-async def _enter(found: Any, stack: AsyncExitStack) -> Saver:
-    if callable(found) and not isinstance(found, AbstractAsyncContextManager):
-        found = found()
-    if inspect.isawaitable(found):
-        found = await found
-    if not isinstance(found, BaseCheckpointSaver) and isinstance(
-        found, AbstractAsyncContextManager
-    ):
-        found = await stack.enter_async_context(found)
-    if not isinstance(found, BaseCheckpointSaver):
-        raise TypeError(
-            "expected a BaseCheckpointSaver, or a function or an async context manager that "
-            f"gives one, not {type(found).__name__}"
-        )
-    return found

@@ -3,12 +3,21 @@
 import asyncio
 import inspect
 import threading
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from collections.abc import AsyncIterator, Iterable
+from contextlib import AsyncExitStack, asynccontextmanager
 from importlib.machinery import PathFinder
+from typing import Any
 
 from langchain_core.embeddings import Embeddings
-from langgraph.store.base import TTLConfig, ensure_embeddings
+from langgraph.store.base import (
+    BaseStore,
+    ListNamespacesOp,
+    Op,
+    Result,
+    SearchOp,
+    TTLConfig,
+    ensure_embeddings,
+)
 from langgraph.store.base.embed import AEmbeddingsFunc
 
 from deerflow.config.project import Project
@@ -17,13 +26,17 @@ from deerflow.persistence.database import Database
 from deerflow.persistence.store import SqlStore
 from deerflow.persistence.store.vectors import SemanticIndex
 from deerflow.runtime.chores import interval, repeating
-from deerflow.runtime.graphs.importing import import_object
+from deerflow.runtime.graphs.importing import import_object, open_object
 
 
 @asynccontextmanager
 async def open_store(
     project: Project, database: Database, sweep_seconds: float
-) -> AsyncIterator[SqlStore]:
+) -> AsyncIterator[BaseStore]:
+    if project.store.path:
+        async with _open_custom(project, project.store.path) as custom:
+            yield _WithinPrefix(custom) if project.auth else custom
+        return
     ttl = project.store.ttl
     store = SqlStore(
         database,
@@ -32,6 +45,55 @@ async def open_store(
     )
     async with repeating(store.sweep_ttl, interval(ttl.sweep_interval_minutes, sweep_seconds)):
         yield store
+
+
+@asynccontextmanager
+async def _open_custom(project: Project, path: str) -> AsyncIterator[BaseStore]:
+    async with AsyncExitStack() as stack:
+        try:
+            store = await open_object(project, path, BaseStore, stack)  # type: ignore[type-abstract]
+            # A store with sync methods only fails here, and not in the first request.
+            await store.aget(("deerflow",), "probe")
+        except (Exception, SystemExit) as error:
+            raise ConfigError(
+                f"{project.file}: store.path: cannot use {path}: {describe(error)}"
+            ) from error
+        yield store
+
+
+class _WithinPrefix(BaseStore):
+    """Drops what a store finds outside the namespace that was asked for.
+
+    Users are kept apart by a namespace's prefix. Some stores compare that as text, and so would
+    show `ann` the items of `anna`.
+    """
+
+    def __init__(self, store: BaseStore) -> None:
+        self.supports_ttl, self.ttl_config = store.supports_ttl, store.ttl_config
+        self._store = store
+
+    def batch(self, ops: Iterable[Op]) -> list[Result]:
+        ops = list(ops)
+        return list(map(_within_prefix, ops, self._store.batch(ops)))
+
+    async def abatch(self, ops: Iterable[Op]) -> list[Result]:
+        ops = list(ops)
+        return list(map(_within_prefix, ops, await self._store.abatch(ops)))
+
+
+def _within_prefix(op: Op, result: Any) -> Any:
+    if isinstance(op, SearchOp):
+        prefix = tuple(op.namespace_prefix)
+        return [item for item in result if tuple(item.namespace[: len(prefix)]) == prefix]
+    if isinstance(op, ListNamespacesOp):
+        prefixes = [each.path for each in op.match_conditions or () if each.match_type == "prefix"]
+        return [found for found in result if all(_matches(found, path) for path in prefixes)]
+    return result
+
+
+def _matches(namespace: Iterable[str], prefix: Iterable[str]) -> bool:
+    """`max_depth` may have cut the namespace shorter than the prefix."""
+    return all(wanted in ("*", label) for label, wanted in zip(namespace, prefix, strict=False))
 
 
 def _index(project: Project) -> SemanticIndex | None:

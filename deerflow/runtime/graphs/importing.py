@@ -2,14 +2,21 @@
 
 import importlib
 import importlib.util
+import inspect
 import re
 import sys
+from contextlib import AbstractAsyncContextManager, AbstractContextManager, AsyncExitStack
 from importlib.machinery import PathFinder
 from pathlib import Path
 from types import ModuleType
-from typing import Any
+from typing import Any, TypeVar
 
+from deerflow.config.files import is_file_location, split_import_path
 from deerflow.config.project import Project
+
+T = TypeVar("T")
+
+_MANAGERS = (AbstractAsyncContextManager, AbstractContextManager)
 
 
 def add_import_paths(project: Project) -> None:
@@ -20,16 +27,36 @@ def add_import_paths(project: Project) -> None:
 
 def import_object(project: Project, path: str) -> Any:
     """Return the object that `./file.py:name` or `package.module:name` names."""
-    location, _, name = path.replace("\\", "/").rpartition(":")
+    location, name = split_import_path(path)
     if location.endswith((".js", ".mjs", ".cjs", ".ts", ".mts", ".cts")):
         raise ImportError(f"{location} is JavaScript, and this server runs only Python")
-    if location.endswith(".py") or "/" in location:
-        module = _import_file(project, (project.folder / location).resolve())
+    if is_file_location(location):
+        module = _import_file(project, project.locate(location).resolve())
     else:
         module = importlib.import_module(location)
     if not hasattr(module, name):
         raise ImportError(f"{location} has no variable {name}")
     return getattr(module, name)
+
+
+async def open_object(project: Project, path: str, kind: type[T], stack: AsyncExitStack) -> T:
+    """Return the `kind` that `path` names, or that its function or context manager gives."""
+    found = import_object(project, path)
+    if callable(found) and not isinstance(found, _MANAGERS):
+        found = found()
+    if inspect.isawaitable(found):
+        found = await found
+    if not isinstance(found, kind):
+        if isinstance(found, AbstractAsyncContextManager):
+            found = await stack.enter_async_context(found)
+        elif isinstance(found, AbstractContextManager):
+            found = stack.enter_context(found)
+    if not isinstance(found, kind):
+        raise TypeError(
+            f"expected a {kind.__name__}, or a function or an async context manager that "
+            f"gives one, not {type(found).__name__}"
+        )
+    return found
 
 
 def _import_file(project: Project, file: Path) -> ModuleType:
@@ -70,7 +97,7 @@ def _would_import(name: str, root: Path) -> bool:
 
 
 def _import_by_location(project: Project, file: Path) -> ModuleType:
-    folder = project.folder.resolve()
+    folder = project.working_folder.resolve()
     place = file.relative_to(folder) if file.is_relative_to(folder) else Path(file.name)
     name = "_project_" + re.sub(r"\W", "_", str(place.with_suffix("")))
     if name not in sys.modules:

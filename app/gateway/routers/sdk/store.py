@@ -10,6 +10,7 @@ from app.gateway.access import checks_itself, user_of_request
 from app.gateway.fields import Offset, StoreLimit
 from app.gateway.responses import json_response
 from app.gateway.routing import make_router
+from deerflow.errors import InvalidInputError
 from deerflow.runtime.auth.store import for_user
 from deerflow.runtime.runs.options import Fields
 
@@ -68,7 +69,10 @@ class ListNamespaces(Fields):
 @checks_itself
 async def put_item(request: Request, body: PutItem) -> Response:
     ttl = NOT_PROVIDED if body.ttl is None else body.ttl
-    await _store(request).aput(body.namespace, body.key, body.value, body.index, ttl=ttl)
+    store = _store(request)
+    if body.ttl is not None and not store.supports_ttl:
+        raise InvalidInputError("ttl: the project's store (store.path) does not expire items")
+    await store.aput(body.namespace, body.key, body.value, body.index, ttl=ttl)
     return Response(status_code=204)
 
 
@@ -95,7 +99,10 @@ async def delete_item(request: Request, body: ItemAddress) -> Response:
 @checks_itself
 async def search_items(request: Request, body: SearchItems) -> Response:
     options = body.model_dump(exclude={"namespace_prefix"})
-    found = await _store(request).asearch(body.namespace_prefix, **options)
+    try:
+        found = await _store(request).asearch(body.namespace_prefix, **options)
+    except (ValueError, NotImplementedError) as error:  # as LangGraph's stores refuse a filter
+        raise InvalidInputError(f"The store cannot do this search: {error}") from error
     return json_response({"items": [item.dict() for item in found]})
 
 
