@@ -16,6 +16,7 @@ from deerflow.maintenance.databases import ReadOnlyDatabase, disk_bytes, is_abse
 from deerflow.maintenance.inspection import Document, Inspector
 from deerflow.persistence.thread_keys import require_thread
 from deerflow.runtime.graphs.factories import build_graph
+from deerflow_cli.settings import Settings
 from deerflow_cli.terminal import count, paragraph, print_table, progress, say, size
 from deerflow_cli.views import print_threads
 from deerflow_cli.workbench import Workbench
@@ -25,13 +26,15 @@ _LARGEST = 5
 
 
 class Doctor:
-    def __init__(self, bench: Workbench) -> None:
-        self._bench = bench
+    def __init__(self, settings: Settings) -> None:
+        self._settings = settings
+        self._bench = Workbench.of(settings.config, settings.project)
         self._errors = 0
 
     def examine(self) -> None:
         bench = self._bench
         _ok(f"settings: {bench.config.database.checkpoint_channel_mode} mode")
+        self._findings()
         if bench.project:
             _ok(f"project {bench.project.file}")
             self._graphs()
@@ -45,9 +48,18 @@ class Doctor:
         if self._errors:
             raise typer.Exit(1)
 
+    def _findings(self) -> None:
+        for finding in self._settings.findings(serves=True):
+            {"note": _ok, "warning": _warn, "typo": self._error}[finding.level](finding.text)
+        for refusal in self._settings.refusals(serves=True):
+            self._error(refusal)
+
     def _graphs(self) -> None:
         bench, mode = self._bench, self._bench.config.database.checkpoint_channel_mode
-        bench.import_graphs(mode)
+        try:
+            bench.import_graphs(mode)
+        except DeerflowError as error:
+            return self._error(str(error))
 
         async def build(graph_id: str) -> None:
             runtime = server_runtime("assistants.read", InMemoryStore())
@@ -62,6 +74,7 @@ class Doctor:
                 self._error(f"graph {graph_id}: {error}")
             else:
                 _ok(f"graph {graph_id}")
+        return None
 
     def _database(self) -> None:
         config = self._bench.config

@@ -48,7 +48,8 @@ def _ends(config: LogConfig) -> list[structlog.typing.Processor]:
     if config.format == "json":
         return [structlog.processors.format_exc_info, structlog.processors.JSONRenderer()]
     plain = structlog.dev.plain_traceback
-    return [structlog.dev.ConsoleRenderer(colors=sys.stderr.isatty(), exception_formatter=plain)]
+    colors = sys.stderr.isatty() if config.color is None else config.color
+    return [structlog.dev.ConsoleRenderer(colors=colors, exception_formatter=plain)]
 
 
 def configure_tracing(config: TelemetryConfig) -> None:

@@ -1,4 +1,7 @@
-"""The options of the commands that work on a database."""
+"""The options of the commands that work on a database.
+
+Each calls `_bench` before it imports more, since LangGraph reads variables as it is imported.
+"""
 
 import re
 from datetime import UTC, datetime, timedelta
@@ -50,9 +53,10 @@ def convert(
 ) -> None:
     """Convert threads to full or delta mode. Every checkpoint keeps its id and state."""
     named = _chosen(threads, everything)
+    bench = _bench(config, project, database)
     from deerflow_cli import jobs
 
-    jobs.convert(_bench(config, project, database), named, to, dry_run=dry_run)
+    jobs.convert(bench, named, to, dry_run=dry_run)
 
 
 def import_(
@@ -70,9 +74,9 @@ def import_(
     database: DatabaseUrl = None,
 ) -> None:
     """Bring in all threads of another database, or those named. The source is only read."""
+    bench = _bench(config, project, database)
     from deerflow_cli import jobs
 
-    bench = _bench(config, project, database)
     jobs.import_from(bench, source, threads or [], graph, dry_run=dry_run)
 
 
@@ -85,9 +89,10 @@ def export(
     database: DatabaseUrl = None,
 ) -> None:
     """Write all threads, or those named, for LangGraph's SqliteSaver or PostgresSaver."""
+    bench = _bench(config, project, database)
     from deerflow_cli import jobs
 
-    jobs.export_to(_bench(config, project, database), to, threads or [], dry_run=dry_run)
+    jobs.export_to(bench, to, threads or [], dry_run=dry_run)
 
 
 def prune(
@@ -112,11 +117,12 @@ def prune(
     if keep_last is None and older_than is None:
         raise typer.BadParameter("give --keep-last or --older-than, or both")
     since = None if older_than is None else datetime.now(UTC) - _age(older_than)
+    bench = _bench(config, project, database)
     from deerflow.maintenance.pruning import Retention
     from deerflow_cli import jobs
 
     keep = Retention(keep_last or 1, since)
-    jobs.prune(_bench(config, project, database), named, keep, compact=compact, dry_run=dry_run)
+    jobs.prune(bench, named, keep, compact=compact, dry_run=dry_run)
 
 
 def backup(
@@ -127,13 +133,15 @@ def backup(
     database: DatabaseUrl = None,
 ) -> None:
     """Copy a SQLite database, also while a server is using it."""
+    bench, target = _bench(config, project, database), file.expanduser().absolute()
     from deerflow.maintenance.backup import back_up
 
-    bench, target = _bench(config, project, database), file.expanduser().absolute()
     back_up(bench.config.database_url, target, replace=force)
     typer.echo(f"Wrote {target} ({target.stat().st_size:,} bytes).")
     if bench.project and bench.project.checkpointer.path:
         typer.echo("The project keeps its checkpoints elsewhere, so they are not in the copy.")
+    if bench.project and bench.project.store.path:
+        typer.echo("The project has a store of its own, whose items are not in the copy.")
 
 
 def doctor(
@@ -142,9 +150,12 @@ def doctor(
     database: DatabaseUrl = None,
 ) -> None:
     """Check the settings, the graphs, the schema and every stored reference."""
+    from deerflow_cli.settings import find_settings
+
+    settings = find_settings(config, {"project": project, "database.url": database})
     from deerflow_cli.doctor import Doctor
 
-    Doctor(_bench(config, project, database)).examine()
+    Doctor(settings).examine()
 
 
 def list_(
@@ -159,9 +170,9 @@ def list_(
     database: DatabaseUrl = None,
 ) -> None:
     """List threads, last changed first."""
+    bench = _bench(config, project, database, writes=False)
     from deerflow_cli import views
 
-    bench = _bench(config, project, database)
     views.list_threads(bench, mode=mode, status=status, limit=limit, as_json=as_json)
 
 
@@ -175,9 +186,10 @@ def show(
     database: DatabaseUrl = None,
 ) -> None:
     """Show a thread and its state."""
+    bench = _bench(config, project, database, writes=False)
     from deerflow_cli import views
 
-    views.show(_bench(config, project, database), thread, ns, checkpoint, as_json=as_json)
+    views.show(bench, thread, ns, checkpoint, as_json=as_json)
 
 
 def history(
@@ -190,9 +202,10 @@ def history(
     database: DatabaseUrl = None,
 ) -> None:
     """List a thread's checkpoints, newest first."""
+    bench = _bench(config, project, database, writes=False)
     from deerflow_cli import views
 
-    views.history(_bench(config, project, database), thread, ns, limit, as_json=as_json)
+    views.history(bench, thread, ns, limit, as_json=as_json)
 
 
 def diff(
@@ -206,9 +219,10 @@ def diff(
     database: DatabaseUrl = None,
 ) -> None:
     """Show what changed from one checkpoint of a thread to another."""
+    bench = _bench(config, project, database, writes=False)
     from deerflow_cli import views
 
-    views.diff(_bench(config, project, database), thread, ns, old, new, as_json=as_json)
+    views.diff(bench, thread, ns, old, new, as_json=as_json)
 
 
 def _age(text: str) -> timedelta:
@@ -226,7 +240,15 @@ def _chosen(threads: list[str] | None, everything: bool) -> list[str]:
     return threads or []
 
 
-def _bench(config: Path | None, project: Path | None, database: str | None) -> "Workbench":
+def _bench(
+    config: Path | None, project: Path | None, database: str | None, *, writes: bool = True
+) -> "Workbench":
+    from deerflow_cli.settings import find_settings
+
+    settings = find_settings(config, {"project": project, "database.url": database})
+    if writes:
+        settings.require_protections(serves=False)
+    settings.print_findings()
     from deerflow_cli.workbench import Workbench
 
-    return Workbench.load(config, project, database)
+    return Workbench.of(settings.config, settings.project)

@@ -8,7 +8,9 @@ import typer
 ConfigFile = Annotated[
     Path | None,
     typer.Option(
-        "--config", envvar="DEERFLOW_CONFIG", help="Default: config.yaml, if there is one here."
+        "--config",
+        envvar="DEERFLOW_CONFIG",
+        help="Default: deerflow.yaml here, or config.yaml unless that is the project's own.",
     ),
 ]
 ProjectFile = Annotated[

@@ -19,7 +19,7 @@ import watchfiles
 from deerflow.config.server import ServerConfig
 from deerflow.errors import DeerflowError
 from deerflow_cli.listener import bind, check_exposure
-from deerflow_cli.settings import config_file, load_settings, read_settings
+from deerflow_cli.settings import DEFAULT_CONFIGS, load_settings, read_settings
 
 _POLL_MILLISECONDS = 200
 _GRACE_SECONDS = 15
@@ -75,7 +75,8 @@ def _what_to_watch(path: Path | None, flags: Mapping[str, Any]) -> _Watched:
     finally:  # each server reads the project's variables afresh
         os.environ.clear()
         os.environ.update(shell)
-    files = [project.file, project.env_file, config_file(path)]
+    files = [project.file, project.env_file, *([path] if path else DEFAULT_CONFIGS)]
+    files += [Path(project.env)] if isinstance(project.env, str) else []  # it may be made later
     return _Watched(config.server, project.source_folders(), [file for file in files if file])
 
 
@@ -118,10 +119,10 @@ def _stop(server: BaseProcess, patience: float) -> None:
 def _serve(path: Path | None, flags: Mapping[str, Any], listener: socket.socket) -> None:
     threading.Thread(target=_end_with_parent, daemon=True).start()
     try:
-        from deerflow_cli.serve import serve_project
-
         config, project = load_settings(path, flags)
         check_exposure(config.server, project, listener)
+        from deerflow_cli.serve import serve_project  # LangGraph must find the project's variables
+
         serve_project(config, project, listener, role="reloading")
     except DeerflowError as error:
         sys.exit(f"error: {error}")

@@ -25,7 +25,7 @@ from deerflow.runtime.graphs.registry import GraphRegistry
 from deerflow.turns.referee import TurnReferee
 from deerflow_cli.connections import BoundedHttp, allow_open_files
 from deerflow_cli.lifespan import Lifespan
-from deerflow_cli.listener import url_of
+from deerflow_cli.listener import local_url, url_of
 from deerflow_cli.logs import configure_logging, configure_tracing
 from deerflow_cli.loopback import Loopback
 from deerflow_cli.own_app import own_app_package, prefer_projects_app
@@ -41,6 +41,8 @@ with own_app_package():
 #: One that is `reloading` leaves its port to a successor.
 Role = Literal["server", "reloading", "worker"]
 
+#: With few runs at once, the parallel nodes of each still run in parallel.
+_MIN_NODE_THREADS = 32
 _CLOSE_SECONDS = 3
 #: How long exit handlers, such as a tracer's last upload, may take.
 _EXIT_SECONDS = 5
@@ -90,12 +92,15 @@ def serve_project(
     configure_logging(config.log)
     configure_tracing(config.telemetry)
     allow_open_files(config.server.max_open_streams)
-    os.chdir(project.folder)  # a project opens its files by relative paths
+    os.chdir(project.working_folder)  # a project opens its files by relative paths
+    address = listener.getsockname()[:2] if listener and role != "worker" else None
+    project.describe_server(local_url(*address) if address else None)
     add_import_paths(project)
     prefer_projects_app()
     with asyncio.Runner(loop_factory=auto_loop_factory()) as runner:
         # Each blocking node takes one of these threads.
-        workers = ThreadPoolExecutor(2 * config.server.max_concurrent_runs, "deerflow-node")
+        threads = max(_MIN_NODE_THREADS, 2 * config.server.max_concurrent_runs)
+        workers = ThreadPoolExecutor(threads, "deerflow-node")
         runner.get_loop().set_default_executor(workers)
         loopback = Loopback(runner.get_loop(), project.http.mount_prefix)
         loopback.offer_to_sdk()

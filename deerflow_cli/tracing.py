@@ -33,6 +33,7 @@ def export_traces(endpoint: str) -> None:
         resource = resource.merge(Resource({"service.name": "deerflow-threads"}))
     provider = TracerProvider(resource=resource)
     provider.add_span_processor(_WithoutQueryValues())
-    url = endpoint.rstrip("/").removesuffix(_PATH) + _PATH
+    is_whole = endpoint == os.environ.get("OTEL_EXPORTER_OTLP_TRACES_ENDPOINT")
+    url = endpoint if is_whole else endpoint.rstrip("/").removesuffix(_PATH) + _PATH
     provider.add_span_processor(BatchSpanProcessor(OTLPSpanExporter(url)))
     trace.set_tracer_provider(provider)

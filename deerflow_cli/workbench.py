@@ -4,20 +4,13 @@ import os
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
-from pathlib import Path
 from typing import NoReturn, Self
 
 from langgraph.checkpoint.serde.jsonplus import JsonPlusSerializer
 from langgraph.store.memory import InMemoryStore
 
 from deerflow.checkpoint import SqlSaver
-from deerflow.config.app_config import (
-    AppConfig,
-    CheckpointMode,
-    find_project,
-    load_app_config,
-    set_app_config,
-)
+from deerflow.config.app_config import AppConfig, CheckpointMode, set_app_config
 from deerflow.config.project import Project
 from deerflow.errors import ConfigError, GraphUnavailableError, NotFoundError
 from deerflow.maintenance.databases import ReadOnlyDatabase, is_absent
@@ -28,8 +21,9 @@ from deerflow.runtime.assistants import default_assistant_id
 from deerflow.runtime.graphs.factories import Factory, GraphCache
 from deerflow.runtime.graphs.registry import GraphRegistry
 from deerflow.runtime.threads import ThreadService
+from deerflow_cli.listener import local_url
 from deerflow_cli.logs import configure_logging
-from deerflow_cli.settings import config_file, load_settings
+from deerflow_cli.settings import require_own_package
 
 
 @dataclass(slots=True)
@@ -40,24 +34,21 @@ class Workbench:
     graphs: GraphRegistry
 
     @classmethod
-    def load(cls, path: Path | None, project: Path | None, database: str | None) -> Self:
-        """A project that was not asked for, and is not here, is no error."""
-        flags = {"project": project, "database.url": database}
-        path = config_file(path)
-        file = find_project(path, flags)
-        if file.exists() or project or file != AppConfig().project.absolute():
-            config, found = load_settings(path, flags)
-            return cls(config, found, found.checkpointer.build_serde(), GraphRegistry())
-        return cls(load_app_config(path, flags), None, JsonPlusSerializer(), GraphRegistry())
+    def of(cls, config: AppConfig, project: Project | None) -> Self:
+        set_app_config(config)
+        serde = project.checkpointer.build_serde() if project else JsonPlusSerializer()
+        return cls(config, project, serde, GraphRegistry())
 
     def import_graphs(self, mode: CheckpointMode = "delta") -> None:
         """Import the graphs, by default as a delta server would, since that reads every thread."""
         if self.project:
+            require_own_package(self.project)
             configure_logging()
             config = self.config.model_copy(deep=True)
             config.database.checkpoint_channel_mode = mode
             set_app_config(config)
-            os.chdir(self.project.folder)  # a project opens its files by relative paths
+            os.chdir(self.project.working_folder)  # a project opens its files by relative paths
+            self.project.describe_server(local_url(config.server.host, config.server.port))
             self.graphs = GraphRegistry.load(self.project)
 
     @contextmanager

@@ -8,6 +8,17 @@ from pathlib import Path
 
 ROOT = Path(__file__).parent.parent
 
+#: How the names of the variables start that a server reads, or warns of.
+_SETTINGS = (
+    "DEERFLOW_",
+    "LANGSMITH_",
+    "LANGGRAPH_",
+    "LOG_",
+    "REDIS_",
+    "DATABASE_URI",
+    "POSTGRES_URI",
+)
+
 _context = multiprocessing.get_context("forkserver")
 _context.set_forkserver_preload(
     [
@@ -23,7 +34,7 @@ _context.set_forkserver_preload(
 
 
 def clean_environment(extra=None):
-    kept = {k: v for k, v in os.environ.items() if not k.startswith(("DEERFLOW_", "LANGSMITH_"))}
+    kept = {k: v for k, v in os.environ.items() if not k.startswith(_SETTINGS)}
     return kept | {"PYTHONPATH": str(ROOT), "COLUMNS": "200"} | (extra or {})
 
 
@@ -54,12 +65,12 @@ class Process(_context.Process):
 class Forked:
     """A `deerflow` command that has been started. Leaving a `with` block kills it."""
 
-    def __init__(self, *arguments, cwd):
+    def __init__(self, *arguments, cwd, env=None):
         self._folder = tempfile.TemporaryDirectory()
         self._files = [Path(self._folder.name, name) for name in ("stdout", "stderr")]
         for file in self._files:
             file.touch()
-        self.process = Process(arguments, cwd, clean_environment(), self._files)
+        self.process = Process(arguments, cwd, clean_environment(env), self._files)
 
     def __enter__(self):
         return self

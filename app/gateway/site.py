@@ -14,11 +14,9 @@ from app.gateway.custom_app import cors_of, embed
 from app.gateway.custom_auth import guard_custom_app
 from app.gateway.responses import json_response
 from app.gateway.routers import operations
-from deerflow.config.files import validate
+from deerflow.config.agent_server import cors_with_variables
 from deerflow.config.http import CorsConfig, HttpConfig
 from deerflow.config.server import ServerConfig
-
-_ORIGINS_VARIABLE = "CORS_ALLOW_ORIGINS"
 
 
 def create_site(
@@ -36,12 +34,8 @@ def create_site(
 
 def _cors(given: CorsConfig, custom: Starlette | None) -> CorsConfig:
     """Take the origins from the first place that names any."""
-    if given.names_origins:
-        return given
-    if origins := os.environ.get(_ORIGINS_VARIABLE, "").replace(",", " ").split():
-        settings = given.model_dump() | {"allow_origins": origins}
-        return validate(CorsConfig, settings, lambda _: _ORIGINS_VARIABLE)
-    return (cors_of(custom) if custom else None) or given
+    cors = cors_with_variables(given, os.environ)
+    return cors if cors.names_origins or custom is None else cors_of(custom) or cors
 
 
 class _Prefixed:

@@ -1,4 +1,7 @@
-"""The server's settings. Flags beat environment variables, which beat `config.yaml`."""
+"""The server's settings.
+
+Flags beat our environment variables, which beat `config.yaml`, which beats the Agent Server's.
+"""
 
 import difflib
 import os
@@ -7,8 +10,9 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, Literal
 
-from pydantic import BaseModel, Field
+from pydantic import BaseModel, Field, PrivateAttr
 
+from deerflow.config import agent_server
 from deerflow.config.files import Key, Section, dotted, read_yaml, validate
 from deerflow.config.mailbox import MailboxConfig
 from deerflow.config.model import ModelConfig
@@ -51,6 +55,12 @@ class AppConfig(Section):
     mailbox: MailboxConfig = Field(default_factory=MailboxConfig)
     log: LogConfig = Field(default_factory=LogConfig)
     telemetry: TelemetryConfig = Field(default_factory=TelemetryConfig)
+
+    _sources: dict[Key, str] = PrivateAttr(default_factory=dict)
+
+    def source_of(self, key: str) -> str | None:
+        """Return the variable, or "the command line", that gave the setting `key`, if one did."""
+        return self._sources.get(tuple(key.split(".")))
 
     @property
     def project_file(self) -> Path:
@@ -100,6 +110,7 @@ def load_app_config(
     if only:
         data = {only: data.get(only)}
     sources: dict[Key, str] = {}
+    defaults = agent_server.defaults(environment)
     for key in setting_keys():
         if only and key[0] != only:
             continue
@@ -113,9 +124,12 @@ def load_app_config(
             continue  # not a mapping, which validation reports
         if source:
             sources[key], section[key[-1]] = source, value
-        elif key[-1] in section:
+        elif section.get(key[-1]) is not None:
             section[key[-1]] = _expanded(section[key[-1]], environment, f"{path}: {dotted(key)}")
+        elif default := defaults.get(dotted(key)):
+            sources[key], section[key[-1]] = default.variable, default.value
     config = validate(AppConfig, data, lambda key: sources.get(key, path))
+    config._sources = sources
 
     def folder_of(*key: str) -> Path:
         return path.parent if path and key not in sources else Path()

@@ -16,6 +16,8 @@ class LogConfig(Section):
     """`console` for people, or `json` with one object on each line."""
     level: Annotated[Literal["debug", "info", "warning", "error"], BeforeValidator(_lower)] = "info"
     """The least level that is logged."""
+    color: bool | None = None
+    """Whether the format `console` has colors. By default it has on a terminal."""
     requests: bool = False
     """Whether each request is logged."""
 
