@@ -47,6 +47,15 @@ def pass_minutes(database, minutes):
     database.write(lambda t: t.execute(sa.update(store_items).values(expires_at=earlier)))
 
 
+def test_a_filter_has_operators_in_a_list_and_fields_with_a_dollar(database):
+    store = SqlStore(database)
+    store.put(N, "a", {"$schema": "note", "sizes": [1, 2], "links": [{"$ref": "b"}]})
+    for wanted in [{"sizes": [{"$gt": 0}, 2]}, {"$schema": "note"}, {"links": [{"$ref": "b"}]}]:
+        assert keys(store.search(N, filter=wanted)) == ["a"]
+    for sizes in [[{"$gt": 1}, 2], [{"$gt": 0}]]:
+        assert store.search(N, filter={"sizes": sizes}) == []
+
+
 def test_it_answers_as_langgraphs_own_store_does(database):
     ours, theirs, draw = SqlStore(database), InMemoryStore(), random.Random(1)
 
@@ -243,6 +252,9 @@ ITEM = {"namespace": ["refused"], "key": "k", "value": {}}
         ("GET", "items?namespace=a..b&key=k", None, "namespace: a label"),
         ("DELETE", "items", {"namespace": ["a"]}, "key"),
         ("POST", "items/search", {"filter": {"a": {"$near": 1}}}, "filter: '$near'"),
+        ("POST", "items/search", {"filter": {"$or": [{"a": 1}]}}, "filter: '$or'"),
+        ("POST", "items/search", {"filter": {"a": {"b": {"$not": 1}}}}, "filter: '$not'"),
+        ("POST", "items/search", {"filter": {"a": [{"b": {"$in": [1]}}]}}, "filter: '$in'"),
         ("POST", "items/search", {"filter": {"a": {"$gt": [1]}}}, "filter: $gt"),
         ("POST", "items/search", {"limit": -1}, "limit"),
         ("POST", "namespaces", {"max_depth": 0}, "max_depth"),

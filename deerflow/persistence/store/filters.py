@@ -11,10 +11,18 @@ from deerflow.errors import InvalidInputError
 Test = Callable[[Any], bool]
 
 _ORDERS = {"$gt": operator.gt, "$gte": operator.ge, "$lt": operator.lt, "$lte": operator.le}
+#: Fields that documents have at their top, and that no query language takes for operators there.
+_DOCUMENT_FIELDS = frozenset({"$schema", "$id", "$ref", "$type"})
 
 
 def compile_filter(fields: dict[str, Any]) -> Test:
     """Return the test of a JSON object against `fields`. A missing field counts as null."""
+    for name in fields:
+        if name.startswith("$") and name not in _DOCUMENT_FIELDS:
+            raise InvalidInputError(
+                f"filter: {name!r} is not supported here. A filter names fields, which must all "
+                f"match, and a field may have the operators $eq, $ne, {', '.join(_ORDERS)}"
+            )
     tests = {name: _compile(wanted) for name, wanted in fields.items()}
     return lambda value: (
         isinstance(value, dict) and all(test(value.get(name)) for name, test in tests.items())
@@ -31,12 +39,28 @@ def meets(namespace: tuple[str, ...], condition: MatchCondition) -> bool:
 
 
 def _compile(wanted: Any) -> Test:
+    if isinstance(wanted, list) and _has_operator(wanted):
+        each = [_compile(item) for item in wanted]
+        return lambda value: (
+            isinstance(value, list)
+            and len(value) == len(each)
+            and all(test(item) for test, item in zip(each, value, strict=True))
+        )
     if not isinstance(wanted, dict):
         return _operator("$eq", wanted)
     if not any(name.startswith("$") for name in wanted):
         return compile_filter(wanted)
     tests = [_operator(name, operand) for name, operand in wanted.items()]
     return lambda value: all(test(value) for test in tests)
+
+
+def _has_operator(wanted: Any) -> bool:
+    if isinstance(wanted, dict):
+        return any(
+            (name.startswith("$") and name not in _DOCUMENT_FIELDS) or _has_operator(inner)
+            for name, inner in wanted.items()
+        )
+    return isinstance(wanted, list) and any(map(_has_operator, wanted))
 
 
 def _operator(name: str, operand: Any) -> Test:
