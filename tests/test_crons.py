@@ -39,11 +39,54 @@ LONG_AGO = datetime(2020, 1, 1, tzinfo=UTC)
         ("30 1 * * *", "America/New_York", "2030-11-03T06:10", "2030-11-04T06:30"),
         ("30 2 * * *", "America/New_York", "2030-03-10T05:00", "2030-03-10T07:00"),
         ("*/20 * * * *", "America/New_York", "2030-11-03T05:50", "2030-11-03T06:00"),
+        # What croniter would read otherwise, and stored crons count on.
+        ("0 0 */2 * MON", None, "2030-01-01T00:00", "2030-01-07T00:00"),
+        ("0 5-5 * * *", None, "2030-01-01T00:00", "2030-01-01T05:00"),
+        ("0 0 * * 1/2", None, "2030-01-04T00:00", "2030-01-06T00:00"),
+        ("0 0 LW * *", None, "2030-03-01T00:00", "2030-03-29T00:00"),
+        ("0 0 * * 5L", None, "2030-01-01T00:00", "2030-01-25T00:00"),
+        # The rest of the Agent Server's dialect. 1 January is a Tuesday.
+        ("0 9 * * SAT-SUN", None, "2030-01-05T09:00", "2030-01-06T09:00"),
+        ("0 9 * * fri-mon", None, "2030-01-07T09:00", "2030-01-11T09:00"),
+        ("0 22-2 * * *", None, "2030-01-01T23:00", "2030-01-02T00:00"),
+        ("0 22-2 * * *", "Asia/Tokyo", "2030-01-01T17:00", "2030-01-02T13:00"),
+        ("0 0 1 NOV-FEB *", None, "2030-02-01T00:00", "2030-11-01T00:00"),
+        ("0 0 ? * MON", None, "2030-01-01T00:00", "2030-01-07T00:00"),
+        ("0 0 * * L5", None, "2030-01-01T00:00", "2030-01-25T00:00"),
+        ("0 0 ? * TUE#2", None, "2030-01-01T00:00", "2030-01-08T00:00"),
+        ("0 0 20-L * *", None, "2030-01-31T00:00", "2030-02-20T00:00"),
+        ("* * * * * 58-2", None, "2030-01-01T00:00:02", "2030-01-01T00:00:58"),
+        ("0 0 1 1 * 30 2035", None, "2030-01-01T00:00", "2035-01-01T00:00:30"),
+        ("30 1 * * SAT-SUN", "America/New_York", "2030-11-03T05:30", "2030-11-09T06:30"),
+        ("30 2 * * SAT-SUN", "America/New_York", "2030-03-10T05:00", "2030-03-10T07:00"),
+        ("*/20 * * * SAT-SUN", "America/New_York", "2030-11-03T05:50", "2030-11-03T06:00"),
     ],
 )
 def test_the_next_tick(schedule, zone, after, expected):
     after, expected = (datetime.fromisoformat(f"{moment}Z") for moment in (after, expected))
     assert next_tick(schedule, zone, after) == expected
+
+
+def test_a_random_field_is_drawn_once_for_each_cron():
+    firsts = {seed: next_tick("R R * * *", None, LONG_AGO, seed) for seed in "abcdef"}
+    assert len(set(firsts.values())) > 1
+    for seed, first in firsts.items():
+        assert next_tick("R R * * *", None, first, seed) == first + timedelta(days=1)
+
+
+def test_a_schedule_with_a_year_fires_its_last_tick(tmp_path):
+    async def scenario():
+        async with runtime_on(f"sqlite:///{tmp_path / 'threads.db'}") as runtime:
+            await overdue(runtime)
+            ended = sa.update(tables.crons).values(schedule="0 0 1 1 * 0 2020")
+            await runtime.database.awrite(lambda transaction: transaction.execute(ended))
+            scheduler = scheduler_on(runtime.database, runtime)
+            (cron,) = await scheduler.store.due(1)
+            assert await scheduler.fire_due() is None
+            assert len((await runtime.thread_store.search(ThreadQuery())).threads) == 1
+            assert not (await scheduler.update(cron.cron_id, {"enabled": False}, {})).enabled
+
+    asyncio.run(scenario())
 
 
 def scheduler_on(database, runtime):
@@ -222,6 +265,8 @@ def test_crons_go_with_their_thread_or_assistant(sdk):
         {"schedule": "0 0 31 2 *"},
         {"schedule": "*/0 * * * *"},
         {"schedule": "@reboot"},
+        {"schedule": "0 0 1 1 * 0 2020"},
+        {"schedule": "? 22-2 * * *"},
         {"schedule": ""},
         {"timezone": "Mars/Olympus"},
         {"timezone": "Europe"},

@@ -18,7 +18,7 @@ from deerflow.persistence.thread_meta.sql import SqlThreadMetaStore
 from deerflow.persistence.transaction import Transaction
 from deerflow.runtime.auth.callers import user_of
 from deerflow.runtime.chores import repeating
-from deerflow.runtime.crons.schedule import next_tick
+from deerflow.runtime.crons.schedule import NoTickError, next_tick
 from deerflow.runtime.runs.launcher import Draft, RunLauncher
 from deerflow.runtime.runs.options import RunOptions
 
@@ -43,7 +43,7 @@ class CronService:
         self._launcher = launcher
 
     async def create(self, cron: Cron, *, create_thread: bool = False) -> Cron:
-        cron.next_run_date = _following(cron)
+        cron.next_run_date = _following(cron, is_new=True)
         draft = await self._check(cron, create_thread=create_thread)
         cron.assistant_id = draft.run.assistant_id
         if cron.thread_id is None:
@@ -65,7 +65,7 @@ class CronService:
                 getattr(new, name) != getattr(old, name)
                 for name in ("schedule", "timezone", "end_time", "enabled")
             ):
-                new.next_run_date = _following(new)
+                new.next_run_date = _following(new, is_new=new.schedule != old.schedule)
             return new
 
         # A cron whose graph is broken can still be disabled.
@@ -130,8 +130,14 @@ class CronService:
         )
 
 
-def _following(cron: Cron) -> datetime | None:
-    tick = next_tick(cron.schedule, cron.timezone, now())
+def _following(cron: Cron, *, is_new: bool = False) -> datetime | None:
+    """A schedule with a year comes to an end, but a new one must have a tick."""
+    try:
+        tick = next_tick(cron.schedule, cron.timezone, now(), cron.cron_id)
+    except NoTickError:
+        if is_new:
+            raise
+        return None
     return None if cron.end_time and tick > cron.end_time else tick
 
 
@@ -141,7 +147,7 @@ def _merged(old: dict[str, Any], given: Mapping[str, Any]) -> dict[str, Any]:
     if "metadata" in given:
         new["metadata"] = old.get("metadata", {}) | given["metadata"]
     for one, other in [("input", "command"), ("command", "input")]:
-        if one in given and other not in given:
+        if one in given and other not in given and not old.get(one):
             new.pop(other, None)
     if "context" in given and "config" not in given and "config" in old:
         new["config"] = {k: v for k, v in old["config"].items() if k != "configurable"}
