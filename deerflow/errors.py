@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 
 #: What LangChain raises when it is to make a message of something that is none.
 NOT_A_MESSAGE = (ValueError, TypeError, KeyError, AttributeError, NotImplementedError)
+_MAX_CAUSES = 5
 
 
 class DeerflowError(Exception):
@@ -161,4 +162,21 @@ class UnserializableError(DeerflowError, TypeError):
 
 def describe(error: BaseException) -> str:
     """Return the class and the message of `error`, as one line for a person to read."""
-    return f"{type(error).__name__}: {error}"
+    return f"{type(causes_of(error)[0]).__name__}: {message_of(error)}"
+
+
+def causes_of(error: BaseException) -> list[BaseException]:
+    """Return the exceptions in a group, at any depth, or else `error` alone."""
+    if not isinstance(error, BaseExceptionGroup):
+        return [error]
+    return [cause for inner in error.exceptions for cause in causes_of(inner)]
+
+
+def message_of(error: BaseException) -> str:
+    """Return the message of `error`. That of a group is its first cause's, and names the others."""
+    first, *others = causes_of(error)
+    distinct = dict.fromkeys(map(describe, (first, *others))) if others else {}
+    if not (also := list(distinct)[1:]):
+        return str(first)
+    more = f"; and {len(also) - _MAX_CAUSES} more" if len(also) > _MAX_CAUSES else ""
+    return f"{first} (also {'; '.join(also[:_MAX_CAUSES])}{more})"

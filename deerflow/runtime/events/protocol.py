@@ -6,6 +6,7 @@ from typing import Any
 from langgraph.types import StateSnapshot
 
 from deerflow import jsonio
+from deerflow.errors import message_of
 from deerflow.runtime.events.names import Namespace, Outgoing, protocol_name
 from deerflow.runtime.events.payloads import checkpoint_address
 from deerflow.runtime.events.replies import Replies
@@ -108,7 +109,7 @@ class ProtocolWriter:
         for interrupt in result["interrupts"]:
             self.asked_in.setdefault(interrupt["id"], namespace)
         failure = result["error"]
-        error = str(failure) if isinstance(failure, Exception) else None
+        error = message_of(failure) if isinstance(failure, Exception) else None
         yield from self._replies.close(result["id"], error=error, stopped=bool(failure))
 
 

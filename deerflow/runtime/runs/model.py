@@ -5,7 +5,7 @@ from datetime import datetime
 from typing import Any, Literal, TypedDict, cast
 
 from deerflow import jsonio
-from deerflow.errors import TurnError
+from deerflow.errors import TurnError, causes_of, message_of
 from deerflow.persistence.columns import now
 from deerflow.persistence.thread_meta.base import Summary
 from deerflow.runtime.auth.callers import Caller
@@ -31,10 +31,11 @@ class LateRollbackError(Exception):
 
 
 def error_of(exception: BaseException) -> RunError:
-    if isinstance(exception, TurnError):
-        fields = jsonio.loads(jsonio.dumps(exception.fields))
-        return cast(RunError, fields | {"error": exception.type, "message": str(exception)})
-    return {"error": type(exception).__name__, "message": str(exception)}
+    cause, message = causes_of(exception)[0], message_of(exception)
+    if isinstance(cause, TurnError):
+        fields = jsonio.loads(jsonio.dumps(cause.fields))
+        return cast(RunError, fields | {"error": cause.type, "message": message})
+    return {"error": type(cause).__name__, "message": message}
 
 
 @dataclass(slots=True)
@@ -68,8 +69,10 @@ class Run:
     error: RunError | None = None
     #: Its tokens and messages. They are counted at its end only if it starts with counters.
     usage: dict[str, int] | None = None
-    #: Its user and secret headers, for as long as it is live.
+    #: Its user, secret headers and request id, for as long as it is live.
     caller: Caller | None = field(default=None, repr=False)
+    #: The keys that were given as `context`. Its other keys only mirror `configurable`.
+    context_keys: list[str] = field(default_factory=list)
 
     @property
     def is_live(self) -> bool:
