@@ -22,7 +22,7 @@ _BASICS = ("identity", "display_name", "permissions", "is_authenticated")
 class User:
     """What `authenticate` returned. Its fields can be read as attributes and by key.
 
-    They may hold tokens. So this is no mapping, dataclass or model, which serializers and tracers
+    They may hold tokens. So this is no mapping, dataclass or model, which loggers and tracers
     would take apart, and it prints only its identity.
     """
 
@@ -80,17 +80,31 @@ class User:
     def __iter__(self) -> Iterator[str]:
         return iter(self._fields)
 
+    def __len__(self) -> int:
+        return len(self._fields)
+
     def __repr__(self) -> str:
         return f"User({self.identity!r})"
 
     def keys(self) -> KeysView[str]:
         return self._fields.keys()
 
+    def values(self) -> list[Any]:
+        return list(self._fields.values())
+
     def items(self) -> list[tuple[str, Any]]:
         return list(self._fields.items())
 
     def get(self, key: str, default: Any = None) -> Any:
         return self._fields.get(key, default)
+
+    def model_dump(self, *, mode: str = "python", exclude_none: bool = False) -> dict[str, Any]:
+        """Return every field. `exclude_none` is how LangSmith asks, and it gets no tokens."""
+        if exclude_none:
+            return without_secrets(self)
+        return stored(self) if mode == "json" else {**self._fields}
+
+    dict = model_dump
 
 
 #: On whose behalf this request or run works.
