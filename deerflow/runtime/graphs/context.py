@@ -1,24 +1,70 @@
 """A run's `context`, in the type that a graph or its factory declares."""
 
 import dataclasses
+from collections.abc import Collection
+from functools import lru_cache
 from typing import Any
 
-from pydantic import BaseModel
+import structlog
+from pydantic import BaseModel, ValidationError
+from pydantic.dataclasses import is_pydantic_dataclass
+
+from deerflow.errors import InvalidInputError
+
+logger = structlog.get_logger(__name__)
+
+_EXTRA_KEY_ERRORS = ("extra_forbidden", "unexpected_keyword_argument")
 
 
-def typed_context(schema: Any, context: dict[str, Any]) -> Any:
-    """Build `schema` from the keys that it has: `context` also mirrors all of `configurable`.
+def typed_context(schema: Any, context: dict[str, Any], given: Collection[str] = ()) -> Any:
+    """Build `schema`, even from no keys, since nodes count on its defaults.
 
-    A class is built even from no keys, since nodes count on its defaults.
+    Raises `InvalidInputError` if it forbids one of the keys that were `given` as context. The
+    others only mirror `configurable`, where any key may be, and are left out if it has no place.
     """
     if not isinstance(schema, type):
         return context or None
+    if issubclass(schema, BaseModel) or is_pydantic_dataclass(schema):
+        return _validated(schema, context, given)
     if dataclasses.is_dataclass(schema):
         names = {field.name for field in dataclasses.fields(schema) if field.init}
-    elif not issubclass(schema, BaseModel):
-        return context or None
-    elif schema.model_config.get("extra") == "forbid":
-        names = {field.alias or name for name, field in schema.model_fields.items()}
-    else:
-        names = set(context)
-    return schema(**{key: value for key, value in context.items() if key in names})
+        if unknown := [key for key in given if key not in names]:
+            if _forbids_extra(schema):
+                raise _refusal(schema, unknown)
+            _warn_once(schema.__name__, ", ".join(unknown)[:200])
+        return schema(**{key: value for key, value in context.items() if key in names})
+    is_closed = issubclass(schema, dict) and _forbids_extra(schema)  # a TypedDict
+    if is_closed and (unknown := [key for key in given if key not in schema.__annotations__]):
+        raise _refusal(schema, unknown)
+    return context or None
+
+
+def _validated(schema: Any, context: dict[str, Any], given: Collection[str]) -> Any:
+    """Let pydantic say which keys are extra, as it knows every kind of alias."""
+    try:
+        return schema(**context)
+    except ValidationError as error:
+        extra = [
+            str(problem["loc"][0])
+            for problem in error.errors()
+            if problem["type"] in _EXTRA_KEY_ERRORS and len(problem["loc"]) == 1
+        ]
+        if not extra:
+            raise
+    if forbidden := [key for key in extra if key in given]:
+        raise _refusal(schema, forbidden)
+    return schema(**{key: value for key, value in context.items() if key not in extra})
+
+
+def _forbids_extra(schema: type) -> bool:
+    is_closed = bool(getattr(schema, "__closed__", False))
+    return is_closed or getattr(schema, "__pydantic_config__", {}).get("extra") == "forbid"
+
+
+def _refusal(schema: type, keys: list[str]) -> InvalidInputError:
+    return InvalidInputError(f"context: {schema.__name__} does not allow {', '.join(keys)}")
+
+
+@lru_cache(maxsize=256)
+def _warn_once(schema: str, keys: str) -> None:
+    logger.warning("context has keys that reach only `configurable`", schema=schema, keys=keys)

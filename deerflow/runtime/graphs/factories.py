@@ -2,8 +2,9 @@
 
 import asyncio
 import inspect
+import re
 from collections import OrderedDict
-from collections.abc import AsyncIterator, Callable, Hashable, Iterator, Mapping
+from collections.abc import AsyncIterator, Callable, Collection, Hashable, Iterator, Mapping
 from contextlib import (
     AbstractAsyncContextManager,
     AbstractContextManager,
@@ -12,8 +13,8 @@ from contextlib import (
     contextmanager,
 )
 from dataclasses import dataclass, replace
-from types import SimpleNamespace
-from typing import Any, cast, get_args, get_type_hints
+from functools import cache, partial
+from typing import Any, cast
 
 from langchain_core.runnables import RunnableConfig
 from langchain_core.runnables.config import var_child_runnable_config
@@ -30,6 +31,7 @@ from deerflow.runtime.auth.users import current_user, stored, user_settings
 from deerflow.runtime.channels import Graph
 from deerflow.runtime.checkpoint_mode import inject_checkpoint_mode
 from deerflow.runtime.graphs.context import typed_context
+from deerflow.runtime.graphs.signatures import Argument, arguments_of, function_of
 
 #: Returns a graph or a builder: at once, when awaited, or as a context manager of either kind.
 Factory = Callable[[RunnableConfig], Any]
@@ -38,6 +40,10 @@ _RUNTIME_KEY = "__deerflow_server_runtime"
 #: How factories that are older than `ServerRuntime` tell a run from a read.
 _FOR_RUN_KEY = "__is_for_execution__"
 _MAX_CACHED = 128
+_LOOP_USERS = frozenset({"get_running_loop", "get_event_loop", "create_task", "ensure_future"})
+#: What runs a loop of its own or waits for one, and so cannot be called on the server's.
+_LOOP_RUNNERS = frozenset({"run", "run_until_complete", "Runner", "result"})
+_NO_LOOP = re.compile("no (running|current) event loop")
 
 
 @dataclass(frozen=True, eq=False)
@@ -50,37 +56,74 @@ class Prebuilt:
         return self.graph
 
 
+class _ConfigAndRuntime(dict[str, Any]):
+    """For a lone parameter that is called `runtime`, and may be meant for either."""
+
+    def __init__(self, config: Mapping[str, Any], runtime: Callable[[], Any]) -> None:
+        super().__init__(config)
+        self._runtime = runtime
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        return getattr(self._runtime(), name)
+
+
+class _Function:
+    """The factory of a function that a project exports."""
+
+    def __init__(self, function: Callable[..., Any]) -> None:
+        self._arguments = arguments_of(function)
+        code = getattr(function_of(function), "__code__", None)
+        names = set(code.co_names if code else ())
+        #: Whether to call it on the event loop. Otherwise it gets a thread, which it may block.
+        self.needs_loop = inspect.iscoroutinefunction(function) or bool(
+            names & _LOOP_USERS and not names & _LOOP_RUNNERS
+        )
+        if inspect.isasyncgenfunction(function):
+            function = asynccontextmanager(function)
+        elif inspect.isgeneratorfunction(function):
+            function = contextmanager(function)
+        self._function = function
+
+    def __call__(self, config: RunnableConfig) -> Any:
+        runtime, context_keys = config["configurable"].pop(_RUNTIME_KEY, (None, ()))
+
+        def typed(schema: Any) -> Any:
+            if not (schema and runtime and runtime.execution_runtime):
+                return runtime
+            context = typed_context(schema, runtime.context or {}, context_keys)
+            return replace(runtime, context=context)
+
+        def value(argument: Argument) -> Any:
+            if argument.role == "either":
+                return _ConfigAndRuntime(config, cache(partial(typed, argument.context_type)))
+            return config if argument.role == "config" else typed(argument.context_type)
+
+        return self._function(
+            *(value(each) for each in self._arguments if not each.by_keyword),
+            **{each.name: value(each) for each in self._arguments if each.by_keyword},
+        )
+
+
 def as_factory(exported: Any) -> Factory:
     """Adapt what a project exports. A function may take the config and the `ServerRuntime`."""
     if isinstance(exported, Pregel | StateGraph):
         return Prebuilt(_compiled(exported))
     if not callable(exported):
         raise TypeError(f"expected a graph or a function that builds one, not {_kind(exported)}")
-    wants = _wanted_arguments(exported)
-    schema = next((_context_type(exported, p) for p, role in wants if role == "runtime"), None)
-    if inspect.isasyncgenfunction(exported):
-        exported = asynccontextmanager(exported)
-    elif inspect.isgeneratorfunction(exported):
-        exported = contextmanager(exported)
-
-    def factory(config: RunnableConfig) -> Any:
-        runtime = config["configurable"].pop(_RUNTIME_KEY, None)
-        if schema and runtime and runtime.execution_runtime:
-            runtime = replace(runtime, context=typed_context(schema, runtime.context or {}))
-        given = {"config": config, "runtime": runtime}
-        return exported(
-            *(given[role] for p, role in wants if p.kind is not p.KEYWORD_ONLY),
-            **{p.name: given[role] for p, role in wants if p.kind is p.KEYWORD_ONLY},
-        )
-
-    return factory
+    return _Function(exported)
 
 
 @asynccontextmanager
 async def build_graph(
-    factory: Factory, config: Mapping[str, Any], mode: CheckpointMode, runtime: Any
+    factory: Factory,
+    config: Mapping[str, Any],
+    mode: CheckpointMode,
+    runtime: Any,
+    context_keys: Collection[str] = (),
 ) -> AsyncIterator[Graph]:
-    """Build a graph off the event loop, and keep what its factory opened for the block."""
+    """Build a graph, and keep what its factory opened for the block."""
     if isinstance(factory, Prebuilt):
         yield factory.graph
         return
@@ -90,7 +133,7 @@ async def build_graph(
         runtime = replace(runtime, user=user, store=for_user(runtime.store, user))
         prepared["configurable"] |= user_settings(user)
     is_run = runtime.execution_runtime is not None
-    prepared["configurable"] |= {_RUNTIME_KEY: runtime, _FOR_RUN_KEY: is_run}
+    prepared["configurable"] |= {_RUNTIME_KEY: (runtime, context_keys), _FOR_RUN_KEY: is_run}
     async with AsyncExitStack() as stack:
         try:
             with _as_current(prepared, runtime):
@@ -108,7 +151,7 @@ async def build_graph(
 
 
 async def _call(factory: Factory, config: dict[str, Any], stack: AsyncExitStack) -> Any:
-    built = await asyncio.to_thread(factory, cast(RunnableConfig, config))
+    built = await _invoke(factory, config)
     if inspect.isawaitable(built):
         built = await built
     if isinstance(built, AbstractAsyncContextManager):
@@ -117,6 +160,33 @@ async def _call(factory: Factory, config: dict[str, Any], stack: AsyncExitStack)
         # Entered and left on one thread, as a connection or a context variable needs.
         return stack.enter_context(built)
     return built
+
+
+async def _invoke(factory: Factory, config: dict[str, Any]) -> Any:
+    """Call a factory on a thread, unless it needs the event loop."""
+
+    def call() -> Any:
+        own = config | {"configurable": dict(config["configurable"])}
+        return factory(cast(RunnableConfig, own))
+
+    if isinstance(factory, _Function) and factory.needs_loop:
+        return call()
+    try:
+        return await asyncio.to_thread(call)
+    except Exception as error:
+        if not (isinstance(factory, _Function) and _lacked_loop(error)):
+            raise
+    built = call()
+    factory.needs_loop = True
+    return built
+
+
+def _lacked_loop(error: BaseException) -> bool:
+    """A library that asked for the loop may have wrapped the error in one of its own."""
+    return any(
+        isinstance(each, RuntimeError) and _NO_LOOP.search(str(each))
+        for each in (error, error.__cause__)
+    )
 
 
 @contextmanager
@@ -168,33 +238,3 @@ def _compiled(built: Any) -> Graph:
 
 def _kind(value: object) -> str:
     return "None" if value is None else f"a {type(value).__name__}"
-
-
-def _context_type(function: Callable[..., Any], runtime: inspect.Parameter) -> Any:
-    """Return the `X` of `runtime: ServerRuntime[X]`. Other annotations need not be resolvable."""
-    alone = SimpleNamespace(__annotations__={"runtime": runtime.annotation})
-    try:
-        hints = get_type_hints(alone, getattr(inspect.unwrap(function), "__globals__", {}))
-    except NameError:  # imported only for type checkers
-        return None
-    return next(iter(get_args(hints["runtime"])), None)
-
-
-def _wanted_arguments(function: Callable[..., Any]) -> list[tuple[inspect.Parameter, str]]:
-    wants: list[tuple[inspect.Parameter, str]] = []
-    for parameter in inspect.signature(function).parameters.values():
-        if parameter.kind in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD):
-            continue
-        annotation = str(parameter.annotation)
-        is_runtime = "ServerRuntime" in annotation or parameter.name == "runtime"
-        role = "runtime" if is_runtime else "config"
-        is_config = "Config" in annotation or parameter.name == "config"
-        is_optional = parameter.default is not parameter.empty
-        if is_optional and not (is_runtime or is_config):
-            break
-        if role in (taken for _, taken in wants):
-            if is_optional:
-                break
-            raise TypeError(f"a factory takes a config and a runtime, but not {parameter.name}")
-        wants.append((parameter, role))
-    return wants
