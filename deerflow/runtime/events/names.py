@@ -20,6 +20,8 @@ RUN_ENDED = "run.ended"
 STATE_UPDATED = "state.updated"
 #: `{title}`. Kept for good.
 THREAD_RENAMED = "thread.renamed"
+#: `{key: url}`, for a run with `feedback_keys`. It is a stream event, of every mode.
+FEEDBACK = "feedback"
 #: Begins the name of an event that a graph has emitted: `emitted.TYPE`. Kept for good.
 EMITTED = "emitted."
 #: Begins the name of an event for the thread protocol alone: `protocol.method:node|namespace`.

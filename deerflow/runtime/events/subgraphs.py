@@ -13,6 +13,11 @@ Status = Literal["started", "completed", "failed", "interrupted"]
 TRACKED_MODES = frozenset({"tasks", "tools"})
 #: What only a graph's loop emits. A function of the functional API has a namespace too.
 _LOOP_MODES = frozenset({"tasks", "checkpoints", "values", "updates", "debug"})
+#: What a graph emits before its first task.
+_OPENING_MODES = frozenset({"checkpoints", "values", "debug"})
+
+#: One part of a graph's stream: its namespace, mode and data.
+Part = tuple[Namespace, str, Any]
 
 
 @dataclass(frozen=True, slots=True)
@@ -22,10 +27,12 @@ class Change:
     #: The tool call that started the subgraph, if that can be told.
     tool_call_id: str | None = None
     error: RunError | None = None
+    #: The `name` of `create_agent`, or of a deep agent's subagent.
+    agent_name: str | None = None
 
     @property
     def graph_name(self) -> str:
-        return _calling_task(self.namespace).partition(":")[0]
+        return self.agent_name or _calling_task(self.namespace).partition(":")[0]
 
 
 class SubgraphTracker:
@@ -35,14 +42,35 @@ class SubgraphTracker:
         self._open: dict[Namespace, Change] = {}
         self._seen: set[Namespace] = {()}
         self._inputs: dict[str, Any] = {}
+        self._held: dict[Namespace, list[Part]] = {}
+        self._agent_names: dict[Namespace, str | None] = {}
         #: The tool calls that have started and not ended, and where.
         self.tool_calls: dict[str, Namespace] = {}
+
+    def admit(self, part: Part) -> list[Part]:
+        """Return the parts to observe now. A subgraph's wait for its first task, which names it."""
+        namespace, mode, data = part
+        if namespace not in self._seen and mode in _OPENING_MODES:
+            self._held.setdefault(namespace, []).append(part)
+            return []
+        ended: list[Namespace] = []
+        if mode == "tasks" and "result" in data:
+            ended = [path for path in self._held if f"{data['name']}:{data['id']}" in path]
+        elif mode == "tasks" and namespace not in self._seen:
+            self._agent_names[namespace] = (data.get("metadata") or {}).get("lc_agent_name")
+        return [*(held for path in (namespace, *ended) for held in self._held.pop(path, ())), part]
+
+    def release(self) -> list[Part]:
+        """Return the parts that still wait, once the graph has stopped."""
+        return [held for path in list(self._held) for held in self._held.pop(path)]
 
     def observe(self, namespace: Namespace, mode: str, data: Any) -> Iterator[Change]:
         """Yield what has happened just before this event."""
         if namespace not in self._seen and mode in _LOOP_MODES:
             self._seen.add(namespace)
-            self._open[namespace] = change = Change(namespace, "started", self._cause(namespace))
+            name = self._agent_names.pop(namespace, None)
+            change = Change(namespace, "started", self._cause(namespace), agent_name=name)
+            self._open[namespace] = change
             yield change
         if mode == "tools":
             if data["event"] == "tool-started":

@@ -20,7 +20,7 @@ from deerflow.runtime.events import protocol
 from deerflow.runtime.events.names import Namespace, Outgoing, event_name, protocol_name
 from deerflow.runtime.events.payloads import checkpoint_payload
 from deerflow.runtime.events.subgraphs import TRACKED_MODES, Change, SubgraphTracker
-from deerflow.runtime.runs.model import Ending, Run
+from deerflow.runtime.runs.model import Ending, Run, error_of
 
 _TOOL_EVENTS = {
     "tool-started": "on_tool_start",
@@ -81,7 +81,13 @@ class Translator:
         if self._tracker is None:
             yield from self._for_run_stream(namespace, mode, data)
             return
-        for change in self._tracker.observe(namespace, mode, data):
+        for part in self._tracker.admit((namespace, mode, data)):
+            yield from self._tracked(self._tracker, *part)
+
+    def _tracked(
+        self, tracker: SubgraphTracker, namespace: Namespace, mode: str, data: Any
+    ) -> Iterator[Outgoing]:
+        for change in tracker.observe(namespace, mode, data):
             yield from self._lifecycle(change)
         if not self._run.options.stream_subgraphs and "messages" in self._asked:
             yield from self._returned_by_subgraphs(namespace, mode, data)
@@ -103,6 +109,8 @@ class Translator:
     def finish(self, ending: Ending, state: StateSnapshot | None) -> Iterator[Outgoing]:
         """Yield the events that close the attempt. They are stored together with its ending."""
         if self._tracker:
+            for part in self._tracker.release():
+                yield from self._tracked(self._tracker, *part)
             if self._protocol:
                 yield from self._protocol.finish(ending, state, self._tracker.tool_calls)
             for change in self._tracker.finish(ending):
@@ -131,6 +139,8 @@ class Translator:
             case "tasks" if "input" in data:
                 metadata = self._public(data.get("metadata", {}))
                 return {**data, "input": _as_dict(data["input"]), "metadata": metadata}
+            case "tasks" if isinstance(data.get("error"), BaseExceptionGroup):
+                return {**data, "error": error_of(data["error"])}
         return data
 
     def _public(self, metadata: Mapping[str, Any]) -> dict[str, Any]:
@@ -149,7 +159,11 @@ class Translator:
             yield from self._protocol.lifecycle(change)
         if "lifecycle" in self._modes:
             data = {"event": change.status, "namespace": change.namespace}
-            known = {"tool_call_id": change.tool_call_id, "error": change.error}
+            known = {
+                "graph_name": change.agent_name,
+                "tool_call_id": change.tool_call_id,
+                "error": change.error,
+            }
             extra = {key: value for key, value in known.items() if value}
             yield event_name("lifecycle", change.namespace), jsonio.dumps(data | extra)
 

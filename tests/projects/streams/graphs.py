@@ -133,12 +133,21 @@ async def delegate(text: str) -> str:
     return (await gated.ainvoke({"messages": text}))["messages"][-1].text
 
 
+helper = create_agent(Model(), name="helper")
+
+
+@tool
+async def consult(text: str) -> str:
+    """Ask a subagent that has a name."""
+    return (await helper.ainvoke({"messages": text}))["messages"][-1].text
+
+
 @dataclass
 class Context:
     account: str = ""
 
 
-agent = create_agent(Model(calls_tools=True), [shout, delegate], context_schema=Context)
+agent = create_agent(Model(calls_tools=True), [shout, delegate, consult], context_schema=Context)
 
 
 def asker(question):
