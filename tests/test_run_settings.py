@@ -8,15 +8,19 @@ from contextlib import asynccontextmanager
 from dataclasses import dataclass
 from typing import Annotated, Any, TypedDict
 
+import pydantic
 import pytest
+import typing_extensions
 from in_process import Gateway, without_logs
 from langgraph.config import get_config, get_store
 from langgraph.graph import START, StateGraph
 from langgraph_sdk.runtime import ServerRuntime
 from langsmith import RunTree
-from pydantic import BaseModel, ConfigDict
+from langsmith.client import _dumps_json as dumps_json
+from pydantic import AliasChoices, BaseModel, ConfigDict, Field
 
 from deerflow import jsonio
+from deerflow.runtime.auth.users import User
 
 
 class State(TypedDict, total=False):
@@ -87,10 +91,110 @@ def test_a_context_class_is_built_with_its_defaults(within):
     async def scenario(gateway):
         for name in graphs:
             assert await seen(gateway, name) == "small"
-            assert await seen(gateway, name, context={"other": 1}) == "small"
-            assert await seen(gateway, name, context={"other": 1, "model": "big"}) == "big"
+            for given, model in [({"other": 1}, "small"), ({"other": 1, "model": "big"}, "big")]:
+                assert await seen(gateway, name, config={"configurable": given}) == model
+                if name != "Strict":
+                    assert await seen(gateway, name, context=given) == model
 
     within(scenario, **graphs)
+
+
+def test_a_context_key_that_the_schema_forbids_fails_the_run_by_name(within):
+    forbid = ConfigDict(extra="forbid")
+
+    class Aliased(Strict):
+        model: str = Field("small", validation_alias=AliasChoices("model", "llm"))
+
+    @pydantic.dataclasses.dataclass(config=forbid)
+    class Checked:
+        model: str = "small"
+
+    @pydantic.with_config(forbid)
+    @dataclass
+    class Configured(Plain):
+        pass
+
+    class Closed(typing_extensions.TypedDict, total=False, closed=True):
+        model: str
+
+    def factory(runtime: ServerRuntime[Strict]):
+        return graph_of(lambda _: {"seen": "big"})
+
+    graphs = {k.__name__: graph_of(tells_model, k) for k in (Strict, Aliased, Checked, Configured)}
+    graphs |= {"Closed": graph_of(lambda _: {"seen": "big"}, Closed), "factory": factory}
+    sound = {"model": "big", "thread_id": "t", "langgraph_request_id": "r", "__marker": True}
+
+    async def scenario(gateway):
+        for name in graphs:
+            assert await seen(gateway, name, context=sound) == "big"
+            for wait in (0, 0.01):  # a run that waits is read back from the database
+                result = await seen(gateway, name, context={"modle": "big"}, after_seconds=wait)
+                assert "does not allow modle" in result["__error__"]["message"]
+        assert await seen(gateway, "Aliased", context={"llm": "big"}) == "big"
+        both = {"model": "big", "other": 1}  # as a retry sends the settings of a run again
+        assert await seen(gateway, "Strict", context=both, config={"configurable": both}) == "big"
+        made = await gateway.json("/assistants", {"graph_id": "Strict", "context": {"modle": 1}})
+        assert "modle" in (await seen(gateway, made["assistant_id"]))["__error__"]["message"]
+
+    within(scenario, **graphs)
+
+
+def test_a_graph_gets_the_requests_id_and_its_callers_private_keys(within):
+    def tells(state, config, runtime):
+        at = config["configurable"]
+        return {"seen": [at["langgraph_request_id"], at["run_id"], at.get("__a"), runtime.context]}
+
+    async def scenario(gateway):
+        request_id, run_id, *_ = await seen(gateway, "g", context={"langgraph_request_id": "mine"})
+        assert request_id == run_id
+        gateway._http.headers["X-Request-ID"] = "from-proxy"
+        options = {"context": {"b": 2}, "config": {"configurable": {"__a": 1}}}
+        request_id, _, *rest = await seen(gateway, "g", after_seconds=0.01, **options)
+        assert (request_id, rest) == ("from-proxy", [1, {"__a": 1, "b": 2}])
+
+    within(scenario, g=graph_of(tells))
+
+
+def test_an_exception_group_reports_its_causes(within):
+    async def fail(error):
+        raise error
+
+    async def in_group(*errors):
+        async with asyncio.TaskGroup() as group:
+            for error in errors:
+                group.create_task(error if asyncio.iscoroutine(error) else fail(error))
+
+    async def node(state):
+        if state["seen"] == "base":
+            raise BaseExceptionGroup("stopped", [SystemExit("quit")])
+        more = [KeyError("k"), KeyError("k")] if state["seen"] == "many" else []
+        await in_group(in_group(ConnectionError("gone"), *more))
+
+    async def factory():
+        await in_group(ConnectionError("gone"))
+
+    async def scenario(gateway):
+        for given, error, message in [
+            ("one", "ConnectionError", "gone"),
+            ("many", "ConnectionError", "gone (also KeyError: 'k')"),
+            ("base", "SystemExit", "quit"),
+        ]:
+            result = await seen(gateway, "g", given=given)
+            assert result["__error__"] == {"error": error, "message": message}
+        assert "ConnectionError: gone" in (await seen(gateway, "factory"))["__error__"]["message"]
+        body = {"assistant_id": "g", "input": {"seen": 1}, "stream_mode": ["tasks", "debug"]}
+        assert "ExceptionGroup" not in (await gateway.send("/runs/stream", body)).text
+
+    within(scenario, g=graph_of(node), factory=factory)
+
+
+def test_a_user_can_be_read_as_a_mapping_and_a_model_but_a_trace_gets_no_token():
+    user = User.of({"identity": "ada", "token": "secret"})
+    assert user.dict() == user.model_dump() == user.model_dump(mode="json") == dict(user)
+    assert (len(user), user.values(), user.dict()["token"]) == (5, [*dict(user).values()], "secret")
+    user.dict().clear()
+    traced = dumps_json({"langgraph_auth_user": user})
+    assert (b"ada" in traced, b"secret" in traced) == (True, False)
 
 
 def test_a_context_may_have_keys_that_the_server_sets_in_configurable(within):

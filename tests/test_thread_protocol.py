@@ -134,6 +134,36 @@ def test_a_subagent_names_the_call_that_started_it(thread):
     assert started["cause"] == {"type": "toolCall", "tool_call_id": "call_1"}
 
 
+def test_a_subagent_has_its_own_name_from_its_first_event_on(thread):
+    events = thread.turn("agent", "consult hi")
+    assert lifecycles(events)[1:-1] == [(1, "helper", "started"), (1, "helper", "completed")]
+    inside = [event["method"] for event in events if event["params"]["namespace"]]
+    assert (inside[0], inside.count("values")) == ("lifecycle", 2)
+    tree = thread.command("agent.getTree")["result"]["tree"]
+    assert [child["graph_name"] for child in tree["children"]] == ["helper"]
+
+
+@pytest.mark.parametrize("place", ["configurable", "context"])
+def test_the_agent_servers_marker_makes_a_run_feed_every_channel(thread, place):
+    marker = {"__event_streaming_v2": True}
+    options = {"context": marker} if place == "context" else {"config": {place: marker}}
+    given = {"messages": "consult hi"}
+    thread.server.sdk.runs.create(
+        thread.id, "agent", input=given, if_not_exists="create", **options
+    )
+    with thread.events() as stream:
+        methods = {event["method"] for event in through(stream, is_ending)}
+    assert methods == {
+        "lifecycle",
+        "messages",
+        "tools",
+        "values",
+        "updates",
+        "checkpoints",
+        "tasks",
+    }
+
+
 def test_the_tokens_of_a_remote_graph_are_passed_on(thread):
     events = thread.turn("remote", "far away", context={"url": thread.server.url})
     assert kinds(events, "lifecycle")[-1] == "completed"

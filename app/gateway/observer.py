@@ -48,9 +48,14 @@ def log_fields(scope: Scope) -> dict[str, Any]:
     method, route = _name(scope)
     given = scope.get("path_params", {})
     fields = {name: given[name] for name in ("thread_id", "run_id") if name in given}
-    if request_id := dict(scope["headers"]).get(b"x-request-id"):
-        fields["request_id"] = request_id[:_MAX_REQUEST_ID].decode("latin-1")
+    if request_id := request_id_of(scope):
+        fields["request_id"] = request_id
     return {"method": method, "route": route, **fields}
+
+
+def request_id_of(scope: Scope) -> str:
+    header: bytes = dict(scope["headers"]).get(b"x-request-id", b"")
+    return header[:_MAX_REQUEST_ID].decode("latin-1")
 
 
 def _name(scope: Scope) -> tuple[str, str]:

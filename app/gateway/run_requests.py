@@ -1,22 +1,18 @@
 """The body that asks for a run, on either family of routes."""
 
-from typing import Any, Literal, Self
+from typing import Literal, Self
 
-from pydantic import field_validator, model_validator
+from pydantic import model_validator
 from starlette.requests import HTTPConnection
 
 from app.gateway.access import user_of_request
 from app.gateway.header_settings import settings_from_headers, trace_from_headers
 from app.gateway.idempotency import key_of
+from app.gateway.observer import request_id_of
 from app.gateway.services import runtime_of
 from deerflow.runtime.ids import Name
 from deerflow.runtime.runs.launcher import Draft
 from deerflow.runtime.runs.options import CheckpointAddress, RunOptions
-
-_REFUSED = {
-    "feedback_keys": "this server has no LangSmith account with which to make feedback URLs",
-    "langsmith_tracer": "tracing is set for the whole server, by LangSmith's own variables",
-}
 
 
 class CreateRun(RunOptions):
@@ -26,15 +22,6 @@ class CreateRun(RunOptions):
     if_not_exists: Literal["create", "reject"] = "reject"
     on_completion: Literal["delete", "keep"] = "delete"
     on_disconnect: Literal["cancel", "continue"] = "continue"
-    feedback_keys: Any = None
-    langsmith_tracer: Any = None
-
-    @field_validator(*_REFUSED)
-    @classmethod
-    def _is_refused(cls, value: Any, field: Any) -> Any:
-        if value:
-            raise ValueError(_REFUSED[field.field_name])
-        return value
 
     @model_validator(mode="after")
     def _from_older_fields(self) -> Self:
@@ -63,4 +50,5 @@ class CreateRun(RunOptions):
             keep_thread=self.on_completion == "keep",
             from_headers=settings_from_headers(request) | trace_from_headers(request),
             user=user_of_request(request),
+            request_id=request_id_of(request.scope),
         )

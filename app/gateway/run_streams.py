@@ -47,7 +47,9 @@ def frame_of(runtime: Runtime, event: Event, modes: Collection[str] = ()) -> byt
     """Return what a client of a run's stream sees of `event`, which may be nothing."""
     data = runtime.runs.store.events.json
     if names.is_stream_event(event.name):
-        is_wanted = not modes or not mode_of(event.name).isdisjoint(modes)
+        is_wanted = (
+            not modes or event.name == names.FEEDBACK or not mode_of(event.name).isdisjoint(modes)
+        )
         return sse_frame(event.name, data(event), event.seq) if is_wanted else b""
     if event.name == names.RUN_STARTED:
         metadata = {"run_id": event.run_id, **jsonio.loads(data(event))}
@@ -168,11 +170,13 @@ def run_result(
     seconds, events = runtime.config.server.heartbeat_seconds, runtime.runs.store.events
 
     async def chunks() -> AsyncIterator[bytes]:
-        result, error = None, follower.run.error
+        result, feedback, error = None, None, follower.run.error
         async for batch in follower.batches(seconds / 4):
             for event in batch:
                 if event.name == names.RUN_RESULT:
                     result = event
+                elif event.name == names.FEEDBACK:
+                    feedback = events.json(event)
                 elif event.name == names.RUN_ENDED:
                     error = jsonio.loads(events.json(event)).get("error")
             yield b""
@@ -181,13 +185,23 @@ def run_result(
             raise ResponseAbandonedError
         try:
             if error is None:
-                yield events.json(result) if result else await _latest_output(runtime, follower.run)
+                output = (
+                    events.json(result) if result else await _latest_output(runtime, follower.run)
+                )
+                yield _with_feedback(output, feedback) if feedback else output
                 return
         except DeerflowError as problem:
             error = error_of(problem)
         yield jsonio.dumps(failure(error))
 
     return with_heartbeats(chunks(), seconds, b"\n")
+
+
+def _with_feedback(output: bytes, urls: bytes) -> bytes:
+    """An output that is no object has no place for them."""
+    if not output.startswith(b"{"):
+        return output
+    return b'%b%b"__feedback__":%b}' % (output[:-1], b"" if output == b"{}" else b",", urls)
 
 
 def _is_within(name: str, namespaces: Collection[str]) -> bool:

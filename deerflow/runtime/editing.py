@@ -7,6 +7,7 @@ from typing import Any
 from langchain_core.runnables import RunnableConfig
 
 from deerflow.runtime.graphs.edges import for_edges
+from deerflow.runtime.runs.messages import with_plain_messages
 from deerflow.runtime.threads import Thread, ThreadService
 
 
@@ -24,11 +25,13 @@ class StateEditor:
             config = {**config, "metadata": {"graph_id": graph_id}}
         async with self.service.edit(self.thread) as accessor:
             config = for_edges(config, accessor.graph, self.thread.record)
+            values = with_plain_messages(values, accessor.graph.channels)
             return await accessor.aupdate(config, values, as_node=self.as_node)
 
     async def replace(self, config: RunnableConfig, values: Mapping[str, Any]) -> RunnableConfig:
         """Set `values`, and schedule nothing. The node need not be one of the graph's."""
         async with self.service.edit(self.thread) as accessor:
+            values = with_plain_messages(values, accessor.graph.channels)
             return await accessor.areplace(
                 config, values, as_node=self.as_node or "manual_state_update"
             )

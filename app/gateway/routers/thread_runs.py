@@ -33,7 +33,13 @@ StreamMode = Literal[
 LastEventId = Annotated[str, Header()]
 
 _END = sse_frame("end", b"null")
-_ONLY_AT_THE_ROOT = ("webhook", "after_seconds", "on_completion", "stream_resumable")
+_ONLY_AT_THE_ROOT = (
+    "webhook",
+    "after_seconds",
+    "on_completion",
+    "stream_resumable",
+    "feedback_keys",
+)
 
 
 class StartRun(CreateRun):

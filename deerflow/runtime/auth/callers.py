@@ -13,6 +13,8 @@ class Caller(TypedDict, total=False):
     user: dict[str, Any]
     #: The headers with credentials that the project hands to its graphs.
     headers: dict[str, str]
+    #: The request's `X-Request-ID`. Among a run's settings it would make each run's differ.
+    request_id: str
 
 
 class _Secret(str):
@@ -24,8 +26,12 @@ class _Secret(str):
         return "'[credential]'"
 
 
-def caller_of(user: User | None, headers: Mapping[str, str]) -> Caller | None:
+def caller_of(
+    user: User | None, headers: Mapping[str, str], request_id: str | None = None
+) -> Caller | None:
     caller = Caller(user=stored(user)) if user else Caller()
+    if request_id:
+        caller["request_id"] = request_id
     if secret := {name: value for name, value in headers.items() if is_credential(name)}:
         caller["headers"] = secret
     return caller or None

@@ -23,8 +23,10 @@ from deerflow.runtime.graphs.factories import Prebuilt, build_graph
 from deerflow.runtime.runs.breakpoints import is_at_breakpoint
 from deerflow.runtime.runs.conclusion import conclude
 from deerflow.runtime.runs.emitting import current_sink
+from deerflow.runtime.runs.inputs import graph_input
 from deerflow.runtime.runs.inside import Inside, current_attempt
 from deerflow.runtime.runs.invocation import run_config, stream_graph
+from deerflow.runtime.runs.langsmith import langsmith_options
 from deerflow.runtime.runs.model import Ending, Run, error_of
 from deerflow.runtime.runs.recorder import Recorder
 from deerflow.runtime.runs.workshop import Workshop
@@ -77,11 +79,14 @@ class GraphWork:
             async with AsyncExitStack() as resources:
                 if self._is_lethal:
                     raise TooManyAttemptsError(self._run.lost_attempts)
+                if self._run.options.langsmith_tracer or self._run.options.feedback_keys:
+                    tracing = langsmith_options(self._run, self._recorder.record)
+                    await resources.enter_async_context(tracing)
                 await self._bind(resources)
                 resuming = await self._prepare()
                 if not (resuming and await is_at_breakpoint(self._accessor, self._run)):
                     await self._stream(resuming=resuming)
-        except (Exception, SystemExit) as error:  # noqa: BLE001 - it becomes the run's error
+        except (Exception, BaseExceptionGroup, SystemExit) as error:  # noqa: BLE001 - the run's error
             return error
         return None
 
@@ -137,7 +142,7 @@ class GraphWork:
             graph = factory.graph
         else:
             runtime = server_runtime("threads.create_run", shop.store, run.options.context or None)
-            building = build_graph(factory, run_config(run), shop.mode, runtime)
+            building = build_graph(factory, run_config(run), shop.mode, runtime, run.context_keys)
             graph = await resources.enter_async_context(building)
         self._accessor = CheckpointStateAccessor.bind(
             graph, self._saver, mode=shop.mode, store=for_user(shop.store, current_user.get())
@@ -151,7 +156,10 @@ class GraphWork:
         if run.lost_attempts >= self._shop.settings.max_run_attempts:
             raise TooManyAttemptsError(run.lost_attempts)
         latest = await read_metadata(self._saver, thread_config(run.thread_id))
-        if latest and latest.get("run_id") == run.run_id:
+        # A new thread gets an `input` that came with a `goto` as an update, ahead of the graph.
+        has_both = run.options.input and run.options.command
+        is_seed = has_both and latest and latest.get("source") == "update"
+        if latest and latest.get("run_id") == run.run_id and not is_seed:
             return True
         # The run has no checkpoint of its own to go on from, so it starts over from a clean slate.
         if isinstance(self._saver, HeldSaver):
@@ -160,12 +168,13 @@ class GraphWork:
 
     async def _stream(self, *, resuming: bool) -> None:
         run, options = self._run, self._run.options
+        given: Any = None if resuming else await graph_input(self._accessor, run)
         if options.command and options.command.only_ends and not resuming:
             await self._accessor.aupdate(run_config(run), None, as_node=END)
-            resuming = not options.command.update
+            resuming = not given.update
         unheard = run.awaited and not options.stream_resumable
         self._referee.begin(self._accessor.graph, self._translator)
-        events = stream_graph(self._accessor.graph, run, self._translator, resuming=resuming)
+        events = stream_graph(self._accessor.graph, run, given, self._translator, resuming=resuming)
         async with aclosing(cast(Any, events)):
             async for name, payload in events:
                 if not unheard or self._shop.log.is_watched(run.thread_id):

@@ -22,6 +22,8 @@ from deerflow.runtime.runs.model import Run
 _UNNAMED = "LangGraph"
 #: In `configurable`: a compaction needs the checkpoint before it, which `exit` would not store.
 KEEP_SNAPSHOTS = "__deerflow_keep_snapshots"
+#: In `configurable`: the `X-Request-ID` of the request that made the run, or else the run's id.
+REQUEST_ID = "langgraph_request_id"
 
 
 def run_config(run: Run, *, resuming: bool = False) -> RunnableConfig:
@@ -29,6 +31,7 @@ def run_config(run: Run, *, resuming: bool = False) -> RunnableConfig:
     options, config = run.options, run.options.config.plain()
     ids = {name: getattr(run, name) for name in ("thread_id", "run_id", "assistant_id", "graph_id")}
     configurable = config.get("configurable", {}) | ids
+    configurable[REQUEST_ID] = (run.caller or {}).get("request_id", run.run_id)
     if run.caller:
         configurable = with_caller(configurable, run.caller)
     if options.checkpoint and not resuming:
@@ -43,10 +46,9 @@ def run_config(run: Run, *, resuming: bool = False) -> RunnableConfig:
 
 
 async def stream_graph(
-    graph: Graph, run: Run, translator: Translator, *, resuming: bool
+    graph: Graph, run: Run, given: Any, translator: Translator, *, resuming: bool
 ) -> AsyncIterator[Outgoing]:
     options = run.options
-    given = options.command.build() if options.command else options.input
     config = run_config(run, resuming=resuming)
     if graph.name == _UNNAMED and "run_name" not in (graph.config or ()):
         config.setdefault("run_name", run.graph_id)
@@ -55,7 +57,7 @@ async def stream_graph(
     arguments: dict[str, Any] = {
         "input": None if resuming else given,
         "config": config,
-        "context": typed_context(graph.context_schema, options.context),
+        "context": typed_context(graph.context_schema, options.context, run.context_keys),
         "stream_mode": translator.graph_modes,
         "subgraphs": translator.subgraphs,
         "output_keys": graph.output_channels,

@@ -24,15 +24,18 @@ from deerflow.runtime.checkpoint_state import CheckpointStateAccessor
 from deerflow.runtime.gate import Saver
 from deerflow.runtime.graphs.registry import GraphRegistry
 from deerflow.runtime.observing.traces import current_traceparent
+from deerflow.runtime.runs.invocation import REQUEST_ID
 from deerflow.runtime.runs.manager import RunManager
 from deerflow.runtime.runs.model import Admission, Run
 from deerflow.runtime.runs.options import CheckpointAddress, GraphConfig, RunOptions
 
 #: Keys of `configurable` that the server sets. So it does all that start with `_SERVER_PREFIXES`.
 _SERVER_KEYS = frozenset(
-    {"thread_id", "run_id", "assistant_id", "graph_id", *CheckpointAddress.model_fields}
+    {"thread_id", "run_id", "assistant_id", "graph_id", REQUEST_ID, *CheckpointAddress.model_fields}
 )
-_SERVER_PREFIXES = ("__", USER_PREFIX)
+_SERVER_PREFIXES = ("__pregel", "__deerflow", "__is_for_execution__", USER_PREFIX)
+#: In `configurable`: how clients of LangChain's Agent Server ask for `stream_protocol`.
+_PROTOCOL_KEY = "__event_streaming_v2"
 
 
 def callers_settings(settings: dict[str, Any]) -> dict[str, Any]:
@@ -42,6 +45,12 @@ def callers_settings(settings: dict[str, Any]) -> dict[str, Any]:
         for key, value in settings.items()
         if key not in _SERVER_KEYS and not key.startswith(_SERVER_PREFIXES)
     }
+
+
+def _split(settings: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
+    """Return the public keys, and the private ones, which start with two underscores."""
+    private = {key: value for key, value in settings.items() if key.startswith("__")}
+    return {key: value for key, value in settings.items() if key not in private}, private
 
 
 def _callers_metadata(metadata: dict[str, Any]) -> dict[str, Any]:
@@ -82,6 +91,7 @@ class RunLauncher:
         keep_thread: bool = False,
         from_headers: Mapping[str, Any] | None = None,
         user: User | None = None,
+        request_id: str | None = None,
     ) -> Draft:
         """Check a request. Without `thread_id` it gets a thread that lasts only if it is kept.
 
@@ -91,6 +101,7 @@ class RunLauncher:
             savers.require(self.checkpointer, "rollback")
         assistant = await self.assistants.for_run(assistant_id)
         run_id, grant, headers = str(uuid.uuid4()), None, from_headers or {}
+        context_keys = _context_keys(assistant, options)
         if self.authority and (access := self.authority.access(user)):
             grant = await grant_run(
                 access, assistant, thread_id, run_id, options, create_thread=create_thread
@@ -108,8 +119,9 @@ class RunLauncher:
             graph_id=assistant.definition.graph_id,
             options=options,
             stateless=stateless,
-            caller=caller_of(user, headers),
+            caller=caller_of(user, headers, request_id),
             traceparent=current_traceparent(),
+            context_keys=[key for key in context_keys if key in options.context],
         )
         if thread_id is None and options.checkpoint:
             raise InvalidInputError("checkpoint: a run without a thread has none to start from")
@@ -156,6 +168,12 @@ class RunLauncher:
         return await gate.agate({"configurable": at | {"thread_id": run.thread_id}}) is not None
 
 
+def _context_keys(assistant: Assistant, options: RunOptions) -> list[str]:
+    """Return the keys that a schema may refuse. Settings that are sent again come in both forms."""
+    own = {k: v for k, v in options.context.items() if k not in options.config.configurable}
+    return list(_split(callers_settings(assistant.definition.context | own))[0])
+
+
 def _layered(
     assistant: Assistant,
     thread_metadata: dict[str, Any],
@@ -171,9 +189,11 @@ def _layered(
             checkpoint = CheckpointAddress.model_validate(configurable)
         except ValueError:
             raise InvalidInputError("config.configurable: not a checkpoint's address") from None
-    given["configurable"] = callers_settings(configurable)
-    given, context = mirrored(given, callers_settings(options.context))
-    settings = callers_settings(base.context) | context
+    # SDKs and wrappers add private keys to `configurable`, whichever of the two their caller uses.
+    given["configurable"], private = _split(callers_settings(configurable))
+    context, private_context = _split(callers_settings(options.context))
+    given, context = mirrored(given, context)
+    settings = callers_settings(base.context) | context | private | private_context
     config = base.config | given | {"configurable": settings | callers_settings(extra)}
     config["tags"] = list(dict.fromkeys([*base.config.get("tags", ()), *given.get("tags", ())]))
     config["metadata"] = _callers_metadata(
@@ -185,9 +205,10 @@ def _layered(
     own = {key: options.context[key] for key in options.context.keys() & _SERVER_KEYS}
     fields["context"] = settings | own
     fields["checkpoint"] = checkpoint
+    fields["stream_protocol"] = options.stream_protocol or settings.get(_PROTOCOL_KEY) is True
     inherited = {
         key: value
-        for key, value in callers_settings(thread_metadata).items()
+        for key, value in _split(callers_settings(thread_metadata))[0].items()
         if key not in given.get("metadata", ())
     }
     fields["metadata"] = _callers_metadata(base.metadata | inherited | options.metadata)

@@ -1,7 +1,7 @@
 """What a caller may ask of a run."""
 
 import re
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal
 
 from langgraph.graph import END
 from langgraph.types import Command, Send
@@ -129,6 +129,11 @@ class RunCommand(Fields):
         return Command(goto=goto, update=update, resume=self.resume)
 
 
+class LangSmithTracer(Fields):
+    project_name: str | None = None
+    example_id: str | None = None
+
+
 class RunOptions(Fields):
     input: Any = None
     command: RunCommand | None = None
@@ -151,6 +156,8 @@ class RunOptions(Fields):
     #: The URL to tell when the run has ended.
     webhook: str | None = None
     after_seconds: float = Field(0, ge=0, le=MAX_DELAY_SECONDS)
+    langsmith_tracer: Annotated[LangSmithTracer | None, BeforeValidator(lambda v: v or None)] = None
+    feedback_keys: Annotated[list[str], BeforeValidator(lambda keys: keys or [])] = []
 
     @field_validator("command")
     @classmethod
@@ -161,9 +168,3 @@ class RunOptions(Fields):
     @classmethod
     def _empty_is_default(cls, modes: list[StreamMode]) -> list[StreamMode]:
         return modes or ["values"]
-
-    @model_validator(mode="after")
-    def _one_input(self) -> Self:
-        if self.command is not None and self.input:
-            raise ValueError("give either `input` or `command`; use `command.update` for both")
-        return self

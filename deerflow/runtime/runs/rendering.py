@@ -28,5 +28,6 @@ def run_payload(run: Run) -> dict[str, Any]:
             "subgraphs": options.stream_subgraphs,
             "resumable": options.stream_resumable,
             "durability": options.durability,
+            "feedback_keys": options.feedback_keys or None,
         },
     }

@@ -34,6 +34,7 @@ from deerflow.persistence.thread_meta.base import (
 )
 from deerflow.runtime.checkpoint_state import thread_config
 from deerflow.runtime.ids import Id
+from deerflow.runtime.runs.messages import with_plain_messages
 from deerflow.runtime.runs.options import Fields, RunCommand
 from deerflow.runtime.summaries import interrupts_of
 
@@ -60,7 +61,7 @@ class Update(Fields):
 
     def build(self) -> StateUpdate:
         given: Any = self.command.build() if self.command else self.values
-        return StateUpdate(given, self.as_node)
+        return StateUpdate(with_plain_messages(given, {}), self.as_node)
 
 
 class Superstep(Fields):

@@ -34,6 +34,8 @@ def encode(encoder: Encoder, run: Run) -> Record:
     """The input shares its text with the thread, and the rest is the same for most runs."""
     options = run.options.model_dump(exclude_defaults=True, exclude={"input"})
     command = options.pop("command", None)
+    if run.context_keys:  # among the options, where a reader passes over keys that it lacks
+        options["context_keys"] = run.context_keys
     usual = {name: getattr(run, name) for name in _FIELDS} | {"options": options}
     parts = {
         "options": jsonio.dumps(usual).decode(),
@@ -56,6 +58,7 @@ def decode(
     refs = open_record(transaction, thread, space, row["record"])
     usual, run_input, command = (build(ref, database.serde) for ref in refs)
     usual = jsonio.loads(usual)
+    usual["context_keys"] = usual["options"].pop("context_keys", [])
     usual["options"] = RunOptions(**usual["options"], input=run_input, command=command)
     state = {name: row[name] for name in _STATE + _WHILE_LIVE}
     return Run(row["run_id"], thread.thread_id, **usual, **state)
