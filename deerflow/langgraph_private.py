@@ -20,6 +20,7 @@ from langchain_core.messages import BaseMessage, convert_to_messages
 from langchain_core.runnables import RunnableConfig
 from langgraph.channels import BaseChannel, BinaryOperatorAggregate
 from langgraph.checkpoint.base import BaseCheckpointSaver, CheckpointTuple
+from langgraph.checkpoint.serde.types import ERROR, INTERRUPT, RESUME
 from langgraph.graph import add_messages
 from langgraph.pregel import Pregel
 from langgraph.runtime import Runtime
@@ -100,7 +101,7 @@ AGENT_MIDDLEWARE = Feature("agent_middleware", "The agent's middleware", ("langc
 #: An older client takes a reply that was cut off for a whole one.
 LEAD_AGENT = Feature(
     "lead_agent",
-    "The lead agent, like compaction on request,",
+    "The lead agent's model, which also compacts on request,",
     (*AGENT_MIDDLEWARE.needs, "langchain-openai 1.8.9"),
 )
 _FEATURES = (DELTA_MODE, MSGPACK_ALLOWLIST, AGENT_MIDDLEWARE, LEAD_AGENT)
@@ -114,6 +115,8 @@ def missing_features() -> dict[str, str]:
 HAS_DELTA_CHANNEL = DELTA_MODE.problem is None
 #: Whether LangGraph rebuilds a plain channel from writes and snapshots, as it does a delta one.
 REPLAYS_PLAIN_CHANNELS = not _is_older("langgraph 1.2.16")
+#: Whether the latest state shows only the interrupts that are still open.
+HIDES_ANSWERED_INTERRUPTS = not _is_older("langgraph 1.2.13")
 HAS_STRICT_RESUME = not _is_older("langgraph 1.2.20")
 HAS_TOOLS_STREAM = not _is_older("langgraph 1.2.0")
 _GIVES_MESSAGE_IDS = not _is_older("langgraph 1.2.25")
@@ -183,8 +186,10 @@ if TYPE_CHECKING:
     from langgraph.checkpoint.serde.types import _DeltaSnapshot, _TranscriptWrite
     from langgraph.errors import UnknownInterruptError as UnknownInterruptError
 
-    DeltaSnapshot = _DeltaSnapshot
-    TranscriptWrite = _TranscriptWrite
+    class DeltaSnapshot(_DeltaSnapshot): ...
+
+    class TranscriptWrite(_TranscriptWrite): ...
+
 else:
     _DELTA = "langgraph 1.2.0"
     ContextOverflowError = _load(
@@ -244,6 +249,21 @@ _EXTENSION_HEADS = {b"\xc7": 3, b"\xc8": 4, b"\xc9": 6}
 def writes_sort_key(task_path: str, task_id: str, index: int) -> tuple[str, str, int]:
     """Sort a step's writes as LangGraph applies them."""
     return task_path, task_id, index
+
+
+def stock_saver_sorts_writes(dialect: str) -> bool:
+    """Whether the stock saver sorts by `writes_sort_key`. An older one leaves out the path."""
+    if dialect == "sqlite":
+        return not _is_older("langgraph-checkpoint-sqlite 3.1.2")
+    return not _is_older("langgraph-checkpoint-postgres 3.1.3")
+
+
+def without_answers(saved: CheckpointTuple) -> CheckpointTuple:
+    """Drop the answers, which are no results, and the interrupts of tasks that have finished."""
+    writes = [write for write in saved.pending_writes or () if write[1] != RESUME]
+    finished = {task_id for task_id, channel, _ in writes if channel not in (ERROR, INTERRUPT)}
+    kept = [write for write in writes if write[1] != INTERRUPT or write[0] not in finished]
+    return saved._replace(pending_writes=kept)
 
 
 def message_fields(kind: str, data: bytes) -> dict[str, Any] | None:

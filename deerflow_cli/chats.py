@@ -12,6 +12,7 @@ from deerflow.errors import DeerflowError, InvalidInputError
 from deerflow.mailbox.limits import MAX_BODY_CHARACTERS, MAX_INBOX_PAGE, check_body, check_key
 from deerflow_cli import stdin
 from deerflow_cli.mail_client import MailClient, NoAnswerError
+from deerflow_cli.options import one_of
 
 chats = typer.Typer(
     no_args_is_help=True,
@@ -69,7 +70,9 @@ def respond_current(
 
 @chats.command()
 def inbox(
-    state: Annotated[Literal["pending", "delivered"] | None, typer.Option()] = None,
+    state: Annotated[
+        Literal["pending", "delivered"] | None, typer.Option(**one_of("pending", "delivered"))
+    ] = None,
     limit: Annotated[
         int | None, typer.Option(min=1, max=MAX_INBOX_PAGE, help="Default: 50.")
     ] = None,

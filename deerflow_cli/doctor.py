@@ -9,13 +9,14 @@ import typer
 from langgraph.store.memory import InMemoryStore
 
 from deerflow.errors import DeerflowError, NotFoundError
-from deerflow.langgraph_private import server_runtime
+from deerflow.langgraph_private import installed, missing_features, server_runtime
 from deerflow.maintenance.changes import thread_ids
 from deerflow.maintenance.checking import problems_of, problems_of_database
 from deerflow.maintenance.databases import ReadOnlyDatabase, disk_bytes, is_absent
 from deerflow.maintenance.inspection import Document, Inspector
 from deerflow.persistence.thread_keys import require_thread
 from deerflow.runtime.graphs.factories import build_graph
+from deerflow.runtime.version_check import check_versions
 from deerflow_cli.settings import Settings
 from deerflow_cli.terminal import count, paragraph, print_table, progress, say, size
 from deerflow_cli.views import print_threads
@@ -35,6 +36,7 @@ class Doctor:
         bench = self._bench
         _ok(f"settings: {bench.config.database.checkpoint_channel_mode} mode")
         self._findings()
+        self._versions()
         if bench.project:
             _ok(f"project {bench.project.file}")
             self._graphs()
@@ -53,6 +55,16 @@ class Doctor:
             {"note": _ok, "warning": _warn, "typo": self._error}[finding.level](finding.text)
         for refusal in self._settings.refusals(serves=True):
             self._error(refusal)
+
+    def _versions(self) -> None:
+        _ok(f"langgraph {installed('langgraph')}")
+        for problem in missing_features().values():
+            _warn(problem)
+        try:
+            for warning in check_versions(self._bench.config):
+                _warn(warning)
+        except DeerflowError as error:
+            self._error(str(error))
 
     def _graphs(self) -> None:
         bench, mode = self._bench, self._bench.config.database.checkpoint_channel_mode

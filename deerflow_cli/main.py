@@ -126,3 +126,9 @@ def main() -> None:
         cli()
     except DeerflowError as error:
         sys.exit(f"error: {error}")
+    except ImportError as error:
+        if not (error.name or "").startswith("langgraph"):
+            raise
+        from deerflow.langgraph_private import incompatible
+
+        sys.exit(f"error: {incompatible(error.msg)}")

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Annotated, Literal
 
 import typer
 
-from deerflow_cli.options import ConfigFile, DatabaseUrl, ProjectFile
+from deerflow_cli.options import MODES, ConfigFile, DatabaseUrl, ProjectFile, one_of
 
 if TYPE_CHECKING:
     from deerflow_cli.workbench import Workbench
@@ -43,7 +43,7 @@ def add_commands(cli: typer.Typer) -> None:
 
 
 def convert(
-    to: Annotated[Literal["full", "delta"], typer.Option(help="The mode to convert to.")],
+    to: Annotated[Literal["full", "delta"], typer.Option(help="The mode to convert to.", **MODES)],
     threads: Threads = None,
     everything: Everything = False,
     dry_run: DryRun = False,
@@ -159,9 +159,12 @@ def doctor(
 
 
 def list_(
-    mode: Annotated[Literal["full", "delta"] | None, typer.Option(help="Only these.")] = None,
+    mode: Annotated[
+        Literal["full", "delta"] | None, typer.Option(help="Only these.", **MODES)
+    ] = None,
     status: Annotated[
-        Literal["idle", "busy", "interrupted", "error"] | None, typer.Option(help="Only these.")
+        Literal["idle", "busy", "interrupted", "error"] | None,
+        typer.Option(help="Only these.", **one_of("idle", "busy", "interrupted", "error")),
     ] = None,
     limit: Limit = 100,
     as_json: Json = False,

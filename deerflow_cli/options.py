@@ -1,9 +1,23 @@
 """The options that several commands take."""
 
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 import typer
+
+
+def one_of(*choices: str) -> dict[str, Any]:
+    """Return the arguments of an option that is a `Literal`, which an older typer cannot parse."""
+
+    def choice(value: str) -> str:
+        if value not in choices:
+            raise typer.BadParameter(f"{value!r} is not one of {', '.join(map(repr, choices))}.")
+        return value
+
+    return {"parser": choice, "metavar": "|".join(choices)}
+
+
+MODES = one_of("full", "delta")
 
 ConfigFile = Annotated[
     Path | None,
@@ -26,7 +40,8 @@ DatabaseUrl = Annotated[
     ),
 ]
 Mode = Annotated[
-    Literal["full", "delta"] | None, typer.Option("--checkpoint-mode", help="Default: full.")
+    Literal["full", "delta"] | None,
+    typer.Option("--checkpoint-mode", help="Default: full.", **MODES),
 ]
 AllowAnonymous = Annotated[
     bool, typer.Option("--allow-anonymous", help="Listen beyond loopback without authentication.")

@@ -22,6 +22,7 @@ from deerflow.runtime.assembly import Runtime, open_runtime
 from deerflow.runtime.auth.policy import load_policy
 from deerflow.runtime.graphs.importing import add_import_paths
 from deerflow.runtime.graphs.registry import GraphRegistry
+from deerflow.runtime.version_check import check_versions
 from deerflow.turns.referee import TurnReferee
 from deerflow_cli.connections import BoundedHttp, allow_open_files
 from deerflow_cli.lifespan import Lifespan
@@ -90,6 +91,8 @@ def serve_project(
     config: AppConfig, project: Project, listener: socket.socket | None, role: Role = "server"
 ) -> None:
     configure_logging(config.log)
+    for warning in check_versions(config):
+        warn(warning)
     configure_tracing(config.telemetry)
     allow_open_files(config.server.max_open_streams)
     os.chdir(project.working_folder)  # a project opens its files by relative paths

@@ -13,6 +13,7 @@ from deerflow.checkpoint import SqlSaver
 from deerflow.config.app_config import AppConfig, CheckpointMode, set_app_config
 from deerflow.config.project import Project
 from deerflow.errors import ConfigError, GraphUnavailableError, NotFoundError
+from deerflow.langgraph_private import HAS_DELTA_CHANNEL
 from deerflow.maintenance.databases import ReadOnlyDatabase, is_absent
 from deerflow.persistence.assistants import AssistantStore
 from deerflow.persistence.database import Database
@@ -24,6 +25,9 @@ from deerflow.runtime.threads import ThreadService
 from deerflow_cli.listener import local_url
 from deerflow_cli.logs import configure_logging
 from deerflow_cli.settings import require_own_package
+
+#: A delta server reads every thread, so commands work as one where LangGraph can.
+_WIDEST_MODE: CheckpointMode = "delta" if HAS_DELTA_CHANNEL else "full"
 
 
 @dataclass(slots=True)
@@ -39,8 +43,7 @@ class Workbench:
         serde = project.checkpointer.build_serde() if project else JsonPlusSerializer()
         return cls(config, project, serde, GraphRegistry())
 
-    def import_graphs(self, mode: CheckpointMode = "delta") -> None:
-        """Import the graphs, by default as a delta server would, since that reads every thread."""
+    def import_graphs(self, mode: CheckpointMode = _WIDEST_MODE) -> None:
         if self.project:
             require_own_package(self.project)
             configure_logging()
@@ -96,7 +99,7 @@ class Workbench:
             threads=SqlThreadMetaStore(database),
             checkpointer=SqlSaver(database),
             store=InMemoryStore(),
-            mode="delta",
+            mode=_WIDEST_MODE,
             resolve_factory=self._factory,
             graph_cache=GraphCache(),
             runs=_no_runs,

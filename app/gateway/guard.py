@@ -122,7 +122,10 @@ async def refuse(error: Exception, scope: Scope, receive: Receive, send: Send) -
         return
     if status_of(error) >= 500:
         logger.error("request failed", path=scope["path"], cause=str(error))
-    await error_response(error)(scope, receive, send)
+    response = error_response(error)
+    if scope["type"] == "websocket":  # some versions of uvicorn would send the length twice
+        del response.headers["content-length"]
+    await response(scope, receive, send)
 
 
 class _Guarded:

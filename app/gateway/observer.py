@@ -1,10 +1,13 @@
-"""Counting and logging requests, and answering those that fail unexpectedly."""
+"""Counting, logging and tracing requests, and answering those that fail unexpectedly."""
 
 import time
+from collections.abc import Callable
 from http import HTTPMethod
 from typing import Any
 
 import structlog
+from opentelemetry import propagate, trace
+from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from app.gateway.responses import json_response
@@ -41,6 +44,33 @@ class Observer:
             if not has_begun and scope["type"] == "http":
                 detail = f"Internal error ({type(error).__name__}); see the log"
                 await json_response({"detail": detail}, 500)(scope, receive, sending)
+
+
+class RequestSpans:
+    """Traces each request, for a FastAPI that does not do so itself."""
+
+    def __init__(self, app: ASGIApp, exclude: Callable[[Scope], bool]) -> None:
+        self._app, self._exclude = app, exclude
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        is_traced = not isinstance(trace.get_tracer_provider(), trace.ProxyTracerProvider)
+        if not is_traced or scope["type"] != "http" or self._exclude(scope):
+            return await self._app(scope, receive, send)
+        parent = propagate.extract(Headers(scope=scope))
+        tracer = trace.get_tracer("deerflow")
+        with tracer.start_as_current_span("request", parent, trace.SpanKind.SERVER) as span:
+
+            async def sending(message: Message) -> None:
+                if status := message.get("status"):
+                    method, route = _name(scope)
+                    span.update_name(f"{method} {route}")
+                    span.set_attributes({"http.request.method": method, "http.route": route})
+                    span.set_attribute("http.response.status_code", status)
+                    if status >= 500:
+                        span.set_status(trace.StatusCode.ERROR)
+                await send(message)
+
+            return await self._app(scope, receive, sending)
 
 
 def log_fields(scope: Scope) -> dict[str, Any]:

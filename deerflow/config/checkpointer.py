@@ -7,6 +7,7 @@ from pydantic import Field, field_validator, model_validator
 
 from deerflow.config.files import ImportPath, Section
 from deerflow.config.store import Minutes
+from deerflow.errors import ConfigError
 
 if TYPE_CHECKING:
     from langgraph.checkpoint.serde.jsonplus import JsonPlusSerializer
@@ -74,9 +75,14 @@ class CheckpointerConfig(Section):
         # LangGraph reads variables as it is imported, and the project's `env` may set them.
         from langgraph.checkpoint.serde.jsonplus import JsonPlusSerializer
 
+        from deerflow.langgraph_private import MSGPACK_ALLOWLIST
+
         allowlists = self.serde.model_dump(
             include={"allowed_json_modules", "allowed_msgpack_modules"}, exclude_none=True
         )
+        problem = MSGPACK_ALLOWLIST.problem  # such a version allows every type
+        if problem and allowlists.pop("allowed_msgpack_modules", True) is not True:
+            raise ConfigError(f"checkpointer.serde.allowed_msgpack_modules: {problem}")
         for name, allowed in allowlists.items():
             if isinstance(allowed, list):
                 allowed = [

@@ -35,7 +35,9 @@ async def describe_latest(history: History, graph: Graph | None) -> Summary:
             status = "interrupted"  # a node has been scheduled
     else:
         graph = copy.copy(graph)
-        graph.checkpointer = gate_for(graph, HistorySaver(history), "delta")
+        graph.checkpointer = gate_for(
+            graph, HistorySaver(history), "delta"
+        ).showing_open_interrupts()
         try:
             state = await graph.aget_state(thread_config(history.thread_id))
         except DeerflowError:

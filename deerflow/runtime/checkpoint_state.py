@@ -144,8 +144,10 @@ class CheckpointStateAccessor:
         if not _is_latest(config):
             await self.agate(config)
         if self._reads_through_graph(config):
-            async with self._saver.explaining_replay():
-                snapshot = await read_state(self.graph, self._saver, config, subgraphs=subgraphs)
+            graph = copy.copy(self.graph)
+            graph.checkpointer = saver = self._saver.showing_open_interrupts()
+            async with saver.explaining_replay():
+                snapshot = await read_state(graph, saver, config, subgraphs=subgraphs)
         elif saved := await self._saver.aget_tuple(config):
             snapshot = self._raw(saved)
         else:

@@ -28,11 +28,13 @@ from deerflow.langgraph_private import (
     COUNTERS_KEY,
     DELTA_MODE,
     HAS_DELTA_CHANNEL,
+    HIDES_ANSWERED_INTERRUPTS,
     DeltaChannel,
     DeltaChannelHistory,
     DeltaSnapshot,
     holds_messages,
     replay_channels,
+    without_answers,
 )
 from deerflow.runtime.checkpoint_mode import (
     MARKER_KEY,
@@ -89,6 +91,13 @@ class GatedSaver(BaseCheckpointSaver[Any]):
         #: Those of the root graph.
         self._channels = channels or {}
         self._last_replay: tuple[RunnableConfig, Sequence[str]] | None = None
+        self._hides_answers = False
+
+    def showing_open_interrupts(self) -> Self:
+        """Return a view that only reads states, in which the latest has no answered interrupt."""
+        view = copy.copy(self)
+        view._hides_answers = not HIDES_ANSWERED_INTERRUPTS
+        return view
 
     def check(self, config: RunnableConfig, metadata: Mapping[str, Any] | None) -> None:
         if not checkpoint_metadata_uses_delta(metadata):
@@ -137,6 +146,8 @@ class GatedSaver(BaseCheckpointSaver[Any]):
 
     async def aget_tuple(self, config: RunnableConfig) -> CheckpointTuple | None:
         saved = await self.inner.aget_tuple(config)
+        if saved and self._hides_answers and not config["configurable"].get("checkpoint_id"):
+            saved = without_answers(saved)
         return saved and self._checked(saved)
 
     def list(self, config: RunnableConfig | None, **options: Any) -> Iterator[CheckpointTuple]:

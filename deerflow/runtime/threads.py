@@ -4,6 +4,7 @@ import uuid
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
 from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, Literal
 
 from langgraph.store.base import BaseStore
@@ -32,6 +33,7 @@ from deerflow.runtime.graphs.edges import for_edges
 from deerflow.runtime.graphs.factories import Factory, GraphCache, build_graph
 from deerflow.runtime.runs.launcher import callers_settings
 from deerflow.runtime.runs.manager import RunManager
+from deerflow.runtime.runs.messages import with_plain_messages
 from deerflow.runtime.summaries import latest_state, saver_for, summarize
 
 _STATE_EVENT_SECONDS = 120
@@ -202,7 +204,9 @@ class ThreadService:
             try:
                 async with self.edit(thread) as accessor:
                     seeding = for_edges(config, accessor.graph, record)
-                    await accessor.aupdate_steps(seeding, supersteps)
+                    plain = partial(with_plain_messages, channels=accessor.graph.channels)
+                    steps = [[u._replace(values=plain(u.values)) for u in s] for s in supersteps]
+                    await accessor.aupdate_steps(seeding, steps)
             except Exception:
                 if not had_checkpoints:
                     await self.delete(new.thread_id)

@@ -19,6 +19,7 @@ from langgraph.graph import add_messages
 from deerflow.checkpoint.drafts import Merged
 from deerflow.langgraph_private import (
     MISSING,
+    REPLAYS_PLAIN_CHANNELS,
     DeltaChannel,
     DeltaSnapshot,
     is_overwrite,
@@ -131,7 +132,8 @@ class DeltaTwin(WholeTwin):
     def __init__(self, declared: DeltaChannel[Any], name: str) -> None:
         super().__init__(declared, name)
         #: The writes that the saver has not been handed, or None if it needs the whole value.
-        self._writes: tuple[Any, ...] | None = ()
+        #: It does at first if LangGraph replays nothing, as the earlier writes are then unknown.
+        self._writes: tuple[Any, ...] | None = () if REPLAYS_PLAIN_CHANNELS else None
         #: The updates since the last whole value.
         self._count = 0
         self._has_handed = False

@@ -21,6 +21,7 @@ from deerflow.runtime.channels import Graph
 from deerflow.runtime.checkpoint_state import CheckpointStateAccessor, thread_config
 from deerflow.runtime.events.translation import Translator
 from deerflow.runtime.runs.invocation import run_config
+from deerflow.runtime.runs.messages import with_plain_messages
 from deerflow.runtime.runs.model import Ending, Run, RunError, error_of
 from deerflow.runtime.runs.refereeing import Referee
 from deerflow.turns.closing import close_and_add
@@ -70,7 +71,8 @@ class TurnReferee(Referee):
         at = asked["configurable"].get("checkpoint_id")
         config = thread_config(self.run.thread_id, at)
         config["metadata"] = asked["metadata"]
-        given = self.run.options.input
+        options, channels = self.run.options, accessor.graph.channels
+        given = None if options.command else with_plain_messages(options.input, channels)
         if START in state.next or (given is not None and not has_begun):
             if isinstance(given, dict) and CHANNEL in given:  # the prompt has been acknowledged
                 await accessor.amerge(config, {CHANNEL: given[CHANNEL]}, as_node="stop")

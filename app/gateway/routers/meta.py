@@ -1,7 +1,5 @@
 """What the server is."""
 
-from importlib.metadata import version
-
 from fastapi import Request, Response
 
 from app.gateway.access import signed_in
@@ -9,6 +7,8 @@ from app.gateway.responses import json_response
 from app.gateway.routing import make_router
 from app.gateway.services import runtime_of
 from deerflow import __version__
+from deerflow.langgraph_private import installed, missing_features
+from deerflow.runtime.runs.langsmith import is_tracing
 
 #: The version of LangChain's Agent Server whose protocol this is. Clients compare against it.
 PROTOCOL_VERSION = "0.16.7"
@@ -23,16 +23,18 @@ async def info(request: Request) -> Response:
     return json_response(
         {
             "version": PROTOCOL_VERSION,
-            "langgraph_py_version": version("langgraph"),
+            "langgraph_py_version": str(installed("langgraph")),
             "flags": {
                 "assistants": True,
                 "crons": True,
-                "langsmith": False,
+                "langsmith": is_tracing(),
+                "langsmith_tracing_replicas": True,
                 "strict_resume": True,
                 "stream_lifecycle": True,
             },
             "host": {"kind": "self-hosted"},
             "server": {"name": "deerflow-threads", "version": __version__},
+            "unavailable": missing_features(),
             "graphs": runtime.graphs.ids,
         }
     )

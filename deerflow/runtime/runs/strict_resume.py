@@ -13,7 +13,7 @@ async def check_resume(accessor: CheckpointStateAccessor, run: Run) -> None:
     state = await accessor.reading(run.thread_id).aget(thread_config(run.thread_id))
     if at and at.checkpoint_id not in (None, state.config["configurable"].get("checkpoint_id")):
         return  # a replay from an older checkpoint asks its questions anew
-    waiting = {each.id for task in state.tasks if task.result is None for each in task.interrupts}
+    waiting = {interrupt.id for interrupt in state.interrupts}
     if command.resume == {}:
         raise UnknownInterruptError("The resume map names no interrupt", reason="empty_map")
     if unknown := sorted(set(command.answered_ids) - waiting):

@@ -31,7 +31,8 @@ async def owned(ctx, value):
     return {"owner": ctx.user.identity}
 
 
-@auth.on.threads(actions=["read", "search"])
+@auth.on.threads.read
+@auth.on.threads.search
 async def owned_or_shared(ctx, value):
     me = ctx.user.identity
     return "admin" in ctx.permissions or {"$or": [{"owner": me}, {"readers": {"$contains": me}}]}

@@ -5,7 +5,8 @@ from typing import Annotated, Any
 from fastapi import Body, Header, Request, Response, WebSocket
 
 from app.gateway.access import awaits_thread, watch_of
-from app.gateway.errors import error_response, status_of
+from app.gateway.errors import status_of
+from app.gateway.guard import refuse
 from app.gateway.protocol_commands import CommandError, Commands, execute, refusal
 from app.gateway.protocol_socket import ProtocolSocket
 from app.gateway.responses import json_response, sse_frame
@@ -68,7 +69,7 @@ async def open_socket(socket: WebSocket, thread_id: Id) -> None:
     try:
         slots.take()
     except TooManyError as error:
-        return await socket.send_denial_response(error_response(error))
+        return await refuse(error, socket.scope, socket.receive, socket.send)
     try:
         await ProtocolSocket(socket, thread_id).serve()
     finally:
