@@ -12,14 +12,14 @@ from forked import ROOT as ROOT
 from forked import Process, clean_environment
 from langgraph_sdk import get_sync_client
 
-_DEERFLOW = [sys.executable, "-P", "-m", "deerflow_cli"]
+_DEERFLOW = ["-P", "-m", "deerflow_cli"]
 PROJECTS = Path(__file__).parent / "projects"
 
 
-def deerflow(*arguments, cwd, env=None, timeout=100):
+def deerflow(*arguments, cwd, env=None, timeout=100, python=sys.executable):
     """Run a command to its end."""
     return subprocess.run(
-        [*_DEERFLOW, *map(str, arguments)],
+        [python, *_DEERFLOW, *map(str, arguments)],
         cwd=cwd,
         env=clean_environment(env),
         capture_output=True,
@@ -43,10 +43,19 @@ class Server:
     command = "serve"
 
     def __init__(
-        self, project, folder, *, mode="full", database=None, env=None, arguments=(), cold=False
+        self,
+        project,
+        folder,
+        *,
+        mode="full",
+        database=None,
+        env=None,
+        arguments=(),
+        cold=False,
+        python=sys.executable,
     ):
         """A `cold` one starts a new interpreter, for a test of what it imports."""
-        self.cold = cold
+        self.cold, self.python = cold or python != sys.executable, python
         self.project = PROJECTS / project  # an absolute path stays as it is
         self.folder = Path(folder)
         self.mode = mode
@@ -75,7 +84,11 @@ class Server:
         with self._log.open("w") as log:
             if self.cold or "PYTHONPATH" in self.env or "--reload" in self.arguments:
                 self.process = subprocess.Popen(
-                    [*_DEERFLOW, *command], cwd=self.folder, env=environment, stdout=log, stderr=log
+                    [self.python, *_DEERFLOW, *command],
+                    cwd=self.folder,
+                    env=environment,
+                    stdout=log,
+                    stderr=log,
                 )
             else:
                 self.process = Process(command, self.folder, environment, [self._log] * 2)

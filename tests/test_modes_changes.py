@@ -8,9 +8,8 @@ from typing import Annotated, TypedDict
 
 import pytest
 from in_process import Gateway, without_logs
-from langgraph.channels.transcript import TranscriptChannel
 from langgraph.types import interrupt
-from twin_graphs import chain, delta, hanging, plain, workflow
+from twin_graphs import chain, delta, hanging, plain, transcript_channel, workflow
 
 from deerflow.checkpoint import SqlSaver
 
@@ -213,7 +212,7 @@ async def test_delta_mode_stores_a_whole_value_as_often_as_declared_and_at_the_e
 @in_a_loop
 async def test_a_transcript_in_a_hidden_subgraph_lasts_over_a_restart(tmp_path, mode, durability):
     class State(TypedDict):
-        messages: Annotated[list, TranscriptChannel]
+        messages: Annotated[list, transcript_channel()]
 
     nodes = [lambda _: {"messages": "inside"}, lambda _: {"messages": interrupt("sure?")}]
     box = SimpleNamespace(graphs=[chain(State, *nodes).compile()])

@@ -12,12 +12,11 @@ import pytest
 from in_process import Aliases, Gateway
 from langchain_core.messages import AIMessage, AIMessageChunk, HumanMessage, RemoveMessage
 from langgraph.channels import DeltaChannel
-from langgraph.channels.transcript import TranscriptChannel
 from langgraph.graph import END, START, StateGraph, add_messages
 from langgraph.graph.message import REMOVE_ALL_MESSAGES
 from langgraph.types import Command, Overwrite, Send, interrupt
 from pydantic import BaseModel
-from twin_graphs import chain, delta, plain, state_of
+from twin_graphs import chain, delta, plain, state_of, transcript_channel
 
 from deerflow.agents.thread_state import get_thread_state_schema
 from deerflow.langgraph_private import messages_delta_reducer
@@ -358,14 +357,16 @@ async def converse(client):
 
 
 @pytest.mark.parametrize("mode", ["full", "delta"])
-@pytest.mark.parametrize("channel", [DeltaChannel(messages_delta_reducer), TranscriptChannel])
-def test_langgraphs_message_channels_look_like_add_messages(observe, channel, mode):
+@pytest.mark.parametrize("kind", ["delta", "transcript"])
+def test_langgraphs_message_channels_look_like_add_messages(observe, kind, mode):
+    channel = DeltaChannel(messages_delta_reducer) if kind == "delta" else transcript_channel()
+
     def build(merging):
         class State(TypedDict):
             messages: Annotated[list, merging]
             log: list
 
-        return conversation(State, "text" if channel is TranscriptChannel else RECORD)
+        return conversation(State, "text" if kind == "transcript" else RECORD)
 
     assert observe(build(channel), mode, converse) == observe(build(add_messages), mode, converse)
 

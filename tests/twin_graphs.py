@@ -6,6 +6,7 @@ from functools import reduce
 from types import SimpleNamespace
 from typing import Annotated, TypedDict
 
+import pytest
 from langchain_core.messages import AIMessage, RemoveMessage
 from langgraph.channels import DeltaChannel
 from langgraph.graph import START, StateGraph, add_messages
@@ -118,3 +119,8 @@ def workflow(field):
 
 async def ask_plainly(_):
     return {"log": [interrupt("sure?")]}
+
+
+def transcript_channel():
+    reason = "TranscriptChannel needs LangGraph 1.3.2"
+    return pytest.importorskip("langgraph.channels.transcript", reason=reason).TranscriptChannel

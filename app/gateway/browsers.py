@@ -46,10 +46,12 @@ class BrowserGuard:
             allow_methods=[method.upper() for method in cors.allow_methods],
             allow_headers=[*cors.allow_headers, "last-event-id"],
             allow_credentials=cors.allow_credentials,
-            allow_private_network=True,
             expose_headers=list(dict.fromkeys([*_EXPOSED, *cors.expose_headers])),
             max_age=cors.max_age,
         )
+        # Not as an argument, which Starlette has only since 0.51. An older one needs the header.
+        self._cors.allow_private_network = True
+        self._cors.preflight_headers["Access-Control-Allow-Private-Network"] = "true"
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         headers: dict[bytes, bytes] = dict(scope["headers"])

@@ -1,7 +1,7 @@
 """Summarising a thread's older messages."""
 
 from fastapi import Request, Response
-from pydantic import Field
+from pydantic import ConfigDict, Field
 
 from app.gateway import services
 from app.gateway.responses import json_response
@@ -16,6 +16,8 @@ router = make_router("Gateway threads", "/api/threads")
 
 
 class Compact(Fields):
+    model_config = ConfigDict(protected_namespaces=())  # an older pydantic warns of `model_name`
+
     force: bool = Field(True, description="If false, only a thread near the limit is compacted.")
     keep: Keep | None = Field(None, description="By default, the last turn.")
     agent_name: Name | None = Field(None, description="If given, it must be the thread's graph.")

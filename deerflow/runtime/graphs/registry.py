@@ -6,7 +6,7 @@ from typing import Any, Self, TypeVar
 import structlog
 
 from deerflow.config.project import Project
-from deerflow.errors import GraphUnavailableError, describe
+from deerflow.errors import GraphUnavailableError, MissingFeatureError, describe
 from deerflow.runtime.graphs.factories import Factory, as_factory
 from deerflow.runtime.graphs.importing import add_import_paths, import_object
 
@@ -52,8 +52,10 @@ class GraphRegistry:
                 exported = import_object(project, entry.path)
                 factories[graph_id] = as_factory(exported)
             except (Exception, SystemExit) as error:
-                logger.exception("graph failed to import", graph_id=graph_id, path=entry.path)
-                failures[graph_id] = describe(error)
+                is_plain = isinstance(error, MissingFeatureError)  # its traceback would add nothing
+                failures[graph_id] = str(error) if is_plain else describe(error)
+                detail = {"cause": str(error)} if is_plain else {"exc_info": True}
+                logger.error("graph failed to import", graph_id=graph_id, path=entry.path, **detail)
                 continue
             if check := getattr(exported, "deerflow_before_run", None):
                 checks[graph_id] = check
