@@ -1,5 +1,6 @@
 """Real server processes for tests."""
 
+import os
 import re
 import signal
 import subprocess
@@ -13,10 +14,12 @@ from forked import Process, clean_environment
 from langgraph_sdk import get_sync_client
 
 _DEERFLOW = ["-P", "-m", "deerflow_cli"]
+#: The interpreter of servers and commands. Another one lets the tests try other versions.
+PYTHON = os.environ.get("SERVER_PYTHON", sys.executable)
 PROJECTS = Path(__file__).parent / "projects"
 
 
-def deerflow(*arguments, cwd, env=None, timeout=100, python=sys.executable):
+def deerflow(*arguments, cwd, env=None, timeout=100, python=PYTHON):
     """Run a command to its end."""
     return subprocess.run(
         [python, *_DEERFLOW, *map(str, arguments)],
@@ -52,7 +55,7 @@ class Server:
         env=None,
         arguments=(),
         cold=False,
-        python=sys.executable,
+        python=PYTHON,
     ):
         """A `cold` one starts a new interpreter, for a test of what it imports."""
         self.cold, self.python = cold or python != sys.executable, python

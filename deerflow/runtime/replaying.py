@@ -25,6 +25,7 @@ from deerflow.langgraph_private import (
 )
 from deerflow.runtime.channels import Graph, subgraph_with
 from deerflow.runtime.gate import GatedSaver, Saver, cannot_rebuild
+from deerflow.runtime.twins import DeltaTwin
 
 Specs = dict[str, BinaryOperatorAggregate[Any]]
 
@@ -95,4 +96,7 @@ def _replay(saved: CheckpointTuple, specs: Specs, found: Mapping[str, DeltaChann
         values = {name: replayed(spec, found[name]) for name, spec in specs.items()}
     except Exception as error:  # from the graph's reducer, which may raise anything
         raise cannot_rebuild(saved.config, specs, f"It raised {describe(error)}") from error
-    saved.checkpoint["channel_values"] |= {k: v for k, v in values.items() if v is not MISSING}
+    for name, value in values.items():
+        if value is not MISSING:
+            is_delta = isinstance(specs[name], DeltaTwin)  # it has to know that this is not stored
+            saved.checkpoint["channel_values"][name] = DeltaSnapshot(value) if is_delta else value

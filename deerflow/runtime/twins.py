@@ -9,6 +9,7 @@ import copy
 from collections.abc import Callable, Sequence
 from enum import Enum, auto
 from functools import lru_cache
+from operator import attrgetter
 from typing import Any, Self
 
 from langchain_core.messages import BaseMessage, convert_to_messages
@@ -26,6 +27,8 @@ from deerflow.langgraph_private import (
     unwrapped,
     with_message_ids,
 )
+
+_id_of = attrgetter("id")
 
 
 class _Content(Enum):
@@ -77,19 +80,22 @@ class WholeTwin(BinaryOperatorAggregate[Any]):
         return self.get() if self.is_available() else MISSING
 
     def _apply(self, values: Sequence[Any]) -> Sequence[Any] | None:
-        """Return the writes as the reducer got them, or None if the value was set outright."""
+        """Return the writes as the reducer got them, or None if they do not replay to the value."""
         if self._inner is None or any(map(is_overwrite, values)):
             plain = self._plain().from_checkpoint(WholeTwin.checkpoint(self))
             plain.update(values)
             self._hold(plain.checkpoint())
             return None
-        if values:
-            values = self._prepared(values)
-            # A copy, as a reducer may edit its left side while that is being saved or read.
-            inner = self._with_messages(self._inner).copy()
-            inner.update(values)
-            self._inner, self._may_be_raw = inner, False
-        return values
+        if not values:
+            return values
+        values, inner = self._prepared(values), self._inner
+        if raw := self._raw_value(inner):
+            inner = self._channel_with(self._prepared([convert_to_messages(raw)])[0])
+        # A copy, as a reducer may edit its left side while that is being saved or read.
+        inner = inner.copy()
+        inner.update(values)
+        self._inner, self._may_be_raw = inner, False
+        return None if raw else values  # a replay would draw other ids
 
     def _hold(self, value: Any) -> None:
         self._inner = None if value is MISSING else self._channel_with(value)
@@ -114,14 +120,13 @@ class WholeTwin(BinaryOperatorAggregate[Any]):
         is_messages = self._content is _Content.MESSAGES
         return with_message_ids(self.declared, values, only_messages=is_messages)
 
-    def _with_messages(self, inner: DeltaChannel[Any]) -> DeltaChannel[Any]:
-        """An `Overwrite` may leave dicts among messages, which batch reducers do not expect."""
+    def _raw_value(self, inner: DeltaChannel[Any]) -> list[Any] | None:
+        """An `Overwrite` may leave dicts, or messages without ids, which reducers do not expect."""
         value = inner.get()
         if not self._may_be_raw or not isinstance(value, list):
-            return inner
-        if all(issubclass(kind, BaseMessage) for kind in set(map(type, value))):
-            return inner
-        return self._channel_with(convert_to_messages(value))
+            return None
+        are_messages = all(issubclass(kind, BaseMessage) for kind in set(map(type, value)))
+        return None if are_messages and None not in map(_id_of, value) else value
 
 
 class DeltaTwin(WholeTwin):
@@ -132,11 +137,16 @@ class DeltaTwin(WholeTwin):
     def __init__(self, declared: DeltaChannel[Any], name: str) -> None:
         super().__init__(declared, name)
         #: The writes that the saver has not been handed, or None if it needs the whole value.
-        #: It does at first if LangGraph replays nothing, as the earlier writes are then unknown.
-        self._writes: tuple[Any, ...] | None = () if REPLAYS_PLAIN_CHANNELS else None
+        self._writes: tuple[Any, ...] | None = ()
         #: The updates since the last whole value.
         self._count = 0
         self._has_handed = False
+
+    def from_checkpoint(self, checkpoint: Any) -> Self:
+        twin = super().from_checkpoint(checkpoint)
+        if not REPLAYS_PLAIN_CHANNELS and type(checkpoint) is DeltaSnapshot:
+            twin._writes = None  # the gate has replayed writes, which this one cannot hand on
+        return twin
 
     def update(self, values: Sequence[Any]) -> bool:
         if not values:
