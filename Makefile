@@ -1,7 +1,9 @@
 # Each target sets up what it needs, in .venv. Python 3.11 or newer is all that it takes.
 PYTHON ?= python3
 BIN := .venv/bin
-INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
+# uv, if it is there, installs several times as fast.
+PIP := $(if $(shell command -v uv),uv pip,$(BIN)/python -m pip)
+INSTALL := VIRTUAL_ENV=.venv $(PIP) install --constraint constraints.txt
 
 .PHONY: run test bench chaos lint format constraints
 
@@ -28,7 +30,7 @@ format: .venv/dev-installed
 	$(BIN)/ruff format
 
 constraints: .venv/dev-installed ## Pin the versions that are installed.
-	$(BIN)/python -m pip freeze --exclude-editable > constraints.txt
+	VIRTUAL_ENV=.venv $(PIP) freeze --exclude-editable > constraints.txt
 
 $(BIN)/python:
 	$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("Python 3.11 or newer is needed: make PYTHON=python3.11")'

@@ -51,7 +51,7 @@ class GraphRegistry:
             try:
                 exported = import_object(project, entry.path)
                 factories[graph_id] = as_factory(exported)
-            except (Exception, SystemExit) as error:
+            except (Exception, SystemExit) as error:  # noqa: BLE001 - it stops only this graph
                 is_plain = isinstance(error, MissingFeatureError)  # its traceback would add nothing
                 failures[graph_id] = str(error) if is_plain else describe(error)
                 detail = {"cause": str(error)} if is_plain else {"exc_info": True}
