@@ -5,6 +5,7 @@ sync and async code share one body and the event loop never waits for the disk.
 """
 
 import asyncio
+import sys
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
@@ -19,10 +20,13 @@ from deerflow.persistence import sqlite
 from deerflow.persistence.migrate import migrate
 from deerflow.persistence.statements import compile_queries
 from deerflow.persistence.transaction import Transaction, driver_errors
+from deerflow.persistence.urls import allows_prepared_statements, display_url, parse_url
 from deerflow.persistence.values.space import SpaceCache
 
 if TYPE_CHECKING:
     from deerflow.persistence.postgres import Connections
+
+__all__ = ["DEFAULT_CACHE_BYTES", "Database", "Work", "display_url", "parse_url", "settled"]
 
 T = TypeVar("T")
 Work = Callable[[Transaction], T]
@@ -30,29 +34,6 @@ Work = Callable[[Transaction], T]
 DEFAULT_CACHE_BYTES = 64 * 2**20
 _READERS = 4
 _POSTGRES_WRITERS = 8
-
-
-def parse_url(url: str) -> sa.URL:
-    """Return `url` with the driver that this project uses for its kind of database."""
-    try:
-        parsed = sa.make_url(url)
-    except (sa.exc.ArgumentError, ValueError):
-        raise ConfigError(
-            "The database URL must look like sqlite:///threads.db or postgresql://user@host/name"
-        ) from None
-    match parsed.get_backend_name():
-        case "sqlite":
-            return parsed.set(drivername="sqlite")
-        case "postgresql" | "postgres":
-            return parsed.set(drivername="postgresql+psycopg")
-        case other:
-            raise ConfigError(f"The database must be sqlite or postgresql, not {other}")
-
-
-def display_url(url: str) -> str:
-    """Return `url` without its password, for people and logs."""
-    parsed = parse_url(url).difference_update_query(["password", "sslpassword"])
-    return parsed.set(drivername=parsed.get_backend_name()).render_as_string(hide_password=True)
 
 
 class Database:
@@ -87,7 +68,8 @@ class Database:
                 self._writer = sqlite.Writer(self.engine, self.name)
                 self._snapshots = sqlite.Snapshots(self.engine)
             else:
-                self._postgres = _connect_postgres(self.url, prepared_statements, stall_seconds)
+                prepare = prepared_statements and allows_prepared_statements(url)
+                self._postgres = _connect_postgres(self.url, prepare, stall_seconds)
                 self.engine = self._postgres.engine
                 self._writer = ThreadPoolExecutor(_POSTGRES_WRITERS, "deerflow-write")
         self._readers = ThreadPoolExecutor(_READERS, "deerflow-read")
@@ -194,6 +176,10 @@ async def settled(future: "Future[T]") -> T:
 
 
 def _connect_postgres(url: sa.URL, prepare: bool, stall_seconds: float | None) -> "Connections":
+    if sys.platform == "win32":  # whose event loop cannot watch libpq's sockets
+        raise ConfigError(
+            "Postgres is not supported on Windows. Use SQLite, or run in WSL or a container."
+        )
     try:
         from deerflow.persistence.postgres import Connections
     except ImportError as error:
