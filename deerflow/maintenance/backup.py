@@ -2,14 +2,15 @@
 
 import os
 import sqlite3
+import sys
 import tempfile
-from contextlib import closing
+from contextlib import closing, suppress
 from pathlib import Path
 
 from deerflow.errors import ConfigError, DamagedDataError
 from deerflow.maintenance.databases import ReadOnlyDatabase, connect_read_only
 from deerflow.persistence import sqlite
-from deerflow.persistence.database import display_url, parse_url
+from deerflow.persistence.urls import display_url, parse_url
 
 _SIDE_FILES = ("-wal", "-shm", "-journal", ".lock")
 
@@ -26,11 +27,22 @@ def back_up(url: str, target: Path, *, replace: bool = False) -> None:
             _copy(source, draft)
             draft.replace(target)
         if os.name == "posix":
-            descriptor = os.open(target.parent, os.O_RDONLY)
-            os.fsync(descriptor)
-            os.close(descriptor)
+            _sync_folder(target.parent)
     except (OSError, sqlite3.Error) as error:
         raise ConfigError(f"No backup was written to {target}: {error}") from None
+
+
+def _sync_folder(folder: Path) -> None:
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+        if sys.platform == "darwin":
+            import fcntl
+
+            with suppress(OSError):  # some file systems lack it
+                fcntl.fcntl(descriptor, fcntl.F_FULLFSYNC)
+    finally:
+        os.close(descriptor)
 
 
 def _file_of(url: str) -> Path:
@@ -59,6 +71,7 @@ def _check_target(source: Path, target: Path, *, replace: bool) -> None:
 
 def _copy(source: Path, draft: Path) -> None:
     with closing(connect_read_only(source)) as live, closing(sqlite3.connect(draft)) as copy:
+        sqlite.sync_fully(copy)
         live.backup(copy)  # in one step, so that a server's writes cannot make it start over
         copy.execute("PRAGMA journal_mode = DELETE")  # one file, which needs no second to be read
         (verdict,) = copy.execute("PRAGMA quick_check(1)").fetchone()

@@ -12,12 +12,16 @@ from typing import Any, TypeVar, cast
 
 import sqlalchemy as sa
 
-from deerflow.errors import DatabaseUnavailableError
+from deerflow.errors import ConfigError, DatabaseUnavailableError
 from deerflow.persistence.transaction import Transaction, driver_errors
 
 T = TypeVar("T")
 _Job = tuple[Callable[[Transaction], Any], "Future[Any]"]
 
+#: The first with RETURNING.
+_OLDEST = (3, 35)
+#: On macOS, fsync leaves the data in the drive's cache. On other systems these change nothing.
+_FULL_SYNC = ("fullfsync = ON", "checkpoint_fullfsync = ON")
 _PRAGMAS = (
     "auto_vacuum = INCREMENTAL",  # takes effect on a new file, and lets pruning shrink it
     "journal_mode = WAL",
@@ -39,12 +43,29 @@ def file_of(url: sa.URL) -> Path | None:
     return Path(url.database).expanduser().absolute()
 
 
+def check_version() -> None:
+    if sqlite3.sqlite_version_info < _OLDEST:
+        found, needed = (".".join(map(str, v)) for v in (sqlite3.sqlite_version_info, _OLDEST))
+        raise ConfigError(
+            f"This Python has SQLite {found}, and deerflow-threads needs {needed} or newer. Use "
+            "another build of Python, such as one from `uv python install`, or Postgres."
+        )
+
+
+def sync_fully(connection: sqlite3.Connection) -> None:
+    for pragma in _FULL_SYNC:
+        connection.execute(f"PRAGMA {pragma}")
+
+
 def create_engine(path: Path | None, *, readers: int) -> sa.Engine:
+    check_version()
+
     def connect() -> sqlite3.Connection:
         # The driver opens no transaction by itself: `Writer` and `Database` say how each begins.
         connection = sqlite3.connect(
             path or ":memory:", _BUSY_SECONDS, isolation_level=None, check_same_thread=False
         )
+        sync_fully(connection)
         fresh = connection.execute("PRAGMA page_count").fetchone()[0] == 0
         for pragma in _PRAGMAS if fresh else _PRAGMAS[1:]:
             connection.execute(f"PRAGMA {pragma}")
