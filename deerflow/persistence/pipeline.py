@@ -2,11 +2,17 @@
 
 Round trips are most of what a short turn costs on Postgres. This uses libpq's pipeline mode
 through `psycopg.pq`, since psycopg's own pipeline spends longer on a statement than Postgres does.
+
+A pooler may give each transaction another session, which lacks our prepared statements or has
+those of another client. Both show before a transaction has done anything: see `start_preparing`.
 """
 
 import asyncio
+import hashlib
+import secrets
 import selectors
-from collections.abc import Generator, Sequence
+from collections import Counter
+from collections.abc import Generator, Iterable, Sequence
 from typing import Any
 
 import psycopg
@@ -21,21 +27,43 @@ _BYTES = (bytes, psycopg.Binary)
 
 
 class Pipeline:
-    def __init__(self, connection: psycopg.Connection[Any], *, prepare: bool) -> None:
+    def __init__(self, connection: psycopg.Connection[Any]) -> None:
         self._pq = connection.pgconn
         self._adapter = Transformer(connection)
-        self._prepares = prepare
+        #: While it is not set, each statement is sent as text.
+        self.prepares = False
         #: The name of each statement that the server has prepared.
         self._names: dict[str, bytes] = {}
-        self._named = 0
+        #: How often each has been sent to be prepared. PgBouncer keeps even a name that failed.
+        self._tries: Counter[str] = Counter()
         #: For each batch that is not answered yet, the SQL and name that each result prepares.
         self._unanswered: list[list[tuple[str, bytes] | None]] = []
+        #: What the server or a pooler gave as its reason for ending the connection.
+        self._fatal: psycopg.Error | None = None
         self._selector = selectors.DefaultSelector()
         self._socket = self._pq.socket
         self._selector.register(self._socket, selectors.EVENT_READ)
 
     def close(self) -> None:
         self._selector.close()
+
+    def start_preparing(self, openers: Iterable[str]) -> None:
+        """Prepare statements from now on. Every transaction must start with one of `openers`.
+
+        Raises `DuplicatePreparedStatement` if another pipeline has been in this session, so no
+        session gets statements from two. The names of `openers` are this pipeline's alone, so a
+        transaction in any other session fails at its start, with `InvalidSqlStatementName`.
+        """
+        own = b"_" + secrets.token_hex(8).encode()
+        named = [("COMMIT", _name_of("COMMIT")), *((sql, _name_of(sql) + own) for sql in openers)]
+        self._pq.enter_pipeline_mode()
+        for sql, name in named:
+            self._pq.send_prepare(name, sql.encode())
+            # PgBouncer never answers the second of two in a row, if the first has filled its cache.
+            self._pq.send_describe_prepared(name)
+        self._end_batch([result for prepared in named for result in (prepared, None)])
+        self.receive()
+        self.prepares = True
 
     def send(self, calls: Sequence[Call]) -> None:
         """Send a batch, and wait for no answer."""
@@ -47,22 +75,17 @@ class Pipeline:
         results: list[tuple[str, bytes] | None] = []
         fresh: dict[str, bytes] = {}
         for sql, values, formats in dumped:
-            if not self._prepares:
+            if not self.prepares:
                 pq.send_query_params(sql.encode(), values, None, formats, Format.BINARY)
             else:
                 if not (name := self._names.get(sql) or fresh.get(sql)):
-                    self._named += 1
-                    name = fresh[sql] = b"deerflow_%d" % self._named
+                    name = fresh[sql] = _name_of(sql, self._tries[sql])
+                    self._tries[sql] += 1
                     pq.send_prepare(name, sql.encode())
                     results.append((sql, name))
                 pq.send_query_prepared(name, values, formats, Format.BINARY)
             results.append(None)
-        pq.pipeline_sync()
-        self._unanswered.append(results)
-        while pq.flush():
-            self._selector.modify(self._socket, selectors.EVENT_READ | selectors.EVENT_WRITE)
-            self._wait()  # reading too, or both ends could wait for room to write
-            self._selector.modify(self._socket, selectors.EVENT_READ)
+        self._end_batch(results)
 
     def receive(self) -> list[Any]:
         """Wait for every answer. Return the rows of the last call, or raise the first failure."""
@@ -89,6 +112,14 @@ class Pipeline:
         if self._pq.pipeline_status != PipelineStatus.OFF:
             self._pq.exit_pipeline_mode()
 
+    def _end_batch(self, results: list[tuple[str, bytes] | None]) -> None:
+        self._pq.pipeline_sync()
+        self._unanswered.append(results)
+        while self._pq.flush():
+            self._selector.modify(self._socket, selectors.EVENT_READ | selectors.EVENT_WRITE)
+            self._wait()  # reading too, or both ends could wait for room to write
+            self._selector.modify(self._socket, selectors.EVENT_READ)
+
     def _answers(self) -> Generator[list[Any] | None, None, None]:
         """Yield None whenever more has to be read, and at last the rows."""
         last, failure = None, None
@@ -97,7 +128,10 @@ class Pipeline:
                 last = yield from self._next_result()
                 self._pq.get_result()  # the None after each call's result, which is ready at once
                 if last.status == ExecStatus.FATAL_ERROR:
-                    failure = failure or psycopg.errors.error_from_result(last)
+                    error = psycopg.errors.error_from_result(last)
+                    failure = failure or error
+                    if (error.diag.severity_nonlocalized or error.diag.severity) == "FATAL":
+                        self._fatal = psycopg.OperationalError(str(error))
                 elif prepared and last.status == ExecStatus.COMMAND_OK:
                     self._names[prepared[0]] = prepared[1]
             yield from self._next_result()  # the end of the batch
@@ -117,9 +151,17 @@ class Pipeline:
         while self._pq.is_busy():
             yield None
         if (result := self._pq.get_result()) is None:
-            raise psycopg.OperationalError(self._pq.get_error_message())
+            raise self._fatal or psycopg.OperationalError(self._pq.get_error_message())
         return result
 
     def _wait(self) -> None:
         self._selector.select()
-        self._pq.consume_input()
+        try:
+            self._pq.consume_input()
+        except psycopg.OperationalError as error:
+            raise self._fatal or error from None
+
+
+def _name_of(sql: str, tries: int = 0) -> bytes:
+    digest = hashlib.sha256(f"{tries} {sql}".encode()).hexdigest()
+    return f"deerflow_{digest[:32]}".encode()

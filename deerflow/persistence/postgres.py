@@ -8,26 +8,21 @@ from typing import Any, TypeVar, cast
 
 import psycopg
 import sqlalchemy as sa
-from psycopg.conninfo import make_conninfo
+import structlog
+from psycopg.errors import DuplicatePreparedStatement, InvalidSqlStatementName
 from psycopg.pq import ConnStatus, TransactionStatus
 from sqlalchemy.dialects.postgresql.psycopg import PGDialect_psycopg
 
+from deerflow.persistence.connecting import create_engine
 from deerflow.persistence.pipeline import Call, Pipeline
 from deerflow.persistence.statements import Prepared
 from deerflow.persistence.transaction import Transaction
+from deerflow.persistence.urls import split_search_path
 
 T = TypeVar("T")
+logger = structlog.get_logger(__name__)
 
 _DIALECT = PGDialect_psycopg(paramstyle="numeric_dollar", dbapi=psycopg)  # type: ignore[no-untyped-call]
-#: A host that has vanished is given up on within half a minute. The URL may say otherwise.
-_DEFAULTS = {
-    "application_name": "deerflow",
-    "connect_timeout": "5",
-    "keepalives_idle": "10",
-    "keepalives_interval": "5",
-    "keepalives_count": "3",
-    "tcp_user_timeout": "25000",
-}
 _PATIENCE_SECONDS = 30
 _LOOKUPS = 4
 _READ: list[Call] = [("BEGIN ISOLATION LEVEL REPEATABLE READ", ())]
@@ -41,34 +36,17 @@ _BY_INDEX: Call = (
     (),
 )
 _BY_ANY_PLAN: Call = ("SET LOCAL enable_seqscan TO DEFAULT", ())
-
-
-def conninfo(url: sa.URL) -> str:
-    """Return `url` as libpq takes it."""
-    _, given = _DIALECT.create_connect_args(url)  # type: ignore[no-untyped-call]
-    given.pop("context", None)
-    return make_conninfo(**_DEFAULTS | given | {"client_encoding": "utf8"})
-
-
-def _create_engine(url: sa.URL) -> sa.Engine:
-    # `Connections` is the pool, begins each transaction, and prepares what is worth preparing.
-    return sa.create_engine(
-        "postgresql+psycopg://",
-        creator=lambda: psycopg.connect(conninfo(url), prepare_threshold=None),
-        poolclass=sa.NullPool,
-        isolation_level="AUTOCOMMIT",
-        use_native_hstore=False,
-        hide_parameters=True,
-    )
+#: What a transaction or a lookup starts with.
+_OPENERS = [sql for sql, _ in (*_READ, *_WRITE, _BY_INDEX)]
 
 
 class _Link:
     """One connection, as SQLAlchemy, psycopg and the pipeline each see it."""
 
-    def __init__(self, engine: sa.Engine, *, prepare: bool) -> None:
+    def __init__(self, engine: sa.Engine) -> None:
         self.connection = engine.connect()
         self.driver = cast(psycopg.Connection[Any], self.connection.connection.driver_connection)
-        self.pipeline = Pipeline(self.driver, prepare=prepare)
+        self.pipeline = Pipeline(self.driver)
 
     def close(self) -> None:
         self.pipeline.close()
@@ -137,20 +115,30 @@ class PipelinedTransaction(Transaction):
 
     def _exchange(self) -> list[Any]:
         calls, self._queued = self._queued, []
+        if self._link:
+            self._link.pipeline.send(calls)
+            return self._link.pipeline.receive()
         # A connection may have been closed as it lay idle. Nothing has been read from it yet.
-        while self._link is None and (link := self._connections.take_idle()):
+        while link := self._connections.take_idle():
             try:
-                self._link = link
-                link.pipeline.send(calls)
-                return link.pipeline.receive()
+                return self._open(link, calls)
             except psycopg.Error:
                 if link.driver.pgconn.status != ConnStatus.BAD:
                     raise
                 self._link = None
                 link.close()
-        self._link = self._link or self._connections.connect()
-        self._link.pipeline.send(calls)
-        return self._link.pipeline.receive()
+        return self._open(self._connections.connect(), calls)
+
+    def _open(self, link: _Link, calls: list[Call]) -> list[Any]:
+        self._link = link
+        link.pipeline.send(calls)
+        try:
+            return link.pipeline.receive()
+        except InvalidSqlStatementName:  # of the BEGIN, so nothing has been done
+            self._connections.stop_preparing()
+            link.pipeline.prepares = False
+        link.pipeline.send(calls)
+        return link.pipeline.receive()
 
 
 class _UnansweredError(Exception):
@@ -185,19 +173,24 @@ class Connections:
     def __init__(
         self, url: sa.URL, size: int, *, prepare: bool, stall_seconds: float | None
     ) -> None:
-        self.engine = _create_engine(url)
+        # This class is the pool, begins each transaction, and prepares what is worth preparing.
+        self.engine = create_engine(url, poolclass=sa.NullPool, isolation_level="AUTOCOMMIT")
         self._prepare = prepare
         self._idle: deque[_Link] = deque()
         self._room = threading.BoundedSemaphore(size)
         # Counted apart, since a node that blocks the loop would keep them from every thread.
         self._lookups = threading.BoundedSemaphore(_LOOKUPS)
-        self._write = _WRITE
+        _, path = split_search_path(url)
+        self._path: list[Call] = []
+        if path is not None:
+            self._path.append(("SELECT set_config('search_path', $1, true)", [path]))
+        self._read, self._write = [*_READ, *self._path], [*_WRITE, *self._path]
         if stall_seconds:  # or a process that freezes in a transaction would keep its locks
             limit = f"SET LOCAL idle_in_transaction_session_timeout = {stall_seconds * 1000:.0f}"
-            self._write = [*_WRITE, (limit, ())]
+            self._write.append((limit, ()))
 
     def read(self, work: Callable[[Transaction], T]) -> T:
-        return self._transact(work, _READ)
+        return self._transact(work, self._read)
 
     async def lookup(self, work: Callable[[Transaction], T]) -> tuple[T] | None:
         """Do a read of one query on the event loop, which saves a thread, BEGIN and COMMIT.
@@ -223,13 +216,29 @@ class Connections:
             link.close()
 
     def connect(self) -> _Link:
-        return _Link(self.engine, prepare=self._prepare)
+        link = _Link(self.engine)
+        try:
+            if self._prepare:
+                link.pipeline.start_preparing(_OPENERS)
+        except DuplicatePreparedStatement:
+            self.stop_preparing()
+        except BaseException:
+            link.close()
+            raise
+        return link
+
+    def stop_preparing(self) -> None:
+        if self._prepare:
+            self._prepare = False
+            logger.info("statements are no longer prepared, since the pooler does not keep them")
 
     def take_idle(self) -> _Link | None:
         try:
-            return self._idle.pop()
+            link = self._idle.pop()
         except IndexError:
             return None
+        link.pipeline.prepares &= self._prepare
+        return link
 
     def put_back(self, link: _Link) -> None:
         self._idle.append(link)
@@ -241,7 +250,7 @@ class Connections:
         try:
             if link is None:
                 return None
-            link.pipeline.send([_BY_INDEX, call])
+            link.pipeline.send([_BY_INDEX, *self._path, call])
             rows = await link.pipeline.areceive()
             self.put_back(link)
             link = None
@@ -259,7 +268,7 @@ class Connections:
         transaction = PipelinedTransaction(self, begin)
         try:
             result = work(transaction)
-            transaction.commit(wait=begin is not _READ)
+            transaction.commit(wait=begin is not self._read)
         except BaseException as error:
             transaction.abandon()
             if isinstance(error, psycopg.Error):

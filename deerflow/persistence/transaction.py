@@ -13,6 +13,16 @@ _OUTAGES = (sa.exc.DBAPIError, sa.exc.TimeoutError, sqlite3.Error, OSError)
 _OUR_FAULTS = (sa.exc.IntegrityError, sa.exc.ProgrammingError, sa.exc.DataError)
 #: Postgres's code for a value that is too large. Trying again would not help.
 _PAST_A_LIMIT = "54000"
+#: And for a privilege that the role lacks, which psycopg counts as a fault of the program.
+_NOT_PERMITTED = "42501"
+#: What to do about some of PgBouncer's refusals.
+_REMEDIES = {
+    "unsupported startup parameter": (
+        "Remove `options` from the URL, and give the role those settings with ALTER ROLE."
+    ),
+    "statement pooling mode": "Set the pooler's pool_mode to transaction.",
+    "query_wait_timeout": "Raise the pooler's default_pool_size, or set pool_mode to transaction.",
+}
 
 Parameters = Mapping[str, Any] | Sequence[Mapping[str, Any]]
 
@@ -88,9 +98,12 @@ class driver_errors:
         pass
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
-        if isinstance(error, _OUTAGES) and not isinstance(error, _OUR_FAULTS):
-            if getattr(getattr(error, "orig", None), "sqlstate", None) == _PAST_A_LIMIT:
-                return
-            cause = str(getattr(error, "orig", error)).strip().partition("\n")[0]
-            message = f"Database {self._database} is unavailable: {cause}"
-            raise DatabaseUnavailableError(message) from error
+        if not isinstance(error, _OUTAGES):
+            return
+        code = getattr(getattr(error, "orig", None), "sqlstate", None)
+        if code == _PAST_A_LIMIT or (isinstance(error, _OUR_FAULTS) and code != _NOT_PERMITTED):
+            return
+        cause = str(getattr(error, "orig", error)).strip().partition("\n")[0]
+        remedy = next((f". {text}" for sign, text in _REMEDIES.items() if sign in cause), "")
+        message = f"Database {self._database} is unavailable: {cause}{remedy}"
+        raise DatabaseUnavailableError(message) from error

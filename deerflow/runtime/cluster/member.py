@@ -8,9 +8,9 @@ from functools import partial
 from deerflow.config.app_config import AppConfig
 from deerflow.config.server import ServerConfig
 from deerflow.errors import ConfigError
-from deerflow.persistence.database import parse_url
-from deerflow.persistence.postgres import conninfo
+from deerflow.persistence.connecting import conninfo
 from deerflow.persistence.queue import Queue
+from deerflow.persistence.urls import parse_url
 from deerflow.runtime.chores import repeating
 from deerflow.runtime.cluster.dispatcher import QueueDispatcher
 from deerflow.runtime.cluster.lease import BEATS_PER_LEASE, Lease
@@ -75,12 +75,20 @@ class Member:
 @asynccontextmanager
 async def join_cluster(config: AppConfig, store: SqlRunStore) -> AsyncIterator[Member]:
     database = store.database
-    listen_url = parse_url(config.database.listen_url or config.database_url)
-    if listen_url.get_backend_name() != "postgresql":
-        raise ConfigError("database.listen_url: must lead to the same Postgres as database.url")
+    listen_conninfo = _listen_conninfo(config.database.listen_url or config.database_url)
     queue = await database.awrite(Queue.install)
-    peers = Peers(queue, conninfo(database.url), conninfo(listen_url))
+    peers = Peers(queue, conninfo(database.url), listen_conninfo)
     lease = store.holds.crew = Lease(database, queue, config.server.lease_seconds)
     with lease.kept():
         async with peers.connected():
             yield Member(config.server, store, lease, peers)
+
+
+def _listen_conninfo(url: str) -> str:
+    try:
+        parsed = parse_url(url)
+        if parsed.get_backend_name() != "postgresql":
+            raise ConfigError("must lead to the same Postgres as database.url")
+        return conninfo(parsed)
+    except ConfigError as error:
+        raise ConfigError(f"database.listen_url: {error}") from None

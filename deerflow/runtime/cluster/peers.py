@@ -27,6 +27,7 @@ Topic = Literal[
 #: Postgres takes less than 8,000 bytes.
 _PAYLOAD_BYTES = 7900
 _RETRY_SECONDS = 0.5
+_ECHO_SECONDS = 1
 
 
 class Peers:
@@ -79,6 +80,7 @@ class Peers:
             await asyncio.wait(tasks)
 
     async def _listen(self, connection: psycopg.AsyncConnection[Any]) -> None:
+        await self._await_echo(connection)
         for channel in (self._queue.schema, self._queue.channel):
             await connection.execute(sql.SQL("LISTEN {}").format(sql.Identifier(channel)))
         self._listening.set()
@@ -94,6 +96,31 @@ class Peers:
                 for line in lines:
                     topic, _, subject = line.partition(" ")
                     self._handle(topic, subject)
+
+    async def _await_echo(self, connection: psycopg.AsyncConnection[Any]) -> None:
+        """Return once a notification has reached `connection`, which may be never.
+
+        With transaction pooling, a LISTEN stays behind in a session that goes to other clients,
+        and they would be sent every hint. So the first is on a channel that is used only once.
+        """
+        channel = f"deerflow_{secrets.token_hex(8)}"
+        await connection.execute(sql.SQL("LISTEN {}").format(sql.Identifier(channel)))
+        async with await _connect(self._conninfo) as other:
+            await other.execute("SELECT pg_notify(%s, '')", [channel])
+        timer = self._loop.call_later(_ECHO_SECONDS, self._go_on_without_hints)
+        try:
+            async for _ in connection.notifies(stop_after=1):
+                pass
+        finally:
+            timer.cancel()
+
+    def _go_on_without_hints(self) -> None:
+        if not self._listening.is_set():
+            logger.warning(
+                "notifications do not arrive, so what crosses processes waits for a poll. Behind "
+                "a pooler, set database.listen_url to a direct connection to the same database."
+            )
+        self._listening.set()
 
     async def _send(self, connection: psycopg.AsyncConnection[Any]) -> None:
         while True:
@@ -118,15 +145,17 @@ class Peers:
             handler(subject)
 
 
+async def _connect(conninfo: str) -> psycopg.AsyncConnection[Any]:
+    return await psycopg.AsyncConnection.connect(conninfo, autocommit=True, prepare_threshold=None)
+
+
 async def _reconnecting(
     conninfo: str, use: Callable[[psycopg.AsyncConnection[Any]], Awaitable[None]]
 ) -> None:
     is_reported = False
     while True:
         try:
-            async with await psycopg.AsyncConnection.connect(
-                conninfo, autocommit=True, prepare_threshold=None
-            ) as connection:
+            async with await _connect(conninfo) as connection:
                 is_reported = False
                 await use(connection)
         except psycopg.Error as error:
