@@ -10,9 +10,11 @@ import sqlalchemy as sa
 
 from deerflow.errors import ConfigError, MissingExtraError
 from deerflow.persistence import sqlite, tables
-from deerflow.persistence.database import Database, display_url, parse_url
+from deerflow.persistence.database import Database
 from deerflow.persistence.migrate import known_revisions, stored_revision
+from deerflow.persistence.schemas import home_schema, quoted, use_search_path
 from deerflow.persistence.transaction import Transaction, driver_errors
+from deerflow.persistence.urls import display_url, parse_url, split_search_path
 
 _BUSY_SECONDS = 30
 #: How many pages one write gives back, so that a server's writes get their turn.
@@ -37,6 +39,18 @@ def is_absent(url: str) -> bool:
     return path is None or not path.exists()
 
 
+def postgres_engine(url: sa.URL, *, writes: bool) -> sa.Engine:
+    """Each transaction must be begun through SQLAlchemy, which gives it the URL's search path."""
+    try:
+        from deerflow.persistence.connecting import create_engine
+    except ImportError as error:
+        raise MissingExtraError("Postgres", "postgres", error) from None
+    engine = create_engine(url, writes=writes, paramstyle="format")
+    if (path := split_search_path(url)[1]) is not None:
+        sa.event.listen(engine, "begin", lambda connection: use_search_path(connection, path))
+    return engine
+
+
 class ReadOnlyDatabase:
     """Any SQLite or Postgres database, on a connection that refuses to write."""
 
@@ -45,6 +59,7 @@ class ReadOnlyDatabase:
         parsed = parse_url(url)
         self.is_sqlite = parsed.get_backend_name() == "sqlite"
         if self.is_sqlite:
+            sqlite.check_version()
             path = sqlite.file_of(parsed)
             if path is None or not path.is_file():
                 raise ConfigError(f"Database {self.name} does not exist")
@@ -52,13 +67,9 @@ class ReadOnlyDatabase:
                 "sqlite://", creator=lambda: connect_read_only(path), poolclass=sa.QueuePool
             )
             return
-        try:
-            engine = sa.create_engine(parsed, hide_parameters=True, paramstyle="format")
-            self._engine = engine.execution_options(
-                isolation_level="REPEATABLE READ", postgresql_readonly=True
-            )
-        except ImportError as error:
-            raise MissingExtraError("Postgres", "postgres", error) from None
+        self._engine = postgres_engine(parsed, writes=False).execution_options(
+            isolation_level="REPEATABLE READ", postgresql_readonly=True
+        )
 
     def close(self) -> None:
         self._engine.dispose()
@@ -68,6 +79,8 @@ class ReadOnlyDatabase:
         with driver_errors(self.name), self._engine.connect() as connection:
             if self.is_sqlite:
                 sqlite.driver(connection).execute("BEGIN")
+            else:
+                connection.begin()
             yield Transaction(connection)
 
     def revision(self) -> str | None:
@@ -106,8 +119,9 @@ def reclaim_space(database: Database, *, compact: bool = False) -> None:
     """Give free pages back. `compact` rewrites every table, and keeps writers out meanwhile."""
     with driver_errors(database.name), database.engine.connect() as connection:
         if not database.is_sqlite:
-            names = ", ".join(tables.metadata.tables)
-            connection.execution_options(isolation_level="AUTOCOMMIT")
+            home = quoted(database.read(lambda transaction: home_schema(transaction.connection)))
+            names = ", ".join(f"{home}.{name}" for name in tables.metadata.tables)
+            connection.execution_options(isolation_level="AUTOCOMMIT", no_parameters=True)
             connection.exec_driver_sql(f"VACUUM {'FULL' if compact else ''} {names}")
             return
         driver = sqlite.driver(connection)

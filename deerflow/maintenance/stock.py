@@ -13,12 +13,13 @@ from langgraph.checkpoint.sqlite import SqliteSaver
 from deerflow.checkpoint.records import CheckpointRecord, Place, Saved, damaged
 from deerflow.errors import ConfigError, MissingExtraError, describe
 from deerflow.langgraph_private import PLACEHOLDER_STEP
-from deerflow.maintenance.databases import disk_bytes
+from deerflow.maintenance.databases import disk_bytes, postgres_engine
 from deerflow.maintenance.history import Inventory, answers, holds_answers
 from deerflow.maintenance.verbatim import Verbatim
 from deerflow.persistence import sqlite
-from deerflow.persistence.database import display_url, parse_url
+from deerflow.persistence.schemas import creation_schema, ensure_schema
 from deerflow.persistence.transaction import Transaction, driver_errors
+from deerflow.persistence.urls import display_url, parse_url, split_search_path
 from deerflow.runtime.gate import Saver
 
 #: For each kind of database, the tables and what takes up their space.
@@ -116,9 +117,12 @@ class StockThread:
         return list(self._transaction.execute(query, {"thread_id": self.thread_id}))
 
 
-def has_stock_tables(transaction: Transaction) -> bool:
-    inspector = sa.inspect(transaction.connection)
-    return all(map(inspector.has_table, TABLES[transaction.connection.dialect.name])) and (
+def has_stock_tables(transaction: Transaction, schema: str | None = None) -> bool:
+    inspector, names = (
+        sa.inspect(transaction.connection),
+        TABLES[transaction.connection.dialect.name],
+    )
+    return all(inspector.has_table(name, schema) for name in names) and (
         _columns(transaction, "checkpoints") >= {"checkpoint_ns", "checkpoint_id"}
     )
 
@@ -149,12 +153,12 @@ class StockTarget:
         with driver_errors(self.name):
             if parsed.get_backend_name() == "postgresql":
                 _postgres_saver()
-                self._engine = sa.create_engine(parsed, hide_parameters=True)
+                self._engine = postgres_engine(parsed, writes=True)
             elif path := sqlite.file_of(parsed):
                 self._engine = _sqlite_engine("" if dry_run and not path.exists() else str(path))
             else:
                 raise ConfigError(f"{self.name} names no file")
-            self._set_up()
+            self._set_up(has_path=split_search_path(parsed)[1] is not None)
 
     def close(self) -> None:
         self._engine.dispose()
@@ -168,10 +172,12 @@ class StockTarget:
             if not self._dry_run:
                 connection.commit()
 
-    def _set_up(self) -> None:
+    def _set_up(self, *, has_path: bool) -> None:
         if self._dry_run:
             with self.transaction() as transaction:
-                if has_stock_tables(transaction) and _has_task_paths(transaction):
+                is_postgres = transaction.connection.dialect.name == "postgresql"
+                schema = creation_schema(transaction.connection) if is_postgres else None
+                if has_stock_tables(transaction, schema) and _has_task_paths(transaction):
                     return
             self._engine.dispose()
             self._engine = _sqlite_engine("")  # a scratch file, which SQLite deletes
@@ -179,6 +185,12 @@ class StockTarget:
             driver: Any = connection.connection.driver_connection
             if connection.dialect.name == "sqlite":
                 SqliteSaver(driver).setup()
+            elif has_path:  # which lasts for one transaction, where no index is made concurrently
+                ensure_schema(connection, creation_schema(connection))
+                saver = _postgres_saver()(driver)
+                saver.MIGRATIONS = [sql.replace(" CONCURRENTLY", "") for sql in saver.MIGRATIONS]
+                saver.setup()
+                connection.commit()
             else:
                 connection.execution_options(isolation_level="AUTOCOMMIT")
                 _postgres_saver()(driver).setup()
@@ -186,7 +198,9 @@ class StockTarget:
 
 def _sqlite_engine(file: str) -> sa.Engine:
     def connect() -> sqlite3.Connection:
-        return sqlite3.connect(file, _BUSY_SECONDS, isolation_level=None, check_same_thread=False)
+        made = sqlite3.connect(file, _BUSY_SECONDS, isolation_level=None, check_same_thread=False)
+        sqlite.sync_fully(made)
+        return made
 
     return sa.create_engine("sqlite://", creator=connect, poolclass=sa.QueuePool, pool_size=1)
 

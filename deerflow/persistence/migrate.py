@@ -7,14 +7,15 @@ import sqlalchemy as sa
 
 from deerflow import __version__
 from deerflow.errors import ConfigError
+from deerflow.persistence.schemas import VERSION_TABLE, enter_home, home_schema
 from deerflow.persistence.transaction import Transaction
 
 if TYPE_CHECKING:
     from alembic.config import Config
 
-VERSION_TABLE = "deerflow_schema"
+__all__ = ["VERSION_TABLE", "alembic_config", "known_revisions", "migrate", "stored_revision"]
+
 _SCRIPTS = Path(__file__).parent / "migrations"
-_POSTGRES_LOCK = 0x6465657266_01
 
 
 def known_revisions() -> list[str]:
@@ -23,25 +24,23 @@ def known_revisions() -> list[str]:
 
 
 def stored_revision(connection: sa.Connection) -> str | None:
-    if not sa.inspect(connection).has_table(VERSION_TABLE):
+    is_postgres = connection.dialect.name == "postgresql"
+    return _revision_in(connection, home_schema(connection) if is_postgres else None)
+
+
+def _revision_in(connection: sa.Connection, schema: str | None) -> str | None:
+    if not sa.inspect(connection).has_table(VERSION_TABLE, schema):
         return None
-    query = sa.select(sa.column("version_num", sa.Text)).select_from(sa.table(VERSION_TABLE))
+    table = sa.table(VERSION_TABLE, schema=schema)
+    query = sa.select(sa.column("version_num", sa.Text)).select_from(table)
     return connection.execute(query).scalar()
 
 
-def take_turns(transaction: Transaction) -> None:
-    """Wait for any other process that is changing the schema. SQLite's one writer does already."""
-    if transaction.connection.dialect.name == "postgresql":
-        # Importing alembic on a busy machine must not be taken for a frozen process.
-        transaction.execute(sa.text("SET LOCAL idle_in_transaction_session_timeout = '60s'"))
-        transaction.execute(sa.select(sa.func.pg_advisory_xact_lock(_POSTGRES_LOCK)))
-
-
 def migrate(transaction: Transaction) -> None:
-    """Apply the missing migrations."""
-    take_turns(transaction)
+    """Apply the missing migrations. On SQLite, the one writer keeps other processes out."""
     connection = transaction.connection
-    stored, known = stored_revision(connection), known_revisions()
+    schema = enter_home(connection) if connection.dialect.name == "postgresql" else None
+    stored, known = _revision_in(connection, schema), known_revisions()
     if stored == known[-1]:
         return
     if stored is not None and stored not in known:

@@ -4,23 +4,35 @@ A job says only that a thread may have a run to start. It is added by the transa
 the run waiting, and removed by the one that starts it, so no job is ever lost or left half done.
 """
 
-import hashlib
 from collections.abc import Coroutine, Iterator
 from contextlib import contextmanager
 from datetime import datetime
+from importlib.metadata import version
 from typing import Any, LiteralString, TypeVar
 
-import procrastinate
 import sqlalchemy as sa
 from procrastinate.connector import BaseAsyncConnector
-from procrastinate.exceptions import ConnectorException
 from procrastinate.jobs import Job, Status
 from procrastinate.manager import JobManager, get_channel_for_queues
 from procrastinate.schema import SchemaManager
-from psycopg.errors import ForeignKeyViolation
+from psycopg.errors import (
+    ForeignKeyViolation,
+    UndefinedColumn,
+    UndefinedFunction,
+    UndefinedObject,
+    UndefinedTable,
+)
+from psycopg.rows import dict_row
+from psycopg.types.json import Jsonb
 
-from deerflow.errors import UnavailableError
-from deerflow.persistence.migrate import take_turns
+from deerflow.errors import ConfigError, UnavailableError
+from deerflow.persistence.schemas import (
+    QUEUE_TABLE,
+    ensure_schema,
+    home_schema,
+    queue_schema,
+    take_turns,
+)
 from deerflow.persistence.statements import Prepared
 from deerflow.persistence.transaction import Transaction
 
@@ -28,6 +40,7 @@ __all__ = ["Job", "Jobs", "Queue"]
 
 T = TypeVar("T")
 
+_YEAR_SECONDS = 365 * 86400
 _PATH = sa.bindparam("path", type_=sa.Text)
 _USE_PATH = Prepared(sa.select(sa.func.set_config("search_path", _PATH, True)))
 _NEXT_DUE = """
@@ -55,18 +68,37 @@ class Queue:
     @classmethod
     def install(cls, transaction: Transaction) -> "Queue":
         """Return the queue that goes with our tables, which is made if it is missing."""
-        take_turns(transaction)
-        where = sa.select(sa.func.current_schema(), sa.func.current_setting("search_path"))
-        home, path = transaction.execute(where).one()
-        suffix = "" if home == "public" else f"_{hashlib.sha256(home.encode()).hexdigest()[:8]}"
-        queue = cls(f"deerflow_queue{suffix}", path)
-        inspector = sa.inspect(transaction.connection)
-        if not inspector.has_table("procrastinate_jobs", queue.schema):
-            if not inspector.has_schema(queue.schema):
-                transaction.execute(sa.schema.CreateSchema(queue.schema))
+        connection = transaction.connection
+        home = home_schema(connection)
+        take_turns(connection, home)
+        path = connection.execute(sa.select(sa.func.current_setting("search_path"))).scalar_one()
+        queue = cls(queue_schema(home), path)
+        if not sa.inspect(connection).has_table(QUEUE_TABLE, queue.schema):
+            ensure_schema(connection, queue.schema)
             with queue.entered(transaction) as driver:
                 driver.execute(SchemaManager.get_schema())
+                driver.execute(f"COMMENT ON TABLE {QUEUE_TABLE} IS 'The queue of deerflow-threads'")
+        queue._check(transaction)
         return queue
+
+    def _check(self, transaction: Transaction) -> None:
+        """Try each call, since another version of procrastinate may have made the tables."""
+        transaction.execute(sa.text("SAVEPOINT trial"))
+        jobs = Jobs("trial", _Connector(self, transaction))
+        try:
+            process = jobs.join()
+            jobs.renew(process)
+            jobs.add("")
+            jobs.take(process)
+            jobs.expel_silent(_YEAR_SECONDS)
+            jobs.leave(process)
+        except (UndefinedColumn, UndefinedFunction, UndefinedObject, UndefinedTable) as error:
+            raise ConfigError(
+                f"The queue in the database does not fit procrastinate {version('procrastinate')} "
+                f"({error.diag.message_primary}). Stop every process, run `DROP SCHEMA "
+                f"{self.schema} CASCADE`, and start again. No run is lost by that."
+            ) from None
+        transaction.execute(sa.text("ROLLBACK TO trial"))
 
     def within(self, transaction: Transaction) -> "Jobs":
         return Jobs(self.schema, _Connector(self, transaction))
@@ -139,18 +171,18 @@ class Jobs:
 class _Connector(BaseAsyncConnector):
     """Most of procrastinate's calls are only async. With this connector they never suspend."""
 
-    _sync = procrastinate.SyncPsycopgConnector()
-
     def __init__(self, queue: Queue, transaction: Transaction) -> None:
         self._queue = queue
         self._transaction = transaction
 
     def rows(self, query: LiteralString, **arguments: Any) -> list[dict[str, Any]]:
-        try:
-            with self._queue.entered(self._transaction) as driver:
-                return self._sync.execute_query_all_with_connection(driver, query, **arguments)
-        except ConnectorException as error:
-            raise error.__cause__ or error from None
+        with (
+            self._queue.entered(self._transaction) as driver,
+            driver.cursor(row_factory=dict_row) as cursor,
+        ):
+            cursor.execute(query, {name: _adapted(value) for name, value in arguments.items()})
+            rows: list[dict[str, Any]] = cursor.fetchall()
+            return rows
 
     async def execute_query_async(self, query: LiteralString, **arguments: Any) -> None:
         self.rows(query, **arguments)
@@ -164,6 +196,15 @@ class _Connector(BaseAsyncConnector):
         self, query: LiteralString, **arguments: Any
     ) -> list[dict[str, Any]]:
         return self.rows(query, **arguments)
+
+
+def _adapted(value: Any) -> Any:
+    """procrastinate leaves it to its connector to send each dict as JSON."""
+    if isinstance(value, list):
+        return [*map(_adapted, value)]
+    if isinstance(value, tuple):
+        return tuple(map(_adapted, value))
+    return Jsonb(value) if isinstance(value, dict) else value
 
 
 def _at_once(call: Coroutine[Any, Any, T]) -> T:
