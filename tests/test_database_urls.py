@@ -140,6 +140,8 @@ def test_no_part_of_a_password_is_shown_or_taken_for_something_else(password, fo
         (f"{URL}?port=many", "not a number"),
         (f"{URL}@other", "write @ as %40"),
         ("postgresql://127.0.0.1:5433/db&password=a@b", "separator"),
+        (f"{URL}?connect_timeout=5s", "not a number of seconds"),
+        ("postgresql://me:pw@127..1/db", "not a valid name"),
         ("postgresql://me:pw", "must look like"),
         ("prisma+postgres://localhost/?api_key=pw", "not prisma"),
         ("sqlite://threads.db", "three slashes"),

@@ -211,6 +211,15 @@ def _check_values(given: dict[str, str]) -> None:
     ports = given.get("port", "").split(",")
     if not all(re.fullmatch("[0-9]{0,5}", port) and int(port or 0) < 2**16 for port in ports):
         raise _refusal(f"has a port that is not a number below 65536. {_ESCAPES}")
+    # psycopg reads these two itself, and its errors are not those of a connection.
+    if not re.fullmatch(r"-?[0-9]+(\.[0-9]*)?", given.get("connect_timeout", "0")):
+        raise _refusal("has a connect_timeout that is not a number of seconds")
+    try:
+        for host in given.get("host", "").split(","):
+            if not host.startswith("/"):
+                host.encode("idna")
+    except UnicodeError:
+        raise _refusal("has a host that is not a valid name") from None
 
 
 def _unknown_parameters(keys: list[str], url: str) -> ConfigError:
