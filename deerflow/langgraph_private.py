@@ -117,6 +117,8 @@ HAS_DELTA_CHANNEL = DELTA_MODE.problem is None
 REPLAYS_PLAIN_CHANNELS = not _is_older("langgraph 1.2.16")
 #: Whether the latest state shows only the interrupts that are still open.
 HIDES_ANSWERED_INTERRUPTS = not _is_older("langgraph 1.2.13")
+#: Whether LangGraph copies the plain values of `configurable` into a config's `metadata`.
+COPIES_CONFIGURABLE = _is_older("langgraph 1.1.8")
 HAS_STRICT_RESUME = not _is_older("langgraph 1.2.20")
 HAS_TOOLS_STREAM = not _is_older("langgraph 1.2.0")
 _GIVES_MESSAGE_IDS = not _is_older("langgraph 1.2.25")

@@ -1,8 +1,10 @@
 """The commands. Each imports what it needs when it runs, so that `--help` is quick."""
 
 import gc
+import re
 import sys
 from contextlib import nullcontext
+from itertools import pairwise
 from pathlib import Path
 from typing import Annotated
 
@@ -12,6 +14,8 @@ from deerflow import __version__
 from deerflow.errors import DeerflowError
 from deerflow_cli import maintenance, options
 from deerflow_cli.chats import chats
+
+_POSTGRES_URL = re.compile(r"(jdbc:)?postgres(ql)?(\+\w+)?://\S*@\S*$")
 
 cli = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 
@@ -122,6 +126,9 @@ cli.add_typer(chats, name="chats")
 
 def main() -> None:
     gc.set_threshold(200_000)  # collections during the imports would take a seventh of the start
+    for before, word in pairwise(sys.argv):  # typer would print a stray one, password and all
+        if _POSTGRES_URL.match(word) and before not in ("--database", "--from", "--to"):
+            sys.exit("error: a database URL goes after --database, --from or --to")
     try:
         cli()
     except DeerflowError as error:

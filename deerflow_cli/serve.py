@@ -7,6 +7,8 @@ import socket
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from pathlib import Path
 from typing import Any, Literal
 
 import typer
@@ -94,6 +96,8 @@ def serve_project(
     for warning in check_versions(config):
         warn(warning)
     configure_tracing(config.telemetry)
+    if not config.database.url:
+        _keep_out_of_git(config.data_folder)
     allow_open_files(config.server.max_open_streams)
     os.chdir(project.working_folder)  # a project opens its files by relative paths
     address = listener.getsockname()[:2] if listener and role != "worker" else None
@@ -118,6 +122,13 @@ def serve_project(
         deadline = threading.Timer(_EXIT_SECONDS, os._exit, [0])
         deadline.daemon = True
         deadline.start()
+
+
+def _keep_out_of_git(folder: Path) -> None:
+    """The default database lies in the project, and conversations must not be committed."""
+    with suppress(OSError):  # it is there already, or opening the database will say what is wrong
+        folder.mkdir()
+        (folder / ".gitignore").write_text("*\n")
 
 
 def _new_loop() -> asyncio.AbstractEventLoop:

@@ -202,3 +202,16 @@ def test_a_newer_version_that_has_changed_stops_the_start_and_is_named(tmp_path,
     assert "does not work with langgraph 1.99.0" in start.stderr
     assert named in start.stderr
     assert "Traceback" not in start.stderr
+
+
+def test_a_runs_settings_reach_no_checkpoint_and_no_event(server):
+    thread_id = server.sdk.threads.create()["thread_id"]
+    asked = {"context": {"account": "MARKER", "topic": "both"}, "metadata": {"topic": "both"}}
+    modes = ["messages-tuple", "checkpoints", "tasks", "debug"]
+    parts = [
+        *server.sdk.runs.stream(thread_id, "questions", input=HELLO, stream_mode=modes, **asked)
+    ]
+    server.sdk.threads.update_state(thread_id, HELLO, as_node="begin")
+    states = server.sdk.threads.get_history(thread_id)
+    assert "MARKER" not in str([parts, states])
+    assert states[1]["metadata"]["topic"] == "both"

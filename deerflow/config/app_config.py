@@ -39,7 +39,7 @@ class DatabaseConfig(Section):
     """`full` or `delta`."""
     checkpoint_delta: DeltaConfig = Field(default_factory=DeltaConfig)
     prepared_statements: bool = True
-    """On Postgres. Switch it off behind a pooler that does not support them."""
+    """On Postgres. They switch themselves off behind a pooler that does not keep them."""
     listen_url: str | None = None
     """On Postgres, a way past a pooler for the one connection that uses LISTEN."""
     cache_megabytes: int = Field(default=64, ge=0)
@@ -67,9 +67,12 @@ class AppConfig(Section):
         return self.project / "langgraph.json" if self.project.is_dir() else self.project
 
     @property
+    def data_folder(self) -> Path:
+        return self.project_file.parent / ".deerflow"
+
+    @property
     def database_url(self) -> str:
-        default = self.project_file.parent / ".deerflow" / "threads.db"
-        return self.database.url or f"sqlite:///{default}"
+        return self.database.url or f"sqlite:///{self.data_folder / 'threads.db'}"
 
 
 def setting_keys(model: type[BaseModel] = AppConfig) -> Iterator[tuple[str, ...]]:

@@ -73,5 +73,8 @@ def check_replay(history: History, stock: StockThread) -> None:
                 [found[name]["seed"]] if "seed" in found[name] else [],
                 [value for _, _, value in found[name]["writes"]],
             ]
+            if not stock.keeps_order:  # it replays parallel writes in another order than the run's
+                ours[1].sort(key=stock.serde.dumps_typed)
+                theirs[1].sort(key=stock.serde.dumps_typed)
             if not stock.serde.same(ours, theirs):
                 raise differs(record.place)

@@ -12,7 +12,7 @@ from langgraph.checkpoint.sqlite import SqliteSaver
 
 from deerflow.checkpoint.records import CheckpointRecord, Place, Saved, damaged
 from deerflow.errors import ConfigError, MissingExtraError, describe
-from deerflow.langgraph_private import PLACEHOLDER_STEP, writes_sort_key
+from deerflow.langgraph_private import PLACEHOLDER_STEP, stock_saver_sorts_writes, writes_sort_key
 from deerflow.maintenance.databases import disk_bytes, postgres_engine
 from deerflow.maintenance.history import Inventory, answers, holds_answers
 from deerflow.maintenance.verbatim import Verbatim
@@ -62,10 +62,13 @@ class StockThread:
         self.is_sqlite = self._dialect == "sqlite"
         self.thread_id = thread_id
         self.serde = Verbatim(serde)
+        #: Whether the saver gives a step's writes in the order in which LangGraph applied them.
+        self.keeps_order = stock_saver_sorts_writes(self._dialect)
+        self._has_paths = not self.is_sqlite or _has_task_paths(transaction)
         self.saver: Saver
         driver: Any = transaction.connection.connection.driver_connection
         if self.is_sqlite:
-            if not _has_task_paths(transaction):
+            if self.keeps_order and not self._has_paths:  # an older file than the saver
                 driver.execute("CREATE TEMP VIEW writes AS SELECT *, '' task_path FROM main.writes")
             self.saver = _SqliteSaver(driver, serde=self.serde)
         else:
@@ -77,10 +80,13 @@ class StockThread:
         ids = sorted(self._select(at, "checkpoints"), key=lambda row: (row[1], row[0]))
         found: dict[Place, list[WriteRow]] = {Place(self.thread_id, *row): [] for row in ids}
         writes = "writes" if self.is_sqlite else "checkpoint_writes"
-        for ns, checkpoint_id, *row in self._select(f"{at}, {', '.join(WriteRow._fields)}", writes):
+        path = "task_path" if self._has_paths else "''"
+        for ns, checkpoint_id, *row in self._select(f"{at}, {path}, task_id, idx, channel", writes):
             found.get(Place(self.thread_id, ns, checkpoint_id), []).append(WriteRow(*row))
         for rows in found.values():
             rows.sort(key=lambda row: writes_sort_key(row.task_path, row.task_id, row.idx))
+            if not self.keeps_order:
+                rows.sort(key=lambda row: row.task_id)
         return found
 
     def inventory(self) -> Inventory:
@@ -241,5 +247,10 @@ def same_contents(serde: Verbatim, ours: Saved, theirs: CheckpointTuple) -> bool
     return (
         mine == other
         and ours.record.parent_id == parent_id
-        and serde.same(writes, theirs.pending_writes or [])
+        and serde.same(_by_task(writes), _by_task(theirs.pending_writes or []))
     )
+
+
+def _by_task(writes: list[tuple[str, str, Any]]) -> list[tuple[str, str, Any]]:
+    """The order among tasks depends on the saver's version, and on whether it keeps paths."""
+    return sorted(writes, key=lambda write: write[0])

@@ -25,10 +25,12 @@ from deerflow.errors import (
     describe,
 )
 from deerflow.langgraph_private import (
+    COPIES_CONFIGURABLE,
     COUNTERS_KEY,
     DELTA_MODE,
     HAS_DELTA_CHANNEL,
     HIDES_ANSWERED_INTERRUPTS,
+    MISSING,
     DeltaChannel,
     DeltaChannelHistory,
     DeltaSnapshot,
@@ -44,6 +46,8 @@ from deerflow.runtime.checkpoint_mode import (
 
 Saver = BaseCheckpointSaver[Any]
 
+#: In `configurable`: the keys that the config's `metadata` was given, and are no copies.
+GIVEN_METADATA_KEY = "__deerflow_given_metadata"
 _ADDRESS_KEYS = ("thread_id", "checkpoint_ns", "checkpoint_id")
 
 
@@ -252,10 +256,16 @@ vars(GatedSaver.aput_writes)["__signature__"] = inspect.signature(GatedSaver.apu
 
 
 def _address(config: RunnableConfig) -> RunnableConfig:
-    """Savers copy `configurable` into metadata, and that may hold a run's credentials."""
-    at = config["configurable"]
+    """Savers copy `configurable` into metadata, and that may hold a run's credentials.
+
+    An older LangGraph has made such a copy already.
+    """
+    at, metadata = config["configurable"], without_marker(config.get("metadata") or {})
+    if COPIES_CONFIGURABLE:
+        given = ("thread_id", "graph_id", *at.get(GIVEN_METADATA_KEY, ()))
+        metadata = {k: v for k, v in metadata.items() if k in given or at.get(k, MISSING) != v}
     return {
         "configurable": {"checkpoint_ns": ""}
         | {key: at[key] for key in _ADDRESS_KEYS if key in at},
-        "metadata": without_marker(config.get("metadata") or {}),
+        "metadata": metadata,
     }

@@ -17,6 +17,7 @@ from pydantic import BaseModel
 
 from deerflow import jsonio
 from deerflow.langgraph_private import HAS_TOOLS_STREAM
+from deerflow.runtime.auth.callers import with_caller
 from deerflow.runtime.checkpoint_mode import without_marker
 from deerflow.runtime.events import protocol
 from deerflow.runtime.events.names import Namespace, Outgoing, event_name, protocol_name
@@ -48,6 +49,7 @@ class Translator:
     def __init__(self, run: Run) -> None:
         options = run.options
         self._run = run
+        self._settings = with_caller(options.config.configurable, run.caller or {})
         self._modes = modes = set(options.stream_mode)
         self._asked = {mode.removesuffix("-tuple") for mode in modes} - {"events", "lifecycle"}
         self._protocol = protocol.ProtocolWriter(run) if options.stream_protocol else None
@@ -158,13 +160,11 @@ class Translator:
 
     def _public(self, metadata: Mapping[str, Any]) -> dict[str, Any]:
         """Drop the checkpoint mode, and the settings that were copied into `metadata`."""
-        options = self._run.options
+        given, settings = self._run.options.metadata, self._settings
         return {
             key: value
             for key, value in without_marker(metadata).items()
-            if key not in options.config.configurable
-            or key in options.metadata
-            or value != options.config.configurable[key]
+            if key not in settings or key in given or value != settings[key]
         }
 
     def _lifecycle(self, change: Change) -> Iterator[Outgoing]:

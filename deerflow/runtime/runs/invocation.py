@@ -9,11 +9,12 @@ from langchain_core.runnables import RunnableConfig
 from langgraph.constants import TAG_HIDDEN
 from langgraph.types import Durability, StateSnapshot
 
-from deerflow.langgraph_private import STRICT_RESUME_KEY
+from deerflow.langgraph_private import COPIES_CONFIGURABLE, STRICT_RESUME_KEY
 from deerflow.runtime.auth.callers import with_caller
 from deerflow.runtime.channels import Graph
 from deerflow.runtime.events.names import Outgoing
 from deerflow.runtime.events.translation import Translator
+from deerflow.runtime.gate import GIVEN_METADATA_KEY
 from deerflow.runtime.graphs.context import typed_context
 from deerflow.runtime.observing.traces import graph_callbacks
 from deerflow.runtime.runs.model import Run
@@ -39,6 +40,8 @@ def run_config(run: Run, *, resuming: bool = False) -> RunnableConfig:
     if options.strict_resume:
         configurable[STRICT_RESUME_KEY] = True
     metadata = config.get("metadata", {}) | options.metadata | ids
+    if COPIES_CONFIGURABLE:
+        configurable[GIVEN_METADATA_KEY] = [*metadata]
     config |= {"configurable": configurable, "metadata": metadata}
     if run.attempt == 1:  # a tracer takes each id once
         config["run_id"] = UUID(run.run_id)
