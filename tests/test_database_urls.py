@@ -193,6 +193,13 @@ def test_no_command_prints_a_password(tmp_path, closed_port):
         assert "ZZ" not in printed and "Traceback" not in printed
 
 
+def test_a_url_without_its_option_is_not_echoed(tmp_path):
+    printed = command(
+        tmp_path, "sqlite://", "doctor", "postgresql://me:ZZ@127.0.0.1/db", fails=True
+    )
+    assert "goes after --database" in printed and "ZZ" not in printed
+
+
 def test_a_bad_listen_url_is_named_without_its_password(tmp_path, postgres_url):
     (tmp_path / "config.yaml").write_text("database:\n  listen_url: postgresql://me:ZZ@ZZ:ZZ\n")
     arguments = ["--port", 0, "--project", PROJECT, "--database", postgres_url]

@@ -60,6 +60,7 @@ def test_a_project_needs_no_config_file(tmp_path):
             "Database": f"sqlite:///{tmp_path}/.deerflow/threads.db",
         }
         assert "warning" not in log
+        assert (tmp_path / ".deerflow" / ".gitignore").read_text() == "*\n"
         assert httpx.get(f"{url}/ok").json() == httpx.get(url).json() == {"ok": True}
         assert httpx.get(f"{url}/info").json()["graphs"] == ["agent"]
         assert "/threads/{thread_id}/state" in httpx.get(f"{url}/openapi.json").json()["paths"]

@@ -16,6 +16,7 @@ from deerflow.runtime.version_check import broken_assumptions
 
 #: Oldest first: LangGraph 1.0 twice, 1.2, and that of the tests.
 NAMES = ["oldest", "react-agent", "open-swe", "current"]
+KEY = "k" * 16
 HELLO = {"messages": [{"role": "user", "content": "hello"}]}
 ANSWERED = ["begun", "hello", "nested? yes", "sent? yes", "twice yes yes"]
 
@@ -31,7 +32,9 @@ def python_of(name):
 @pytest.fixture(scope="module", params=NAMES)
 def server(request, tmp_path_factory):
     folder = tmp_path_factory.mktemp("server")
-    with Server("versions", folder, python=python_of(request.param)) as server:
+    keyed = {"DEERFLOW_SERVER_API_KEYS": KEY}
+    with Server("versions", folder, env=keyed, python=python_of(request.param)) as server:
+        server.http.headers["x-api-key"] = server.sdk.http.client.headers["x-api-key"] = KEY
         server.name = request.param
         yield server
 
@@ -71,6 +74,12 @@ def test_the_client_inside_a_graph_streams_live_and_its_leaving_is_a_disconnect(
     seen = server.sdk.runs.wait(None, "listening", input={"how": how})["seen"]
     assert (seen["heard"], seen["imported"]) == ("early", [])
     eventually(lambda: server.sdk.runs.list(seen["thread_id"])[0]["status"] == "interrupted")
+
+
+def test_the_api_is_described_with_its_security(server):
+    document = server.http.get("/openapi.json").json()
+    assert document["paths"]["/ok"]["get"]["security"] == []
+    assert server.http.get("/console/static/0/%00").status_code == 404
 
 
 def test_tool_calls_are_streamed(server):

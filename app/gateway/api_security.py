@@ -21,7 +21,7 @@ def with_security(schema: dict[str, Any], api: FastAPI) -> dict[str, Any]:
     is_open = {
         (route.path_format, method.lower()): rule_of(route.endpoint) is Rule.PUBLIC
         for route in flat_routes(api.routes)
-        for method in route.methods or ()
+        for method in getattr(route, "methods", None) or ()  # a WebSocket has none
     }
 
     def secured(path: str, method: str, operation: dict[str, Any]) -> dict[str, Any]:

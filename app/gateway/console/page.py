@@ -8,7 +8,7 @@ from hashlib import sha256
 from pathlib import Path
 from string import Template
 
-from fastapi import APIRouter, Request, Response
+from fastapi import APIRouter, HTTPException, Request, Response
 from fastapi.responses import HTMLResponse
 from starlette.staticfiles import StaticFiles
 
@@ -63,6 +63,8 @@ async def page(request: Request) -> Response:
 @router.get("/static/{version}/{name}")
 @public
 async def static_file(request: Request, version: str, name: str) -> Response:
+    if not name.isprintable():  # an older Starlette fails on a NUL
+        raise HTTPException(404)
     response = await _FILES.get_response(name, request.scope)
     response.headers.update(_HEADERS)
     if version == _version():  # during an upgrade, another process may have served the page
