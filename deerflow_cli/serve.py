@@ -22,8 +22,8 @@ from deerflow.config.project import Project
 from deerflow.mailbox.waking import mailbox_layer
 from deerflow.runtime.assembly import Runtime, open_runtime
 from deerflow.runtime.auth.policy import load_policy
-from deerflow.runtime.graphs.importing import add_import_paths
 from deerflow.runtime.graphs.registry import GraphRegistry
+from deerflow.runtime.importing import add_import_paths
 from deerflow.runtime.version_check import check_versions
 from deerflow.turns.referee import TurnReferee
 from deerflow_cli.connections import BoundedHttp, allow_open_files

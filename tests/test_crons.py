@@ -15,8 +15,7 @@ from deerflow.persistence import tables
 from deerflow.persistence.crons import Cron
 from deerflow.persistence.database import Database
 from deerflow.persistence.thread_meta.base import ThreadQuery
-from deerflow.runtime.crons.schedule import next_tick
-from deerflow.runtime.crons.service import CronService
+from deerflow.runtime.crons import CronService, next_tick
 from deerflow.runtime.runs.launcher import RunLauncher
 from deerflow.runtime.runs.manager import RunManager
 from deerflow.runtime.runs.store.sql import SqlRunStore

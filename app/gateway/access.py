@@ -15,9 +15,9 @@ from starlette.requests import HTTPConnection
 from app.gateway.services import thread_service
 from deerflow.errors import ForbiddenError, NotFoundError
 from deerflow.persistence.thread_meta.base import NewThread, ThreadQuery
-from deerflow.runtime.auth.access import Access
 from deerflow.runtime.auth.users import User
-from deerflow.runtime.auth.watching import Watch
+from deerflow.runtime.permissions.access import Access
+from deerflow.runtime.permissions.streams import Watch
 from deerflow.runtime.threads import Thread
 
 Endpoint = TypeVar("Endpoint", bound=Callable[..., Any])

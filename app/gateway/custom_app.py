@@ -14,7 +14,7 @@ from deerflow.config.files import validate
 from deerflow.config.http import CorsConfig
 from deerflow.config.project import Project
 from deerflow.errors import ConfigError, describe
-from deerflow.runtime.graphs.importing import import_object
+from deerflow.runtime.importing import import_object
 
 logger = structlog.get_logger(__name__)
 

@@ -9,7 +9,7 @@ from pydantic import AfterValidator, BeforeValidator, Field
 from deerflow.config.app_config import get_app_config
 from deerflow.persistence.thread_meta.base import Ttl
 from deerflow.runtime.ids import Id
-from deerflow.runtime.runs.options import MAX_DELAY_SECONDS, Fields
+from deerflow.runtime.options import MAX_DELAY_SECONDS, Fields
 
 
 def _within(setting: str, size: int) -> int:

@@ -29,10 +29,10 @@ from deerflow.errors import (
     TooLargeError,
 )
 from deerflow.runtime.assembly import Runtime
-from deerflow.runtime.auth.access import Access, Authority
 from deerflow.runtime.auth.policy import as_uuid
 from deerflow.runtime.auth.users import IN_PROCESS_KEY, User, acting_as
 from deerflow.runtime.ids import check_id
+from deerflow.runtime.permissions.access import Access, Authority
 
 logger = structlog.get_logger(__name__)
 

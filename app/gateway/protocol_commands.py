@@ -15,7 +15,7 @@ from deerflow import errors
 from deerflow.runtime.checkpoint_state import thread_config
 from deerflow.runtime.events.channels import ChannelReader
 from deerflow.runtime.ids import Id
-from deerflow.runtime.runs.options import Fields
+from deerflow.runtime.options import Fields
 
 Params = dict[str, Any]
 #: Returns the `result` of an answer, and perhaps its `meta`.

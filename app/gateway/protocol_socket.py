@@ -22,7 +22,7 @@ from deerflow.runtime.events.channels import ChannelReader, Selection
 from deerflow.runtime.events.log import Subscription
 from deerflow.runtime.events.names import THREAD_DELETED
 from deerflow.runtime.ids import Id
-from deerflow.runtime.runs.options import Fields
+from deerflow.runtime.options import Fields
 
 logger = structlog.get_logger(__name__)
 

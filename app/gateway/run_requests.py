@@ -11,8 +11,8 @@ from app.gateway.idempotency import key_of
 from app.gateway.observer import request_id_of
 from app.gateway.services import runtime_of
 from deerflow.runtime.ids import Name
+from deerflow.runtime.options import CheckpointAddress, RunOptions
 from deerflow.runtime.runs.launcher import Draft
-from deerflow.runtime.runs.options import CheckpointAddress, RunOptions
 
 
 class CreateRun(RunOptions):

@@ -20,13 +20,13 @@ from deerflow.errors import DeerflowError
 from deerflow.pacing import Pacer
 from deerflow.persistence.events import Event
 from deerflow.runtime.assembly import Runtime
-from deerflow.runtime.auth.watching import Watch
 from deerflow.runtime.checkpoint_state import thread_config
+from deerflow.runtime.checkpoint_state.stored import output_of
 from deerflow.runtime.events import names
 from deerflow.runtime.events.translation import mode_of
+from deerflow.runtime.model import Run, RunError, error_of
+from deerflow.runtime.permissions.streams import Watch
 from deerflow.runtime.runs.following import Follower
-from deerflow.runtime.runs.invocation import output_of
-from deerflow.runtime.runs.model import Run, RunError, error_of
 
 _CHUNK_BYTES = 64 * 1024
 

@@ -23,7 +23,7 @@ from deerflow.errors import ModelNotSetError
 from deerflow.langgraph_private import LEAD_AGENT
 from deerflow.mailbox.tools import MAILBOX_TOOLS
 from deerflow.runtime import get_checkpoint_mode
-from deerflow.runtime.channels import Graph
+from deerflow.runtime.checkpoint_state.channels import Graph
 from deerflow.runtime.graphs.registry import before_run
 from deerflow.turns import HONEST_TURNS
 

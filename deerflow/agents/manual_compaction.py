@@ -17,10 +17,10 @@ from deerflow.agents.summarizing import Summarizer
 from deerflow.config.model import ModelConfig
 from deerflow.errors import NOT_A_MESSAGE, ConflictError, ImpossibleRequestError
 from deerflow.runtime.checkpoint_state import CheckpointStateAccessor, thread_config
-from deerflow.runtime.runs.emitting import emitted_event
-from deerflow.runtime.runs.options import Fields
-from deerflow.runtime.summaries import saver_for
+from deerflow.runtime.checkpoint_state.savers import saver_for
+from deerflow.runtime.options import Fields
 from deerflow.runtime.threads import Thread, ThreadService
+from deerflow.runtime.worker.context import emitted_event
 from deerflow.turns.messages import is_prompt
 
 Reason = Literal["not_enough_messages", "below_threshold"]

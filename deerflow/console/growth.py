@@ -16,7 +16,7 @@ from deerflow.persistence.transaction import Transaction
 from deerflow.persistence.values.compression import decompress
 from deerflow.persistence.values.nodes import DIGEST_BYTES, digests_in
 from deerflow.persistence.values.reader import ObjectReader
-from deerflow.runtime.gate import Saver
+from deerflow.runtime.checkpoint_state.gate import Saver
 
 MAX_POINTS = 300
 #: A digest, and the two bytes with which MessagePack introduces it.

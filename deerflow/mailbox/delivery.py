@@ -26,13 +26,13 @@ from deerflow.persistence.thread_meta.base import ThreadRecord
 from deerflow.persistence.transaction import Transaction
 from deerflow.runtime.assembly import Runtime
 from deerflow.runtime.auth.users import acting_as
-from deerflow.runtime.channels import Graph
 from deerflow.runtime.checkpoint_state import thread_config
-from deerflow.runtime.runs.emitting import emitted_event
+from deerflow.runtime.checkpoint_state.channels import Graph
+from deerflow.runtime.model import Ending, Run
+from deerflow.runtime.options import RunOptions
 from deerflow.runtime.runs.launcher import Draft
-from deerflow.runtime.runs.model import Ending, Run
-from deerflow.runtime.runs.options import RunOptions
 from deerflow.runtime.threads import Thread
+from deerflow.runtime.worker.context import emitted_event
 from deerflow.turns.prompting import plan_addition
 from deerflow.turns.reading import MessageReader
 

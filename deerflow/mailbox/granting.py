@@ -6,8 +6,8 @@ from contextlib import suppress
 from deerflow.errors import NotFoundError
 from deerflow.mailbox.delivery import assistant_of, wake_options
 from deerflow.runtime.assembly import Runtime
-from deerflow.runtime.auth.access import Access
-from deerflow.runtime.auth.runs import grant_run
+from deerflow.runtime.permissions.access import Access
+from deerflow.runtime.permissions.runs import grant_run
 
 
 async def require_may_run(runtime: Runtime, access: Access | None, thread_id: str) -> None:

@@ -26,8 +26,8 @@ from deerflow.persistence.tables import runs
 from deerflow.persistence.thread_keys import ThreadKey, find_thread
 from deerflow.persistence.thread_meta import rows as thread_rows
 from deerflow.persistence.transaction import Transaction
-from deerflow.runtime.runs.emitting import emitted_event
 from deerflow.runtime.runs.store.sql import SqlRunStore
+from deerflow.runtime.worker.context import emitted_event
 
 
 class HopLimitError(ConflictError):

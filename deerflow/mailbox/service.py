@@ -14,8 +14,8 @@ from deerflow.mailbox.sending import HopLimitError, Outgoing, Receipt, Sending
 from deerflow.persistence.thread_keys import ThreadKey, require_thread
 from deerflow.persistence.transaction import Transaction
 from deerflow.runtime.auth.users import User, without_secrets
-from deerflow.runtime.runs.emitting import emitted_event
 from deerflow.runtime.runs.store.sql import SqlRunStore
+from deerflow.runtime.worker.context import emitted_event
 
 
 @dataclass(frozen=True, slots=True)

@@ -21,7 +21,7 @@ from deerflow.errors import (
 from deerflow.mailbox.sending import Outgoing
 from deerflow.mailbox.service import Mailbox
 from deerflow.persistence.retrying import until_stored
-from deerflow.runtime.runs.inside import Inside, current_attempt
+from deerflow.runtime.worker.context import Inside, current_attempt
 
 _INBOX_SIZE = 10
 _REFUSALS = (ConflictError, InvalidInputError, NotFoundError, TooManyError)

@@ -13,7 +13,7 @@ from deerflow.mailbox.delivery import Courier
 from deerflow.persistence.columns import now
 from deerflow.persistence.tables import thread_keys
 from deerflow.runtime.assembly import Runtime
-from deerflow.runtime.chores import repeating
+from deerflow.runtime.periodic import repeating
 
 logger = structlog.get_logger(__name__)
 

@@ -16,8 +16,8 @@ from deerflow.persistence.thread_keys import ThreadKey
 from deerflow.persistence.transaction import Transaction
 from deerflow.persistence.values.nodes import Kind, Node
 from deerflow.persistence.values.objects import collect_garbage
-from deerflow.runtime.channels import Graph, has_delta_channel
 from deerflow.runtime.checkpoint_state import CheckpointStateAccessor
+from deerflow.runtime.checkpoint_state.channels import Graph, has_delta_channel
 from deerflow.runtime.threads import ThreadService
 
 

@@ -29,8 +29,8 @@ from deerflow.persistence.transaction import Transaction
 from deerflow.persistence.values.nodes import Kind, Node, Ref
 from deerflow.persistence.values.objects import collect_garbage
 from deerflow.runtime.assistants import default_assistant_id
-from deerflow.runtime.channels import Graph
 from deerflow.runtime.checkpoint_mode import checkpoint_metadata_uses_delta
+from deerflow.runtime.checkpoint_state.channels import Graph
 from deerflow.runtime.ids import check_id
 from deerflow.runtime.threads import Thread, ThreadService
 

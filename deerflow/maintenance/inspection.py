@@ -23,7 +23,7 @@ from deerflow.persistence.transaction import Transaction
 from deerflow.persistence.values.decoding import build
 from deerflow.persistence.values.nodes import items_of
 from deerflow.runtime.checkpoint_mode import checkpoint_metadata_uses_delta, without_marker
-from deerflow.runtime.raw_state import raw_snapshot
+from deerflow.runtime.checkpoint_state.fallback import raw_snapshot
 
 Document = dict[str, Any]
 

@@ -10,8 +10,8 @@ from deerflow.langgraph_private import COUNTERS_KEY, DeltaSnapshot, replay_chann
 from deerflow.maintenance.history import History, HistorySaver, differs
 from deerflow.persistence.values.decoding import decode
 from deerflow.persistence.values.tracking import same, view
-from deerflow.runtime.channels import Graph
-from deerflow.runtime.gate import unmerged_channels
+from deerflow.runtime.checkpoint_state.channels import Graph
+from deerflow.runtime.checkpoint_state.gate import unmerged_channels
 
 
 def graph_of(root: Graph, record: CheckpointRecord) -> Graph | None:

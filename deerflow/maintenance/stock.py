@@ -20,7 +20,7 @@ from deerflow.persistence import sqlite
 from deerflow.persistence.schemas import creation_schema, ensure_schema
 from deerflow.persistence.transaction import Transaction, driver_errors
 from deerflow.persistence.urls import display_url, parse_url, split_search_path
-from deerflow.runtime.gate import Saver
+from deerflow.runtime.checkpoint_state.gate import Saver
 
 #: For each kind of database, the tables and what takes up their space.
 TABLES = {

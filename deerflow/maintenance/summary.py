@@ -11,12 +11,12 @@ from deerflow.persistence.thread_meta import rows as thread_rows
 from deerflow.persistence.thread_meta.base import Summary, by_key
 from deerflow.persistence.transaction import Transaction
 from deerflow.persistence.values.templates import make_template
-from deerflow.runtime.channels import Graph
 from deerflow.runtime.checkpoint_mode import checkpoint_metadata_uses_delta
 from deerflow.runtime.checkpoint_state import thread_config
-from deerflow.runtime.raw_state import raw_snapshot
-from deerflow.runtime.replaying import gate_for
-from deerflow.runtime.summaries import interrupts_of, status_of
+from deerflow.runtime.checkpoint_state.channels import Graph
+from deerflow.runtime.checkpoint_state.fallback import raw_snapshot
+from deerflow.runtime.checkpoint_state.replaying import gate_for
+from deerflow.runtime.checkpoint_state.summary import interrupts_of, status_of
 
 
 async def describe_latest(history: History, graph: Graph | None) -> Summary:

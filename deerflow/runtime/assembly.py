@@ -1,48 +1,93 @@
 """Putting the runtime together, and taking it apart."""
 
 import asyncio
-from collections.abc import AsyncIterator, Callable
-from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager
+from collections.abc import AsyncIterator, Callable, Mapping
+from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager, nullcontext
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, Protocol
 
 from langgraph.store.base import BaseStore
 
 from deerflow.config.app_config import AppConfig
 from deerflow.config.project import Project
+from deerflow.errors import MissingExtraError
 from deerflow.persistence.assistants import AssistantStore
 from deerflow.persistence.database import Database
 from deerflow.persistence.deletions import expire_deletions
 from deerflow.persistence.idempotency import expire_keys
+from deerflow.persistence.ownership import sole_server
 from deerflow.persistence.thread_meta.base import Ttl
 from deerflow.persistence.thread_meta.sql import SqlThreadMetaStore
 from deerflow.runtime.assistants import AssistantService
-from deerflow.runtime.auth.access import Authority
 from deerflow.runtime.auth.policy import Policy, load_policy
 from deerflow.runtime.auth.store import ScopedStore
 from deerflow.runtime.auth.users import current_user
-from deerflow.runtime.chores import interval, repeating
-from deerflow.runtime.crons.service import CronService
-from deerflow.runtime.expiry import expire_threads
-from deerflow.runtime.gate import Saver
+from deerflow.runtime.checkpoint_state.gate import Saver
+from deerflow.runtime.checkpoint_state.savers import open_checkpointer
+from deerflow.runtime.crons import CronService
+from deerflow.runtime.events.log import EventLog
 from deerflow.runtime.graphs.factories import GraphCache
 from deerflow.runtime.graphs.registry import GraphRegistry
-from deerflow.runtime.membership import BellName, Membership, join
-from deerflow.runtime.observing.health import Health
-from deerflow.runtime.observing.metrics import Metrics
-from deerflow.runtime.runs.attempt import Attempt
-from deerflow.runtime.runs.dispatcher import LocalDispatcher
+from deerflow.runtime.model import Run
+from deerflow.runtime.monitoring import Health, Metrics, Slots
+from deerflow.runtime.periodic import BellName, interval, repeating
+from deerflow.runtime.permissions.access import Authority
+from deerflow.runtime.runs.dispatcher import Execution, LocalDispatcher
 from deerflow.runtime.runs.launcher import RunLauncher
 from deerflow.runtime.runs.manager import RunManager
-from deerflow.runtime.runs.refereeing import Referee
 from deerflow.runtime.runs.store.sql import SqlRunStore
-from deerflow.runtime.runs.workshop import Workshop
-from deerflow.runtime.savers import open_checkpointer
-from deerflow.runtime.slots import Slots
 from deerflow.runtime.store import open_store
-from deerflow.runtime.threads import ThreadService
+from deerflow.runtime.threads import ThreadService, expire_threads
 from deerflow.runtime.webhooks.service import Webhooks, open_webhooks
+from deerflow.runtime.worker.attempt import Attempt
+from deerflow.runtime.worker.executor import Workshop
+from deerflow.runtime.worker.hooks import Referee
+
+
+class Membership(Protocol):
+    @property
+    def log(self) -> EventLog: ...
+
+    def dispatcher(self, begin: Callable[[Run], Execution], limit: int) -> LocalDispatcher:
+        """Make the process's one dispatcher."""
+
+    def keeping_up(self) -> AbstractAsyncContextManager[None]:
+        """Look after what failures, and other processes, leave to the dispatcher and the log."""
+
+    def sharing(self, bells: Mapping[BellName, asyncio.Event]) -> AbstractAsyncContextManager[None]:
+        """Carry the bell of each chore from the processes that only answer to the workers."""
+
+
+class _Alone:
+    def __init__(self, store: SqlRunStore, sweep_seconds: float) -> None:
+        self.log = EventLog(store.events)
+        self._store = store
+        self._sweep_seconds = sweep_seconds
+
+    def dispatcher(self, begin: Callable[[Run], Execution], limit: int) -> LocalDispatcher:
+        self._dispatcher = LocalDispatcher(self._store, begin, limit)
+        return self._dispatcher
+
+    def keeping_up(self) -> AbstractAsyncContextManager[None]:
+        return repeating(self._dispatcher.sweep, self._sweep_seconds)
+
+    def sharing(self, bells: Mapping[BellName, asyncio.Event]) -> AbstractAsyncContextManager[None]:
+        return nullcontext()
+
+
+@asynccontextmanager
+async def join(config: AppConfig, store: SqlRunStore) -> AsyncIterator[Membership]:
+    if store.database.is_sqlite:
+        with sole_server(store.database):
+            yield _Alone(store, config.server.sweep_seconds)
+        return
+    try:
+        from deerflow.runtime.cluster.backend import join_cluster
+    except ImportError as error:
+        raise MissingExtraError("Postgres", "postgres", error) from None
+    async with join_cluster(config, store) as member:
+        yield member
 
 
 @dataclass(slots=True)

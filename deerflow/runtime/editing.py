@@ -6,8 +6,8 @@ from typing import Any
 
 from langchain_core.runnables import RunnableConfig
 
-from deerflow.runtime.graphs.edges import for_edges
-from deerflow.runtime.runs.messages import with_plain_messages
+from deerflow.runtime.checkpoint_state.messages import with_plain_messages
+from deerflow.runtime.graphs.context import for_edges
 from deerflow.runtime.threads import Thread, ThreadService
 
 

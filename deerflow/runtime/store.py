@@ -25,8 +25,8 @@ from deerflow.errors import ConfigError, describe
 from deerflow.persistence.database import Database
 from deerflow.persistence.store import SqlStore
 from deerflow.persistence.store.vectors import SemanticIndex
-from deerflow.runtime.chores import interval, repeating
-from deerflow.runtime.graphs.importing import import_object, open_object
+from deerflow.runtime.importing import import_object, open_object
+from deerflow.runtime.periodic import interval, repeating
 
 
 @asynccontextmanager

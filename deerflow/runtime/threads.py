@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any, Literal
 
+import structlog
 from langgraph.store.base import BaseStore
 from langgraph.types import StateUpdate
 
@@ -14,6 +15,7 @@ from deerflow import jsonio
 from deerflow.config.app_config import CheckpointMode
 from deerflow.errors import (
     ConflictError,
+    DatabaseUnavailableError,
     GraphUnavailableError,
     ImpossibleRequestError,
     NotFoundError,
@@ -25,22 +27,24 @@ from deerflow.persistence.events import Event
 from deerflow.persistence.journal import Journal
 from deerflow.persistence.thread_meta.base import NewThread, ThreadMetaStore, ThreadRecord, Ttl
 from deerflow.persistence.thread_meta.sql import SqlThreadMetaStore
-from deerflow.runtime import savers
-from deerflow.runtime.checkpoint_state import CheckpointStateAccessor, thread_config
+from deerflow.runtime.checkpoint_state import CheckpointStateAccessor, savers, thread_config
+from deerflow.runtime.checkpoint_state.gate import Saver, read_metadata
+from deerflow.runtime.checkpoint_state.messages import with_plain_messages
+from deerflow.runtime.checkpoint_state.savers import saver_for
+from deerflow.runtime.checkpoint_state.summary import latest_state, summarize
 from deerflow.runtime.events.names import STATE_UPDATED
-from deerflow.runtime.gate import Saver, read_metadata
-from deerflow.runtime.graphs.edges import for_edges
+from deerflow.runtime.graphs.context import for_edges
 from deerflow.runtime.graphs.factories import Factory, GraphCache, build_graph
 from deerflow.runtime.runs.launcher import callers_settings
 from deerflow.runtime.runs.manager import RunManager
-from deerflow.runtime.runs.messages import with_plain_messages
-from deerflow.runtime.summaries import latest_state, saver_for, summarize
 
 _STATE_EVENT_SECONDS = 120
 _DELETE_TRIES = 5
 
 #: Tells an assistant's graph id and settings from its id.
 AssistantLookup = Callable[[str], Awaitable[tuple[str, dict[str, Any]]]]
+
+logger = structlog.get_logger(__name__)
 
 
 @dataclass(slots=True)
@@ -326,3 +330,27 @@ class ThreadService:
 
     def _without_graph(self, saver: Saver, problem: str) -> CheckpointStateAccessor:
         return CheckpointStateAccessor.without_graph(saver, mode=self.mode, problem=problem)
+
+
+async def expire_threads(service: ThreadService, store: SqlThreadMetaStore, limit: int) -> None:
+    for due in await store.expired(limit):
+        try:
+            await _expire(service, store, due)
+        except ThreadBusyError:
+            pass
+        except DatabaseUnavailableError:
+            raise
+        except Exception:  # one thread must not keep the others from expiring
+            logger.exception("thread cannot expire", thread_id=due["thread_id"])
+
+
+async def _expire(service: ThreadService, store: SqlThreadMetaStore, due: ThreadRecord) -> None:
+    thread_id, ttl = due["thread_id"], due.get("ttl")
+    async with service.runs().hold(thread_id) as hold:
+        if await store.get(thread_id) != due:
+            return  # it has been used since
+        if ttl and ttl["strategy"] == "keep_latest":
+            await saver_for(service.checkpointer, hold).aprune([thread_id])
+            await store.stop_expiry(thread_id, hold)
+        else:
+            await service.erase(hold)

@@ -23,8 +23,8 @@ from deerflow import langgraph_private as private
 from deerflow.checkpoint import SqlSaver
 from deerflow.config.app_config import AppConfig, CheckpointMode
 from deerflow.errors import describe
-from deerflow.runtime.channels import Graph
 from deerflow.runtime.checkpoint_state import CheckpointStateAccessor, thread_config
+from deerflow.runtime.checkpoint_state.channels import Graph
 
 
 def check_versions(config: AppConfig) -> Iterator[str]:

@@ -8,7 +8,7 @@ from deerflow.checkpoint import SqlSaver, rows
 from deerflow.checkpoint.records import Place
 from deerflow.persistence.transaction import Transaction
 from deerflow.runtime.checkpoint_state import thread_config
-from deerflow.runtime.gate import Saver
+from deerflow.runtime.checkpoint_state.gate import Saver
 from deerflow.turns.reading import Entry, MessageReader
 
 _PAGE = 32

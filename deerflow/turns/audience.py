@@ -7,8 +7,8 @@ from deerflow.errors import DeerflowError
 from deerflow.persistence.metadata_filter import Condition, MetadataFilter
 from deerflow.persistence.thread_meta.base import ThreadQuery
 from deerflow.persistence.thread_meta.terms import terms_of
-from deerflow.runtime.auth.access import Access
 from deerflow.runtime.auth.policy import as_uuid
+from deerflow.runtime.permissions.access import Access
 from deerflow.turns.feed import News
 
 

@@ -14,8 +14,8 @@ from deerflow.persistence.thread_keys import ThreadKey, find_thread
 from deerflow.persistence.thread_meta.base import PINNED_KEY, NewThread
 from deerflow.persistence.transaction import Transaction
 from deerflow.runtime.checkpoint_state import thread_config
-from deerflow.runtime.gate import unmerged_channels
-from deerflow.runtime.summaries import saver_for
+from deerflow.runtime.checkpoint_state.gate import unmerged_channels
+from deerflow.runtime.checkpoint_state.savers import saver_for
 from deerflow.runtime.threads import Thread
 from deerflow.turns.ancestry import newest_first, start_of_turn
 from deerflow.turns.reading import Entry, MessageReader, Position, as_message

@@ -10,8 +10,8 @@ from langgraph.graph import END
 from langgraph.types import StateSnapshot
 
 from deerflow.errors import ImpossibleRequestError
-from deerflow.runtime.channels import Graph
 from deerflow.runtime.checkpoint_state import CheckpointStateAccessor
+from deerflow.runtime.checkpoint_state.channels import Graph
 from deerflow.turns.messages import unanswered
 from deerflow.turns.reading import CHANNEL, as_message, items_in
 

@@ -4,9 +4,9 @@ from langchain_core.messages import BaseMessage
 
 from deerflow.errors import ConflictError
 from deerflow.runtime.checkpoint_state import thread_config
-from deerflow.runtime.runs.emitting import emitted_event
-from deerflow.runtime.summaries import saver_for
+from deerflow.runtime.checkpoint_state.savers import saver_for
 from deerflow.runtime.threads import Thread, ThreadService
+from deerflow.runtime.worker.context import emitted_event
 from deerflow.turns.closing import close_and_add, require_messages
 
 

@@ -13,8 +13,8 @@ from deerflow.persistence.journal import Step
 from deerflow.persistence.thread_keys import ThreadKey
 from deerflow.persistence.thread_meta import rows as thread_rows
 from deerflow.persistence.transaction import Transaction
-from deerflow.runtime.channels import Graph
 from deerflow.runtime.checkpoint_state import thread_config
+from deerflow.runtime.checkpoint_state.channels import Graph
 from deerflow.turns import messages
 from deerflow.turns.ancestry import start_of_turn
 from deerflow.turns.closing import appends, missing_results

@@ -12,7 +12,7 @@ from deerflow.checkpoint.records import Place
 from deerflow.checkpoint.slices import Slice, read_slice
 from deerflow.errors import NOT_A_MESSAGE, ConflictError, NotFoundError
 from deerflow.runtime.checkpoint_state import CheckpointStateAccessor, thread_config
-from deerflow.runtime.gate import read_metadata
+from deerflow.runtime.checkpoint_state.gate import read_metadata
 from deerflow.runtime.threads import Thread, ThreadService
 from deerflow.turns.messages import is_compaction_marker, is_prompt, marks_of
 

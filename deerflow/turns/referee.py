@@ -17,13 +17,13 @@ from deerflow.persistence.transaction import Transaction
 from deerflow.persistence.values.decoding import build
 from deerflow.persistence.values.nodes import Kind, Node
 from deerflow.persistence.values.templates import render
-from deerflow.runtime.channels import Graph
 from deerflow.runtime.checkpoint_state import CheckpointStateAccessor, thread_config
+from deerflow.runtime.checkpoint_state.channels import Graph
+from deerflow.runtime.checkpoint_state.messages import with_plain_messages
 from deerflow.runtime.events.translation import Translator
-from deerflow.runtime.runs.invocation import run_config
-from deerflow.runtime.runs.messages import with_plain_messages
-from deerflow.runtime.runs.model import Ending, Run, RunError, error_of
-from deerflow.runtime.runs.refereeing import Referee
+from deerflow.runtime.model import Ending, Run, RunError, error_of
+from deerflow.runtime.worker.hooks import Referee
+from deerflow.runtime.worker.invocation import run_config
 from deerflow.turns.closing import close_and_add
 from deerflow.turns.messages import cut_off_reply, is_compaction_marker
 from deerflow.turns.reading import CHANNEL, Entry, as_message, items_in

@@ -16,7 +16,7 @@ from deerflow.console.threads import Catalogue, graph_choices
 from deerflow.persistence.thread_meta.base import ThreadQuery, ThreadStatus
 from deerflow.runtime.checkpoint_state import CheckpointStateAccessor
 from deerflow.runtime.ids import Id, Name
-from deerflow.runtime.runs.options import Fields
+from deerflow.runtime.options import Fields
 
 router = make_router("Console", "/api/console")
 

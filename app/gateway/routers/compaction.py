@@ -10,7 +10,7 @@ from deerflow.agents.context import estimate
 from deerflow.agents.manual_compaction import Keep, compact_thread
 from deerflow.errors import ImpossibleRequestError
 from deerflow.runtime.ids import Id, Name
-from deerflow.runtime.runs.options import Fields
+from deerflow.runtime.options import Fields
 
 router = make_router("Gateway threads", "/api/threads")
 

@@ -8,7 +8,7 @@ from app.gateway.routing import make_router
 from deerflow.config.app_config import CheckpointMode
 from deerflow.maintenance.conversion import convert_thread
 from deerflow.runtime.ids import Id
-from deerflow.runtime.runs.options import Fields
+from deerflow.runtime.options import Fields
 
 router = make_router("Gateway threads", "/api/threads")
 

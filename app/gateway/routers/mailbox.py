@@ -23,7 +23,7 @@ from deerflow.mailbox.routes import Route
 from deerflow.mailbox.sending import Outgoing
 from deerflow.mailbox.service import Mailbox
 from deerflow.runtime.ids import Id
-from deerflow.runtime.runs.options import Fields
+from deerflow.runtime.options import Fields
 
 _HEADER = "X-Mailbox-Capability"
 _INBOX_PAGE = 50

@@ -8,7 +8,7 @@ from app.gateway.routing import make_router
 from app.gateway.services import runtime_of
 from deerflow import __version__
 from deerflow.langgraph_private import installed, missing_features
-from deerflow.runtime.runs.langsmith import is_tracing
+from deerflow.runtime.worker.langsmith import is_tracing
 
 #: The version of LangChain's Agent Server whose protocol this is. Clients compare against it.
 PROTOCOL_VERSION = "0.16.7"

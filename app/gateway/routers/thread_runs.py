@@ -18,12 +18,11 @@ from deerflow.errors import ConflictError, InvalidInputError
 from deerflow.runtime.assembly import Runtime
 from deerflow.runtime.assistants import default_assistant_id
 from deerflow.runtime.ids import Id, Name
+from deerflow.runtime.model import CancelAction, Run, run_payload
+from deerflow.runtime.options import as_list
 from deerflow.runtime.runs import usage
 from deerflow.runtime.runs.following import Follower
 from deerflow.runtime.runs.launcher import Draft
-from deerflow.runtime.runs.model import CancelAction, Run
-from deerflow.runtime.runs.options import as_list
-from deerflow.runtime.runs.rendering import run_payload
 
 router = make_router("Gateway runs", "/api/threads/{thread_id}/runs")
 

@@ -22,9 +22,9 @@ from app.gateway.routing import make_router
 from deerflow.errors import NotFoundError
 from deerflow.persistence.thread_meta.base import NewThread, ThreadQuery, ThreadRecord
 from deerflow.runtime.checkpoint_state import CheckpointStateAccessor, thread_config
+from deerflow.runtime.checkpoint_state.summary import status_of
 from deerflow.runtime.ids import Id, Name
-from deerflow.runtime.runs.options import Fields
-from deerflow.runtime.summaries import status_of
+from deerflow.runtime.options import Fields
 
 router = make_router("Gateway threads", "/api/threads")
 

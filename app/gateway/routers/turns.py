@@ -14,9 +14,9 @@ from app.gateway.routers.thread_runs import StartRun, assistant_of, draft_run, r
 from app.gateway.routing import make_router
 from app.gateway.services import runtime_of, thread_service, titles_of
 from deerflow.errors import ConflictError, ImpossibleRequestError, ThreadBusyError
-from deerflow.runtime.channels import Graph
+from deerflow.runtime.checkpoint_state.channels import Graph
 from deerflow.runtime.ids import Id, Name
-from deerflow.runtime.runs.options import Fields
+from deerflow.runtime.options import Fields
 from deerflow.runtime.threads import Thread
 from deerflow.turns import branching, messages, titles
 from deerflow.turns.closing import require_messages

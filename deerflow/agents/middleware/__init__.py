@@ -9,7 +9,7 @@ from deerflow.agents.middleware.compaction import CompactionMiddleware
 from deerflow.agents.middleware.malformed import MalformedCallMiddleware
 from deerflow.agents.middleware.repair import ToolCallRepairMiddleware
 from deerflow.agents.middleware.retry import RetryMiddleware
-from deerflow.runtime.runs.invocation import KEEP_SNAPSHOTS
+from deerflow.runtime.worker.invocation import KEEP_SNAPSHOTS
 
 __all__ = [
     "KEEP_SNAPSHOTS",

@@ -1,1 +1,1 @@
-"""Who a caller is, and what the handlers of a project's `Auth` let that caller do."""
+"""Who the caller is, and the project's `auth` handlers."""

@@ -21,7 +21,7 @@ from deerflow.errors import (
 from deerflow.langgraph_private import auth_handlers
 from deerflow.persistence.metadata_filter import MetadataFilter
 from deerflow.runtime.auth.users import User, acting_as
-from deerflow.runtime.graphs.importing import add_import_paths, import_object
+from deerflow.runtime.importing import add_import_paths, import_object
 
 logger = structlog.get_logger(__name__)
 

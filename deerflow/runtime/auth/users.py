@@ -1,14 +1,15 @@
-"""A user, as handlers and graphs see one."""
+"""A user as handlers and graphs see one, and what a run keeps of its caller."""
 
 import dataclasses
 from collections.abc import Iterator, KeysView, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
-from typing import Any, Self
+from typing import Any, Self, TypedDict
 
 from pydantic import BaseModel
 
 from deerflow import jsonio
+from deerflow.config.http import is_credential
 
 #: In the scope of a call that the project's own code makes to its server: the user, or None.
 IN_PROCESS_KEY = "deerflow.in_process"
@@ -17,6 +18,8 @@ IN_PROCESS_KEY = "deerflow.in_process"
 USER_PREFIX = "langgraph_auth_"
 
 _BASICS = ("identity", "display_name", "permissions", "is_authenticated")
+#: In `configurable`: the `X-Request-ID` of the request that made the run, or else the run's id.
+REQUEST_ID = "langgraph_request_id"
 
 
 class User:
@@ -152,3 +155,49 @@ def _fields_of(returned: Any) -> dict[str, Any]:
     else:
         fields = {k: v for k, v in getattr(returned, "__dict__", {}).items() if k[0] != "_"}
     return fields | {name: getattr(returned, name) for name in _BASICS if hasattr(returned, name)}
+
+
+class Caller(TypedDict, total=False):
+    """Kept in a column of its own, until its run ends or its cron is deleted."""
+
+    user: dict[str, Any]
+    #: The headers with credentials that the project hands to its graphs.
+    headers: dict[str, str]
+    #: The request's `X-Request-ID`. Among a run's settings it would make each run's differ.
+    request_id: str
+
+
+class _Secret(str):
+    """Stays out of a log or an error message that shows the whole config."""
+
+    __slots__ = ()
+
+    def __repr__(self) -> str:
+        return "'[credential]'"
+
+
+def caller_of(
+    user: User | None, headers: Mapping[str, str], request_id: str | None = None
+) -> Caller | None:
+    caller = Caller(user=stored(user)) if user else Caller()
+    if request_id:
+        caller["request_id"] = request_id
+    if secret := {name: value for name, value in headers.items() if is_credential(name)}:
+        caller["headers"] = secret
+    return caller or None
+
+
+def harmless(headers: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the headers that `caller_of` leaves, which may be stored where clients see them."""
+    return {name: value for name, value in headers.items() if not is_credential(name)}
+
+
+def user_of(caller: Caller | None) -> User | None:
+    return User(caller["user"]) if caller and "user" in caller else None
+
+
+def with_caller(configurable: dict[str, Any], caller: Caller) -> dict[str, Any]:
+    configurable = configurable | {k: _Secret(v) for k, v in caller.get("headers", {}).items()}
+    if user := user_of(caller):
+        return {"user_id": user.identity} | configurable | user_settings(user)
+    return configurable

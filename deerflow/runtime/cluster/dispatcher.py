@@ -12,9 +12,9 @@ from deerflow.persistence.queue import Job
 from deerflow.persistence.thread_keys import find_thread, lock_thread_if_free
 from deerflow.persistence.transaction import Transaction
 from deerflow.runtime.cluster.lease import Lease
-from deerflow.runtime.cluster.peers import Peers
+from deerflow.runtime.cluster.notifications import Peers
+from deerflow.runtime.model import Cancel, Run
 from deerflow.runtime.runs.dispatcher import Execution, LocalDispatcher
-from deerflow.runtime.runs.model import Cancel, Run
 from deerflow.runtime.runs.store import holds
 from deerflow.runtime.runs.store.sql import SqlRunStore
 

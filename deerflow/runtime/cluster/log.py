@@ -9,7 +9,7 @@ import sqlalchemy as sa
 from deerflow.persistence.events import Event, EventStore
 from deerflow.persistence.statements import Prepared
 from deerflow.persistence.tables import thread_keys
-from deerflow.runtime.cluster.peers import Peers
+from deerflow.runtime.cluster.notifications import Peers
 from deerflow.runtime.events.log import EventLog, Subscription
 
 _HEADS = Prepared(

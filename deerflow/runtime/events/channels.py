@@ -12,8 +12,8 @@ from deerflow.errors import NotFoundError
 from deerflow.persistence.events import Event
 from deerflow.runtime.events import names
 from deerflow.runtime.events.protocol import PROTOCOL_MODES, SHARED_MODES
+from deerflow.runtime.options import Fields
 from deerflow.runtime.runs.manager import RunManager
-from deerflow.runtime.runs.options import Fields
 
 CHANNELS = PROTOCOL_MODES | {"lifecycle", "input"}
 #: How many runs a stream without a cursor replays, so that it costs the same on any thread.

@@ -11,7 +11,7 @@ from deerflow.runtime.events.names import Namespace, Outgoing, protocol_name
 from deerflow.runtime.events.payloads import checkpoint_address
 from deerflow.runtime.events.replies import Replies
 from deerflow.runtime.events.subgraphs import Change
-from deerflow.runtime.runs.model import Ending, Run
+from deerflow.runtime.model import Ending, Run
 
 #: Channels that carry what the stream mode of their name does. Such an event is stored once.
 SHARED_MODES = frozenset({"values", "updates", "custom", "tasks"})

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 from deerflow.runtime.events.names import Namespace
-from deerflow.runtime.runs.model import Ending, RunError, error_of
+from deerflow.runtime.model import Ending, RunError, error_of
 
 Status = Literal["started", "completed", "failed", "interrupted"]
 

@@ -17,14 +17,14 @@ from pydantic import BaseModel
 
 from deerflow import jsonio
 from deerflow.langgraph_private import HAS_TOOLS_STREAM
-from deerflow.runtime.auth.callers import with_caller
+from deerflow.runtime.auth.users import with_caller
 from deerflow.runtime.checkpoint_mode import without_marker
 from deerflow.runtime.events import protocol
 from deerflow.runtime.events.names import Namespace, Outgoing, event_name, protocol_name
 from deerflow.runtime.events.payloads import checkpoint_payload
 from deerflow.runtime.events.subgraphs import TRACKED_MODES, Change, SubgraphTracker
 from deerflow.runtime.events.tools import ToolEvent, ToolEventWriter
-from deerflow.runtime.runs.model import Ending, Run, error_of
+from deerflow.runtime.model import Ending, Run, error_of
 
 _TOOL_EVENTS = {
     "tool-started": "on_tool_start",

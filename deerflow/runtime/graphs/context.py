@@ -1,15 +1,22 @@
-"""A run's `context`, in the type that a graph or its factory declares."""
+"""A run's `context` in the type that a graph declares, and what its edges get outside a run."""
 
 import dataclasses
 from collections.abc import Collection
+from contextlib import suppress
 from functools import lru_cache
 from typing import Any
 
 import structlog
+from langchain_core.runnables import RunnableConfig
 from pydantic import BaseModel, ValidationError
 from pydantic.dataclasses import is_pydantic_dataclass
 
 from deerflow.errors import InvalidInputError
+from deerflow.langgraph_private import RUNTIME_KEY, graph_runtime
+from deerflow.persistence.thread_meta.base import ThreadRecord
+from deerflow.runtime.auth.store import for_user
+from deerflow.runtime.auth.users import current_user, user_settings
+from deerflow.runtime.checkpoint_state.channels import Graph
 
 logger = structlog.get_logger(__name__)
 
@@ -68,3 +75,17 @@ def _refusal(schema: type, keys: list[str]) -> InvalidInputError:
 @lru_cache(maxsize=256)
 def _warn_once(schema: str, keys: str) -> None:
     logger.warning("context has keys that reach only `configurable`", schema=schema, keys=keys)
+
+
+def for_edges(config: RunnableConfig, graph: Graph, thread: ThreadRecord) -> RunnableConfig:
+    """Add the caller and the last run's settings, so that an edge routes as it did in that run."""
+    settings, user, context = thread.get("settings") or {}, current_user.get(), None
+    given = settings.get("config", {}).get("configurable", {})
+    if user:
+        given = {"user_id": user.identity} | given | user_settings(user)
+    with suppress(TypeError, ValueError):  # no run has given the fields that it requires
+        context = typed_context(graph.context_schema, settings.get("context", {}))
+    assistant_id, graph_id = thread["assistant_id"] or "", thread.get("graph_id") or ""
+    store = graph.store and for_user(graph.store, user)
+    runtime = graph_runtime(context, store, assistant_id, graph_id, user)
+    return {**config, "configurable": given | config["configurable"] | {RUNTIME_KEY: runtime}}

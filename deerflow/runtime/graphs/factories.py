@@ -28,8 +28,8 @@ from deerflow.errors import GraphUnavailableError, describe
 from deerflow.langgraph_private import RUNTIME_KEY
 from deerflow.runtime.auth.store import for_user
 from deerflow.runtime.auth.users import current_user, stored, user_settings
-from deerflow.runtime.channels import Graph
 from deerflow.runtime.checkpoint_mode import inject_checkpoint_mode
+from deerflow.runtime.checkpoint_state.channels import Graph
 from deerflow.runtime.graphs.context import typed_context
 from deerflow.runtime.graphs.signatures import Argument, arguments_of, function_of
 

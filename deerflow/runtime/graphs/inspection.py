@@ -10,7 +10,7 @@ from pydantic import BaseModel, PydanticUserError, TypeAdapter, create_model
 from pydantic.json_schema import GenerateJsonSchema
 
 from deerflow.errors import ImpossibleRequestError, describe
-from deerflow.runtime.channels import Graph
+from deerflow.runtime.checkpoint_state.channels import Graph
 
 logger = structlog.get_logger(__name__)
 

@@ -8,7 +8,7 @@ import structlog
 from deerflow.config.project import Project
 from deerflow.errors import GraphUnavailableError, MissingFeatureError, describe
 from deerflow.runtime.graphs.factories import Factory, as_factory
-from deerflow.runtime.graphs.importing import add_import_paths, import_object
+from deerflow.runtime.importing import add_import_paths, import_object
 
 logger = structlog.get_logger(__name__)
 

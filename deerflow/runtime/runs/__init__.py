@@ -1,1 +1,1 @@
-"""Runs: admitting, executing, cancelling and following them."""
+"""Accepting, queueing, cancelling and following runs."""

@@ -10,7 +10,7 @@ import structlog
 
 from deerflow.errors import UnavailableError
 from deerflow.persistence.columns import now
-from deerflow.runtime.runs.model import Cancel, Run
+from deerflow.runtime.model import Cancel, Run
 from deerflow.runtime.runs.store.holds import Holder, free_threads_with_due_runs
 from deerflow.runtime.runs.store.sql import SqlRunStore
 

@@ -6,9 +6,9 @@ from dataclasses import dataclass
 from deerflow.persistence.events import Event
 from deerflow.runtime.events.log import Subscription
 from deerflow.runtime.events.names import GAP, RUN_ENDED, RUN_STARTED, THREAD_DELETED
+from deerflow.runtime.model import Run
 from deerflow.runtime.runs.launcher import Draft, RunLauncher
 from deerflow.runtime.runs.manager import RunManager
-from deerflow.runtime.runs.model import Run
 
 #: The cursors that ask for a stream from its start.
 FROM_THE_START = ("-1", "-", "0")

@@ -1,33 +1,36 @@
 """From a caller's request to a stored run."""
 
 import uuid
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from deerflow.config.app_config import CheckpointMode
-from deerflow.errors import ConflictError, InvalidInputError, NotFoundError
+from deerflow.errors import (
+    ConflictError,
+    InvalidInputError,
+    NotFoundError,
+    QueueFullError,
+    ThreadBusyError,
+)
 from deerflow.persistence.assistants import Assistant
 from deerflow.persistence.idempotency import IdempotencyKey, RepeatedRequestError
 from deerflow.persistence.journal import Step
 from deerflow.persistence.thread_keys import ThreadKey
 from deerflow.persistence.thread_meta.base import NewThread, ThreadMetaStore, Ttl
 from deerflow.persistence.transaction import Transaction
-from deerflow.runtime import savers
 from deerflow.runtime.assistants import AssistantService, mirrored
-from deerflow.runtime.auth.access import Authority
-from deerflow.runtime.auth.callers import caller_of, harmless
-from deerflow.runtime.auth.runs import grant_run
-from deerflow.runtime.auth.users import USER_PREFIX, User
+from deerflow.runtime.auth.users import REQUEST_ID, USER_PREFIX, User, caller_of, harmless
 from deerflow.runtime.checkpoint_mode import without_marker
-from deerflow.runtime.checkpoint_state import CheckpointStateAccessor
-from deerflow.runtime.gate import Saver
+from deerflow.runtime.checkpoint_state import CheckpointStateAccessor, savers
+from deerflow.runtime.checkpoint_state.gate import Saver
 from deerflow.runtime.graphs.registry import GraphRegistry
-from deerflow.runtime.observing.traces import current_traceparent
-from deerflow.runtime.runs.invocation import REQUEST_ID
+from deerflow.runtime.model import Admission, Run
+from deerflow.runtime.options import CheckpointAddress, GraphConfig, RunOptions
+from deerflow.runtime.permissions.access import Authority
+from deerflow.runtime.permissions.runs import grant_run
 from deerflow.runtime.runs.manager import RunManager
-from deerflow.runtime.runs.model import Admission, Run
-from deerflow.runtime.runs.options import CheckpointAddress, GraphConfig, RunOptions
+from deerflow.runtime.tracing import current_traceparent
 
 #: Keys of `configurable` that the server sets. So it does all that start with `_SERVER_PREFIXES`.
 _SERVER_KEYS = frozenset(
@@ -213,3 +216,31 @@ def _layered(
     }
     fields["metadata"] = _callers_metadata(base.metadata | inherited | options.metadata)
     return RunOptions.model_construct(**fields)
+
+
+async def launch_all(launcher: RunLauncher, drafts: Sequence[Draft], max_queued: int) -> None:
+    """Launch none if one would be refused, as its thread is now and the runs before it leave it."""
+    await _check(launcher, drafts, max_queued)
+    for draft in drafts:
+        await launcher.launch(draft)
+
+
+async def _check(launcher: RunLauncher, drafts: Sequence[Draft], max_queued: int) -> None:
+    queued: dict[str, int] = {}
+    for draft in drafts:
+        if await launcher.is_repeat(draft):
+            continue
+        thread_id = draft.run.thread_id
+        record = await launcher.threads.get(thread_id)
+        if record is None and draft.new_thread is None:
+            raise NotFoundError("Thread", thread_id)
+        is_busy = thread_id in queued or (record and record["status"] == "busy")
+        if is_busy and draft.run.options.multitask_strategy == "reject":
+            raise ThreadBusyError(thread_id)
+        if thread_id not in queued:
+            queued[thread_id] = await launcher.manager.store.queued(thread_id) if is_busy else 0
+        queued[thread_id] += 1
+        if draft.run.options.multitask_strategy != "enqueue":
+            queued[thread_id] = 1  # it takes the place of those that wait
+        elif queued[thread_id] > max_queued:
+            raise QueueFullError(thread_id, max_queued)

@@ -13,8 +13,8 @@ from deerflow.persistence.retrying import until_stored
 from deerflow.persistence.thread_meta.base import NewThread
 from deerflow.runtime.events.log import EventLog
 from deerflow.runtime.events.names import RUN_ENDED, THREAD_DELETED
+from deerflow.runtime.model import Admission, Cancel, Run, RunStatus
 from deerflow.runtime.runs.dispatcher import Dispatcher
-from deerflow.runtime.runs.model import Admission, Cancel, Run, RunStatus
 from deerflow.runtime.runs.store.sql import SqlRunStore
 
 T = TypeVar("T")

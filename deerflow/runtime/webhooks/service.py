@@ -19,9 +19,8 @@ from deerflow.persistence.thread_keys import ThreadKey
 from deerflow.persistence.thread_meta.base import ROOT_KEY
 from deerflow.persistence.transaction import Transaction
 from deerflow.persistence.values.templates import render
-from deerflow.runtime.chores import repeating
-from deerflow.runtime.runs.model import Ending, Run
-from deerflow.runtime.runs.rendering import run_payload
+from deerflow.runtime.model import Ending, Run, run_payload
+from deerflow.runtime.periodic import repeating
 from deerflow.runtime.runs.store.sql import SqlRunStore
 from deerflow.runtime.webhooks.sender import Sender
 from deerflow.runtime.webhooks.targets import RefusedTargetError, parse_target, resolve

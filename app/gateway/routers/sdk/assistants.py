@@ -19,18 +19,18 @@ from deerflow.langgraph_private import server_runtime
 from deerflow.persistence.assistants import Assistant, Definition
 from deerflow.persistence.thread_meta.base import ThreadQuery
 from deerflow.runtime.assistants import AssistantQuery, AssistantSortKey
-from deerflow.runtime.auth.access import require
-from deerflow.runtime.auth.assistants import (
+from deerflow.runtime.checkpoint_state.channels import Graph
+from deerflow.runtime.graphs import inspection
+from deerflow.runtime.ids import Id, Name
+from deerflow.runtime.options import Fields, GraphConfig
+from deerflow.runtime.permissions.access import require
+from deerflow.runtime.permissions.assistants import (
     assistant_patch,
     check_existing,
     claim_assistant,
     narrow_assistants,
 )
-from deerflow.runtime.channels import Graph
-from deerflow.runtime.graphs import inspection
-from deerflow.runtime.ids import Id, Name
 from deerflow.runtime.runs.launcher import callers_settings
-from deerflow.runtime.runs.options import Fields, GraphConfig
 
 router = make_router("Assistants", "/assistants")
 

@@ -18,10 +18,16 @@ from app.gateway.services import runtime_of
 from deerflow.errors import NotFoundError
 from deerflow.persistence.columns import now
 from deerflow.persistence.crons import Cron, CronQuery, CronSortBy
-from deerflow.runtime.auth.callers import caller_of, harmless, user_of
-from deerflow.runtime.auth.crons import check_cron, claim_cron, cron_patch, narrow_crons, patcher
+from deerflow.runtime.auth.users import caller_of, harmless, user_of
 from deerflow.runtime.ids import Id, Name
-from deerflow.runtime.runs.options import Fields, RunOptions
+from deerflow.runtime.options import Fields, RunOptions
+from deerflow.runtime.permissions.crons import (
+    check_cron,
+    claim_cron,
+    cron_patch,
+    narrow_crons,
+    patcher,
+)
 
 router = make_router("Crons")
 

@@ -17,15 +17,14 @@ from app.gateway.run_requests import CreateRun
 from app.gateway.run_streams import closer, run_result, run_stream
 from app.gateway.services import runtime_of
 from deerflow.errors import InvalidInputError, NotFoundError
-from deerflow.runtime import savers
 from deerflow.runtime.assembly import Runtime
 from deerflow.runtime.auth.policy import as_uuid
+from deerflow.runtime.checkpoint_state import savers
 from deerflow.runtime.ids import Id
-from deerflow.runtime.runs.batches import launch_all
+from deerflow.runtime.model import Cancel, CancelAction, Run, RunStatus, run_payload
+from deerflow.runtime.options import Fields, StreamMode
 from deerflow.runtime.runs.following import Follower
-from deerflow.runtime.runs.model import Cancel, CancelAction, Run, RunStatus
-from deerflow.runtime.runs.options import Fields, StreamMode
-from deerflow.runtime.runs.rendering import run_payload
+from deerflow.runtime.runs.launcher import launch_all
 
 router = make_router("Runs")
 

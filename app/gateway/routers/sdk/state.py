@@ -18,7 +18,7 @@ from deerflow.pacing import Pacer
 from deerflow.runtime.checkpoint_state import CheckpointStateAccessor
 from deerflow.runtime.events.payloads import checkpoint_address, state_payload
 from deerflow.runtime.ids import Id, Name
-from deerflow.runtime.runs.options import CheckpointAddress, Fields
+from deerflow.runtime.options import CheckpointAddress, Fields
 
 router = make_router("Thread state", "/threads/{thread_id}")
 

@@ -12,7 +12,7 @@ from app.gateway.responses import json_response
 from app.gateway.routing import make_router
 from deerflow.errors import InvalidInputError
 from deerflow.runtime.auth.store import for_user
-from deerflow.runtime.runs.options import Fields
+from deerflow.runtime.options import Fields
 
 router = make_router("Store", "/store")
 

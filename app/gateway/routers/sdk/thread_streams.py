@@ -23,8 +23,8 @@ from deerflow.runtime.events import names
 from deerflow.runtime.events.payloads import state_payload
 from deerflow.runtime.events.protocol import INPUT_ANSWERED
 from deerflow.runtime.ids import Id
+from deerflow.runtime.model import error_of
 from deerflow.runtime.runs.following import parse_cursor
-from deerflow.runtime.runs.model import error_of
 
 router = make_router("Thread streams")
 

@@ -33,10 +33,10 @@ from deerflow.persistence.thread_meta.base import (
     ThreadStatus,
 )
 from deerflow.runtime.checkpoint_state import thread_config
+from deerflow.runtime.checkpoint_state.messages import with_plain_messages
+from deerflow.runtime.checkpoint_state.summary import interrupts_of
 from deerflow.runtime.ids import Id
-from deerflow.runtime.runs.messages import with_plain_messages
-from deerflow.runtime.runs.options import Fields, RunCommand
-from deerflow.runtime.summaries import interrupts_of
+from deerflow.runtime.options import Fields, RunCommand
 
 router = make_router("Threads", "/threads")
 

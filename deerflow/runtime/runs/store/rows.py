@@ -18,8 +18,8 @@ from deerflow.persistence.values.decoding import build
 from deerflow.persistence.values.encoding import Encoder
 from deerflow.persistence.values.objects import open_record
 from deerflow.persistence.values.space import Record
-from deerflow.runtime.runs.model import Run
-from deerflow.runtime.runs.options import RunOptions
+from deerflow.runtime.model import Run
+from deerflow.runtime.options import RunOptions
 
 _INSERT = Prepared(sa.insert(runs))
 _THIS = runs.c.run_id == sa.bindparam("this")

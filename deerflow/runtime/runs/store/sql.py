@@ -23,7 +23,7 @@ from deerflow.persistence.transaction import Transaction
 from deerflow.persistence.values.encoding import encode_soon
 from deerflow.persistence.values.objects import collect_garbage
 from deerflow.persistence.values.workspace import Workspace
-from deerflow.runtime.runs.model import Admission, Cancel, Ending, Run, RunStatus
+from deerflow.runtime.model import Admission, Cancel, Ending, Run, RunStatus
 from deerflow.runtime.runs.store import rows
 from deerflow.runtime.runs.store.holds import Holder, Holds
 from deerflow.runtime.runs.store.transitions import EndHook, Transitions

@@ -22,7 +22,7 @@ from deerflow.persistence.transaction import Transaction
 from deerflow.persistence.values.objects import collect_garbage
 from deerflow.persistence.values.space import Record
 from deerflow.runtime.events.names import RUN_ENDED, RUN_SKIPPED, RUN_STARTED
-from deerflow.runtime.runs.model import Admission, Cancel, Ending, LateRollbackError, Run
+from deerflow.runtime.model import Admission, Cancel, Ending, LateRollbackError, Run
 from deerflow.runtime.runs.store import rows
 
 #: Called in the transaction that ends a run, to store what must follow from that. It must

@@ -1,0 +1,70 @@
+"""The server's checkpointer, which may be the project's own, and what that one cannot do."""
+
+from collections.abc import AsyncIterator
+from contextlib import AsyncExitStack, asynccontextmanager
+from typing import Literal
+
+from langgraph.checkpoint.base import BaseCheckpointSaver
+
+from deerflow.checkpoint import SqlSaver
+from deerflow.checkpoint.held import HeldSaver
+from deerflow.config.project import Project
+from deerflow.errors import ConfigError, ImpossibleRequestError, describe
+from deerflow.persistence.database import Database
+from deerflow.persistence.journal import Journal
+from deerflow.persistence.values.workspace import Workspace
+from deerflow.runtime.checkpoint_state.gate import Saver
+from deerflow.runtime.importing import open_object
+
+Ability = Literal["rollback", "copy", "keep_latest", "delete"]
+
+_METHODS: dict[Ability, str] = {
+    "rollback": "adelete_for_runs",
+    "copy": "acopy_thread",
+    "keep_latest": "aprune",
+    "delete": "adelete_thread",
+}
+
+
+def require(saver: Saver, ability: Ability) -> None:
+    """Refuse, before anything is changed, what takes a method that `saver` has left out."""
+    method = _METHODS[ability]
+    if getattr(type(saver), method, None) is getattr(BaseCheckpointSaver, method, None):
+        raise ImpossibleRequestError(
+            f"`{ability}` needs the checkpointer's `{method}`, "
+            f"which {type(saver).__name__} does not implement"
+        )
+
+
+@asynccontextmanager
+async def open_checkpointer(project: Project, database: Database) -> AsyncIterator[Saver]:
+    config = project.checkpointer
+    if config.path is None:
+        yield SqlSaver(database)
+        return
+    async with AsyncExitStack() as stack:
+        try:
+            saver = await open_object(project, config.path, BaseCheckpointSaver, stack)
+            # A saver with sync methods only fails here, and not in the first run.
+            await saver.aget_tuple({"configurable": {"thread_id": "", "checkpoint_ns": ""}})
+            require(saver, "delete")
+            require(saver, config.ttl.strategy)
+        except Exception as error:
+            raise ConfigError(
+                f"{project.file}: checkpointer.path: cannot use {config.path}: {describe(error)}"
+            ) from error
+        yield saver
+
+
+def saver_for(checkpointer: Saver, hold: Journal, *, wait: bool = False) -> Saver:
+    """Return the checkpointer through which the owner of `hold` writes."""
+    if isinstance(checkpointer, SqlSaver) and checkpointer.database is hold.database:
+        return HeldSaver(checkpointer, hold, wait=wait)
+    return checkpointer
+
+
+def workspace_for(saver: Saver, hold: Journal) -> Workspace:
+    """Return the workspace in which to encode, for `hold`, values that `saver` has read."""
+    if isinstance(saver, HeldSaver):
+        return saver.workspace(hold.thread_id)
+    return Workspace(hold.space, hold.database.serde)

@@ -1,0 +1,54 @@
+"""What a thread's writer leaves behind: whole latest values, and a summary for search."""
+
+from typing import Any
+
+from langgraph.types import StateSnapshot
+
+from deerflow.checkpoint.held import HeldSaver
+from deerflow.persistence.journal import Journal
+from deerflow.persistence.thread_meta.base import Summary, ThreadStatus, by_key
+from deerflow.persistence.values.encoding import Encoder, encode_soon
+from deerflow.persistence.values.templates import Template, make_template
+from deerflow.runtime.checkpoint_mode import checkpoint_metadata_uses_delta
+from deerflow.runtime.checkpoint_state.accessor import CheckpointStateAccessor, thread_config
+from deerflow.runtime.checkpoint_state.gate import read_metadata
+from deerflow.runtime.checkpoint_state.savers import workspace_for
+
+
+def status_of(snapshot: StateSnapshot) -> ThreadStatus:
+    # LangGraph stores a task's error as its `repr`, and a cancellation as an error.
+    if any(t.error and not str(t.error).startswith("CancelledError(") for t in snapshot.tasks):
+        return "error"
+    return "interrupted" if snapshot.next or snapshot.interrupts else "idle"
+
+
+def interrupts_of(snapshot: StateSnapshot) -> dict[str, Any]:
+    return {task.id: list(task.interrupts) for task in snapshot.tasks if task.interrupts}
+
+
+async def latest_state(reader: CheckpointStateAccessor, thread_id: str) -> StateSnapshot:
+    """Settle the latest checkpoint of a held thread, and return its state."""
+    await reader.reading(thread_id).asettle(thread_id)
+    return await reader.aget(thread_config(thread_id))
+
+
+async def summarize(
+    reader: CheckpointStateAccessor, snapshot: StateSnapshot, hold: Journal
+) -> Summary:
+    """Describe the latest state of the held thread, which `reader` has read."""
+    config = thread_config(hold.thread_id)
+    if snapshot.created_at is None:
+        return Summary("idle", None, {}, uses_delta=False)
+    values = by_key(snapshot.values)
+    is_held = isinstance(reader.checkpointer, HeldSaver)
+
+    def templates(encoder: Encoder) -> dict[str, Template]:
+        return {key: make_template(encoder, value, key) for key, value in values.items()}
+
+    return Summary(
+        status_of(snapshot),
+        await encode_soon(workspace_for(reader.checkpointer, hold), templates),
+        interrupts_of(snapshot),
+        checkpoint_metadata_uses_delta(await read_metadata(reader.checkpointer, config)),
+        snapshot.config["configurable"]["checkpoint_id"] if is_held else None,
+    )

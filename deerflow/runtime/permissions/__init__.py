@@ -1,0 +1,1 @@
+"""What a user may do with threads, runs, assistants and crons."""

@@ -1,0 +1,119 @@
+"""Putting a run's events in its journal, and deciding when the journal is flushed."""
+
+import asyncio
+import concurrent.futures
+import math
+import threading
+import time
+from collections.abc import Mapping
+from typing import Any
+
+from deerflow.persistence.events import Event
+from deerflow.persistence.journal import Journal
+from deerflow.persistence.values.encoding import encode_soon
+from deerflow.persistence.values.templates import Template, make_template
+from deerflow.persistence.values.workspace import Workspace
+from deerflow.runtime.events.log import EventLog
+from deerflow.runtime.worker.context import emitted_event
+
+#: How long what nobody is waiting for stays queued. A short run then takes one transaction.
+_LINGER_SECONDS = 0.05
+#: The least time between two flushes for a reader. The first token goes out at once.
+_PACE_SECONDS = 0.01
+#: How long a step's output waits for the run's ending, which often follows at once.
+_STEP_SECONDS = 0.003
+#: How long the event loop may stand still for a run's first token.
+_FIRST_TOKEN_SECONDS = 0.001
+_STEP_EVENTS = ("values", "updates")
+
+
+class Recorder:
+    def __init__(
+        self, journal: Journal, log: EventLog, workspace: Workspace, run_id: str, keep: float
+    ) -> None:
+        self._journal = journal
+        self._log = log
+        self._workspace = workspace
+        self._run_id = run_id
+        self._keep = keep
+        self._loop = asyncio.get_running_loop()
+        self._timer: asyncio.TimerHandle | None = None
+        self._thread = threading.get_ident()
+        self._due = math.inf
+        self._flushed = -math.inf
+        self._closed = False
+        journal.on_row = self._row_queued
+
+    async def record(self, name: str, payload: Any) -> None:
+        """Queue an event. A payload that is `bytes` is its JSON."""
+        await self.record_last(name, payload)
+        if self._journal.is_behind:
+            await self._journal.aflush()
+        elif not self._log.is_watched(self._journal.thread_id):
+            self._flush_within(_LINGER_SECONDS)
+        elif name in _STEP_EVENTS:
+            self._flush_within(_STEP_SECONDS)
+        else:
+            self._flush_within(self._flushed + _PACE_SECONDS - time.monotonic())
+
+    async def record_last(
+        self, name: str, payload: Any, workspace: Workspace | None = None
+    ) -> None:
+        """Queue an event and flush nothing. `workspace` is the one that has read the payload."""
+        data: Template = [payload]
+        if not isinstance(payload, bytes):
+            workspace = workspace or self._workspace
+            data = await encode_soon(workspace, lambda encoder: make_template(encoder, payload))
+        self.add(name, data)
+
+    def add(self, name: str, data: Template) -> None:
+        self._journal.add_event(
+            Event(name, data, self._run_id, self._keep, is_loose=name.startswith("messages"))
+        )
+
+    def emit(self, type: str, data: Mapping[str, Any]) -> None:
+        """Store an event for good, at once. It may be called on any thread."""
+        if not self._closed:
+            self._journal.add_event(emitted_event(type, data, self._run_id))
+            self._journal.flush()
+
+    def close(self) -> None:
+        """Leave the rest to the transaction that ends the run."""
+        self._closed = True
+        if self._timer:
+            self._timer.cancel()
+
+    def _row_queued(self) -> None:
+        if threading.get_ident() == self._thread:
+            self._flush_within(_LINGER_SECONDS)
+        elif self._due == math.inf:
+            self._loop.call_soon_threadsafe(self._flush_within, _LINGER_SECONDS)
+
+    def _flush_within(self, seconds: float) -> None:
+        due = time.monotonic() + seconds
+        if self._closed or (seconds > 0 and due > self._due - 0.001):
+            return
+        if self._timer:
+            self._timer.cancel()
+        if seconds > 0:
+            self._due, self._timer = due, self._loop.call_later(seconds, self._flush)
+        elif self._flushed == -math.inf:
+            self._flush_first_token()
+        else:
+            self._flush()
+
+    def _flush_first_token(self) -> None:
+        """Store it ahead of the checkpoints, and let the writer have the interpreter for that.
+
+        A busy event loop takes the interpreter back at each of the writer's statements.
+        """
+        self._due, self._flushed = math.inf, time.monotonic()
+        concurrent.futures.wait([self._journal.flush(rows=False)], _FIRST_TOKEN_SECONDS)
+        self._flush_within(_PACE_SECONDS)
+
+    def _flush(self) -> None:
+        self._due, self._timer = math.inf, None
+        if self._journal.has_events:
+            self._flushed = time.monotonic()
+        if self._journal.has_events or self._journal.has_rows:
+            self._journal.flush()
