@@ -17,10 +17,10 @@ from deerflow.maintenance.inspection import Document, Inspector
 from deerflow.persistence.thread_keys import require_thread
 from deerflow.runtime.graphs.factories import build_graph
 from deerflow.runtime.version_check import check_versions
+from deerflow_cli.context import CommandContext
 from deerflow_cli.settings import Settings
 from deerflow_cli.terminal import count, paragraph, print_table, progress, say, size
 from deerflow_cli.views import print_threads
-from deerflow_cli.workbench import Workbench
 
 _PROBLEMS_PER_THREAD = 5
 _LARGEST = 5
@@ -29,16 +29,16 @@ _LARGEST = 5
 class Doctor:
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
-        self._bench = Workbench.of(settings.config, settings.project)
+        self._context = CommandContext.of(settings.config, settings.project)
         self._errors = 0
 
     def examine(self) -> None:
-        bench = self._bench
-        _ok(f"settings: {bench.config.database.checkpoint_channel_mode} mode")
+        context = self._context
+        _ok(f"settings: {context.config.database.checkpoint_channel_mode} mode")
         self._findings()
         self._versions()
-        if bench.project:
-            _ok(f"project {bench.project.file}")
+        if context.project:
+            _ok(f"project {context.project.file}")
             self._graphs()
         else:
             _warn("there is no langgraph.json here, so no graph was checked")
@@ -61,25 +61,25 @@ class Doctor:
         for problem in missing_features().values():
             _warn(problem)
         try:
-            for warning in check_versions(self._bench.config):
+            for warning in check_versions(self._context.config):
                 _warn(warning)
         except DeerflowError as error:
             self._error(str(error))
 
     def _graphs(self) -> None:
-        bench, mode = self._bench, self._bench.config.database.checkpoint_channel_mode
+        context, mode = self._context, self._context.config.database.checkpoint_channel_mode
         try:
-            bench.import_graphs(mode)
+            context.import_graphs(mode)
         except DeerflowError as error:
             return self._error(str(error))
 
         async def build(graph_id: str) -> None:
             runtime = server_runtime("assistants.read", InMemoryStore())
             config = {"configurable": {"graph_id": graph_id}}
-            async with build_graph(bench.graphs.factory(graph_id), config, mode, runtime):
+            async with build_graph(context.graphs.factory(graph_id), config, mode, runtime):
                 pass
 
-        for graph_id in bench.graphs.ids:
+        for graph_id in context.graphs.ids:
             try:
                 asyncio.run(build(graph_id))
             except DeerflowError as error:
@@ -89,8 +89,8 @@ class Doctor:
         return None
 
     def _database(self) -> None:
-        config = self._bench.config
-        if not config.database.url and self._bench.project and is_absent(config.database_url):
+        config = self._context.config
+        if not config.database.url and self._context.project and is_absent(config.database_url):
             return _ok("no database yet: `deerflow serve` makes it")
         with closing(ReadOnlyDatabase(config.database_url)) as database:
             database.require_current_schema()
@@ -110,7 +110,7 @@ class Doctor:
         try:
             with database.snapshot() as transaction:
                 problems = [*problems_of(transaction, require_thread(transaction, thread_id))]
-                overview = Inspector(transaction, thread_id, self._bench.serde).overview()
+                overview = Inspector(transaction, thread_id, self._context.serde).overview()
         except NotFoundError:
             return None  # deleted meanwhile
         for problem in problems[:_PROBLEMS_PER_THREAD]:
@@ -120,14 +120,14 @@ class Doctor:
         return overview | {"metadata": None}
 
     def _report(self, threads: list[Document]) -> None:
-        bench, modes = self._bench, Counter(thread["mode"] for thread in threads)
-        if modes["delta"] and bench.config.database.checkpoint_channel_mode == "full":
+        context, modes = self._context, Counter(thread["mode"] for thread in threads)
+        if modes["delta"] and context.config.database.checkpoint_channel_mode == "full":
             _warn(
                 f"a server in full mode refuses {count(modes['delta'], 'delta thread')}: "
                 "`deerflow convert --to full --all` converts them"
             )
         for graph_id, number in Counter(str(t["graph_id"] or "") for t in threads).items():
-            if bench.project and graph_id and graph_id not in bench.graphs:
+            if context.project and graph_id and graph_id not in context.graphs:
                 _warn(f"the project lacks graph {graph_id}, of {count(number, 'thread')}")
         rows = []
         for mode in dict.fromkeys(["full", "delta", *modes]):

@@ -15,15 +15,17 @@ from deerflow.maintenance.stock import StockTarget, stock_disk_bytes, stock_thre
 from deerflow.maintenance.transfer import transfer_shared, transfer_thread
 from deerflow.persistence.database import display_url
 from deerflow_cli.batch import Batch, before_and_after
+from deerflow_cli.context import CommandContext
 from deerflow_cli.terminal import count, say
-from deerflow_cli.workbench import Workbench
 
 
-def convert(bench: Workbench, named: list[str], to: CheckpointMode, *, dry_run: bool) -> None:
+def convert(
+    context: CommandContext, named: list[str], to: CheckpointMode, *, dry_run: bool
+) -> None:
     batch = Batch("converted", dry_run, named=bool(named))
-    with bench.existing_database() as database:
-        bench.import_graphs()
-        service = bench.threads(database)
+    with context.existing_database() as database:
+        context.import_graphs()
+        service = context.threads(database)
 
         async def change(thread_id: str) -> Outcome:
             if to == "delta" and not named and not (await service.get(thread_id)).graph_name:
@@ -35,15 +37,15 @@ def convert(bench: Workbench, named: list[str], to: CheckpointMode, *, dry_run: 
 
 
 def import_from(
-    bench: Workbench, url: str, named: list[str], graph_id: str | None, *, dry_run: bool
+    context: CommandContext, url: str, named: list[str], graph_id: str | None, *, dry_run: bool
 ) -> None:
-    if graph_id and bench.project and graph_id not in bench.project.graphs:
-        known = ", ".join(bench.project.graphs)
+    if graph_id and context.project and graph_id not in context.project.graphs:
+        known = ", ".join(context.project.graphs)
         raise ConfigError(f"--graph: the project has no graph {graph_id}, only {known}")
     batch = Batch("imported", dry_run, named=bool(named))
     with closing(ReadOnlyDatabase(url)) as source:
         # A stock saver may share its database with us, on either side.
-        is_ours = source.name != display_url(bench.config.database_url) and source.revision()
+        is_ours = source.name != display_url(context.config.database_url) and source.revision()
         if is_ours:
             source.require_current_schema()
         with source.snapshot() as transaction:
@@ -58,10 +60,10 @@ def import_from(
         if graph_id and is_ours and not stock:
             raise ConfigError("--graph: the threads of this source name their own graphs")
 
-        with bench.target_database(dry_run=dry_run) as database:
+        with context.target_database(dry_run=dry_run) as database:
             if stock:
-                bench.import_graphs()
-            service, size = bench.threads(database), database.read(disk_bytes)
+                context.import_graphs()
+            service, size = context.threads(database), database.read(disk_bytes)
 
             async def bring(thread_id: str) -> Outcome:
                 if thread_id in own or not stock:
@@ -81,11 +83,11 @@ def import_from(
     batch.finish()
 
 
-def export_to(bench: Workbench, url: str, named: list[str], *, dry_run: bool) -> None:
+def export_to(context: CommandContext, url: str, named: list[str], *, dry_run: bool) -> None:
     batch = Batch("exported", dry_run, named=bool(named))
-    with bench.existing_database() as database, closing(StockTarget(url, dry_run=dry_run)) as to:
-        bench.import_graphs()
-        service = bench.threads(database)
+    with context.existing_database() as database, closing(StockTarget(url, dry_run=dry_run)) as to:
+        context.import_graphs()
+        service = context.threads(database)
         batch.run(
             named or database.read(newest_threads),
             lambda thread_id: export_thread(database, service, to, thread_id),
@@ -94,10 +96,10 @@ def export_to(bench: Workbench, url: str, named: list[str], *, dry_run: bool) ->
 
 
 def prune(
-    bench: Workbench, named: list[str], keep: Retention, *, compact: bool, dry_run: bool
+    context: CommandContext, named: list[str], keep: Retention, *, compact: bool, dry_run: bool
 ) -> None:
     batch = Batch("pruned", dry_run, named=bool(named))
-    with bench.existing_database() as database:
+    with context.existing_database() as database:
         size = database.read(disk_bytes)
         batch.run(
             named or database.read(newest_threads),

@@ -1,6 +1,6 @@
 """The options of the commands that work on a database.
 
-Each calls `_bench` before it imports more, since LangGraph reads variables as it is imported.
+Each calls `_context` before it imports more, since LangGraph reads variables as it is imported.
 """
 
 import re
@@ -13,7 +13,7 @@ import typer
 from deerflow_cli.options import MODES, ConfigFile, DatabaseUrl, ProjectFile, one_of
 
 if TYPE_CHECKING:
-    from deerflow_cli.workbench import Workbench
+    from deerflow_cli.context import CommandContext
 
 Threads = Annotated[
     list[str] | None,
@@ -53,10 +53,10 @@ def convert(
 ) -> None:
     """Convert threads to full or delta mode. Every checkpoint keeps its id and state."""
     named = _chosen(threads, everything)
-    bench = _bench(config, project, database)
+    context = _context(config, project, database)
     from deerflow_cli import jobs
 
-    jobs.convert(bench, named, to, dry_run=dry_run)
+    jobs.convert(context, named, to, dry_run=dry_run)
 
 
 def import_(
@@ -74,10 +74,10 @@ def import_(
     database: DatabaseUrl = None,
 ) -> None:
     """Bring in all threads of another database, or those named. The source is only read."""
-    bench = _bench(config, project, database)
+    context = _context(config, project, database)
     from deerflow_cli import jobs
 
-    jobs.import_from(bench, source, threads or [], graph, dry_run=dry_run)
+    jobs.import_from(context, source, threads or [], graph, dry_run=dry_run)
 
 
 def export(
@@ -89,10 +89,10 @@ def export(
     database: DatabaseUrl = None,
 ) -> None:
     """Write all threads, or those named, for LangGraph's SqliteSaver or PostgresSaver."""
-    bench = _bench(config, project, database)
+    context = _context(config, project, database)
     from deerflow_cli import jobs
 
-    jobs.export_to(bench, to, threads or [], dry_run=dry_run)
+    jobs.export_to(context, to, threads or [], dry_run=dry_run)
 
 
 def prune(
@@ -117,12 +117,12 @@ def prune(
     if keep_last is None and older_than is None:
         raise typer.BadParameter("give --keep-last or --older-than, or both")
     since = None if older_than is None else datetime.now(UTC) - _age(older_than)
-    bench = _bench(config, project, database)
+    context = _context(config, project, database)
     from deerflow.maintenance.pruning import Retention
     from deerflow_cli import jobs
 
     keep = Retention(keep_last or 1, since)
-    jobs.prune(bench, named, keep, compact=compact, dry_run=dry_run)
+    jobs.prune(context, named, keep, compact=compact, dry_run=dry_run)
 
 
 def backup(
@@ -133,14 +133,14 @@ def backup(
     database: DatabaseUrl = None,
 ) -> None:
     """Copy a SQLite database, also while a server is using it."""
-    bench, target = _bench(config, project, database), file.expanduser().absolute()
+    context, target = _context(config, project, database), file.expanduser().absolute()
     from deerflow.maintenance.backup import back_up
 
-    back_up(bench.config.database_url, target, replace=force)
+    back_up(context.config.database_url, target, replace=force)
     typer.echo(f"Wrote {target} ({target.stat().st_size:,} bytes).")
-    if bench.project and bench.project.checkpointer.path:
+    if context.project and context.project.checkpointer.path:
         typer.echo("The project keeps its checkpoints elsewhere, so they are not in the copy.")
-    if bench.project and bench.project.store.path:
+    if context.project and context.project.store.path:
         typer.echo("The project has a store of its own, whose items are not in the copy.")
 
 
@@ -173,10 +173,10 @@ def list_(
     database: DatabaseUrl = None,
 ) -> None:
     """List threads, last changed first."""
-    bench = _bench(config, project, database, writes=False)
+    context = _context(config, project, database, writes=False)
     from deerflow_cli import views
 
-    views.list_threads(bench, mode=mode, status=status, limit=limit, as_json=as_json)
+    views.list_threads(context, mode=mode, status=status, limit=limit, as_json=as_json)
 
 
 def show(
@@ -189,10 +189,10 @@ def show(
     database: DatabaseUrl = None,
 ) -> None:
     """Show a thread and its state."""
-    bench = _bench(config, project, database, writes=False)
+    context = _context(config, project, database, writes=False)
     from deerflow_cli import views
 
-    views.show(bench, thread, ns, checkpoint, as_json=as_json)
+    views.show(context, thread, ns, checkpoint, as_json=as_json)
 
 
 def history(
@@ -205,10 +205,10 @@ def history(
     database: DatabaseUrl = None,
 ) -> None:
     """List a thread's checkpoints, newest first."""
-    bench = _bench(config, project, database, writes=False)
+    context = _context(config, project, database, writes=False)
     from deerflow_cli import views
 
-    views.history(bench, thread, ns, limit, as_json=as_json)
+    views.history(context, thread, ns, limit, as_json=as_json)
 
 
 def diff(
@@ -222,10 +222,10 @@ def diff(
     database: DatabaseUrl = None,
 ) -> None:
     """Show what changed from one checkpoint of a thread to another."""
-    bench = _bench(config, project, database, writes=False)
+    context = _context(config, project, database, writes=False)
     from deerflow_cli import views
 
-    views.diff(bench, thread, ns, old, new, as_json=as_json)
+    views.diff(context, thread, ns, old, new, as_json=as_json)
 
 
 def _age(text: str) -> timedelta:
@@ -243,15 +243,15 @@ def _chosen(threads: list[str] | None, everything: bool) -> list[str]:
     return threads or []
 
 
-def _bench(
+def _context(
     config: Path | None, project: Path | None, database: str | None, *, writes: bool = True
-) -> "Workbench":
+) -> "CommandContext":
     from deerflow_cli.settings import find_settings
 
     settings = find_settings(config, {"project": project, "database.url": database})
     if writes:
         settings.require_protections(serves=False)
     settings.print_findings()
-    from deerflow_cli.workbench import Workbench
+    from deerflow_cli.context import CommandContext
 
-    return Workbench.of(settings.config, settings.project)
+    return CommandContext.of(settings.config, settings.project)

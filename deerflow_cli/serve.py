@@ -25,7 +25,7 @@ from deerflow.runtime.auth.policy import load_policy
 from deerflow.runtime.graphs.registry import GraphRegistry
 from deerflow.runtime.importing import add_import_paths
 from deerflow.runtime.version_check import check_versions
-from deerflow.turns.referee import TurnReferee
+from deerflow.turns.hooks import TurnHooks
 from deerflow_cli.connections import BoundedHttp, allow_open_files
 from deerflow_cli.lifespan import Lifespan
 from deerflow_cli.listener import local_url, url_of
@@ -166,9 +166,7 @@ async def _serve(
     try:
         # Resumed runs may need what the lifespan sets up, so it goes first, until it needs us.
         await lifespan.started(unless=loopback.wanted)
-        async with open_runtime(
-            config, project, graphs, mailbox_layer, referee=TurnReferee
-        ) as runtime:
+        async with open_runtime(config, project, graphs, mailbox_layer, hooks=TurnHooks) as runtime:
             attach(api, runtime)
             runtime.webhooks.own_app = loopback
             loopback.open(site, lifespan.state)
@@ -206,7 +204,7 @@ def _announce(runtime: Runtime, listener: socket.socket | None, role: Role) -> N
         "API docs": None if http.disable_meta or role == "worker" else f"{url}/docs",
         "Graphs": ", ".join(graphs),
         "Role": "worker" if role == "worker" else answering,
-        "Access": "by the project's auth" if runtime.authority else keyed,
+        "Access": "by the project's auth" if runtime.authorizer else keyed,
         "Mode": runtime.threads.mode,
         "Database": runtime.database.name,
     }

@@ -7,18 +7,18 @@ from itertools import islice
 from typing import Any
 
 from deerflow.maintenance.inspection import Document, Inspector, newest_threads
+from deerflow_cli.context import CommandContext
 from deerflow_cli.terminal import complain, count, paragraph, print_table, say, size
-from deerflow_cli.workbench import Workbench
 
 _PREVIEW = 160
 
 
 def list_threads(
-    bench: Workbench, *, mode: str | None, status: str | None, limit: int, as_json: bool
+    context: CommandContext, *, mode: str | None, status: str | None, limit: int, as_json: bool
 ) -> None:
-    with bench.read_only() as database, database.snapshot() as transaction:
+    with context.read_only() as database, database.snapshot() as transaction:
         overviews = (
-            Inspector(transaction, thread_id, bench.serde).overview()
+            Inspector(transaction, thread_id, context.serde).overview()
             for thread_id in newest_threads(transaction, status=status)
         )
         found = list(islice((row for row in overviews if mode in (None, row["mode"])), limit + 1))
@@ -39,9 +39,9 @@ def print_threads(threads: list[Document]) -> None:
 
 
 def show(
-    bench: Workbench, thread_id: str, ns: str, checkpoint_id: str | None, *, as_json: bool
+    context: CommandContext, thread_id: str, ns: str, checkpoint_id: str | None, *, as_json: bool
 ) -> None:
-    with _inspecting(bench, thread_id) as inspector:
+    with _inspecting(context, thread_id) as inspector:
         thread, state = inspector.overview(), inspector.state(ns, checkpoint_id)
     if as_json:
         return _print_json(thread | {"state": state})
@@ -64,8 +64,8 @@ def show(
     return None
 
 
-def history(bench: Workbench, thread_id: str, ns: str, limit: int, *, as_json: bool) -> None:
-    with _inspecting(bench, thread_id) as inspector:
+def history(context: CommandContext, thread_id: str, ns: str, limit: int, *, as_json: bool) -> None:
+    with _inspecting(context, thread_id) as inspector:
         found = inspector.history(ns, limit + 1)
     if as_json:
         _print_json(found[:limit])
@@ -89,9 +89,15 @@ def history(bench: Workbench, thread_id: str, ns: str, limit: int, *, as_json: b
 
 
 def diff(
-    bench: Workbench, thread_id: str, ns: str, old: str | None, new: str | None, *, as_json: bool
+    context: CommandContext,
+    thread_id: str,
+    ns: str,
+    old: str | None,
+    new: str | None,
+    *,
+    as_json: bool,
 ) -> None:
-    with _inspecting(bench, thread_id) as inspector:
+    with _inspecting(context, thread_id) as inspector:
         found = inspector.diff(ns, old, new)
     if as_json:
         return _print_json(found)
@@ -107,9 +113,9 @@ def diff(
 
 
 @contextmanager
-def _inspecting(bench: Workbench, thread_id: str) -> Iterator[Inspector]:
-    with bench.read_only() as database, database.snapshot() as transaction:
-        yield Inspector(transaction, thread_id, bench.serde)
+def _inspecting(context: CommandContext, thread_id: str) -> Iterator[Inspector]:
+    with context.read_only() as database, database.snapshot() as transaction:
+        yield Inspector(transaction, thread_id, context.serde)
 
 
 def _print_json(document: object) -> None:

@@ -128,7 +128,7 @@ def test_authenticate_gets_what_it_names_and_may_be_sync(served):
 
 def test_a_user_is_an_id_a_mapping_or_an_object_and_anything_else_is_refused(served):
     @dataclass
-    class Member:
+    class Cluster:
         identity: str
         org: str
 
@@ -136,7 +136,7 @@ def test_a_user_is_an_id_a_mapping_or_an_object_and_anything_else_is_refused(ser
             return True
 
     answers = {
-        "object": Member("ada", "acme"),
+        "object": Cluster("ada", "acme"),
         "studio": Auth.types.StudioUser("dev", is_authenticated=True),
         "none": None,
         "true": True,

@@ -19,7 +19,7 @@ from servers import ROOT, Server, eventually
 from structlog.testing import capture_logs
 from talking import new_thread, user
 
-from app.gateway.observer import Observer
+from app.gateway.observer import RequestLogMiddleware
 from deerflow.persistence.database import parse_url
 
 
@@ -112,7 +112,7 @@ def test_each_line_of_a_run_has_its_ids(server):
 
 def test_an_unexpected_error_is_logged_with_its_thread_and_not_shown():
     app = FastAPI()
-    app.add_middleware(Observer)
+    app.add_middleware(RequestLogMiddleware)
 
     @app.get("/threads/{thread_id}")
     async def broken():

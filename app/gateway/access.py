@@ -17,7 +17,7 @@ from deerflow.errors import ForbiddenError, NotFoundError
 from deerflow.persistence.thread_meta.base import NewThread, ThreadQuery
 from deerflow.runtime.auth.users import User
 from deerflow.runtime.permissions.access import Access
-from deerflow.runtime.permissions.streams import Watch
+from deerflow.runtime.permissions.streams import StreamPermission
 from deerflow.runtime.threads import Thread
 
 Endpoint = TypeVar("Endpoint", bound=Callable[..., Any])
@@ -35,7 +35,7 @@ class Rule(Enum):
     CHECKS_ITSELF = auto()
     #: It only reads its thread, whatever its method.
     READS_THREAD = auto()
-    #: The same, and the thread need not exist yet. Its events must pass `watch_of`.
+    #: The same, and the thread need not exist yet. Its events must pass `stream_permission`.
     AWAITS_THREAD = auto()
 
     def __call__(self, endpoint: Endpoint) -> Endpoint:
@@ -64,10 +64,10 @@ def user_of_request(request: HTTPConnection) -> User | None:
     return access.user if access else None
 
 
-def watch_of(request: HTTPConnection, thread_id: str) -> Watch | None:
+def stream_permission(request: HTTPConnection, thread_id: str) -> StreamPermission | None:
     """Return what a stream that outlasts one run must ask about each event of a thread."""
     access = access_of(request)
-    return Watch(access, thread_id) if access else None
+    return StreamPermission(access, thread_id) if access else None
 
 
 async def narrowed(request: HTTPConnection, query: ThreadQuery) -> ThreadQuery:

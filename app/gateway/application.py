@@ -7,7 +7,7 @@ from app.gateway import api_docs, services
 from app.gateway.console import data as console_data
 from app.gateway.console import page as console_page
 from app.gateway.guard import install_guard
-from app.gateway.observer import Observer, RequestSpans
+from app.gateway.observer import RequestLogMiddleware, RequestSpans
 from app.gateway.routers import (
     compaction,
     conversion,
@@ -63,7 +63,7 @@ def create_app(http: HttpConfig | None = None) -> FastAPI:
         telemetry={"operation_spans": False, "exclude": operations.is_probe},
     )
     app.state.home = "console" if http.has_console else "docs"
-    app.add_middleware(Observer)
+    app.add_middleware(RequestLogMiddleware)
     if "telemetry" in getattr(app, "extra", ()):  # where FastAPI keeps unknown arguments
         app.add_middleware(RequestSpans, exclude=operations.is_probe)
     app.router.routes += [

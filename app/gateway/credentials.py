@@ -40,9 +40,9 @@ _SHORTEST_SECRET = 8
 
 
 def authenticator_of(runtime: Runtime) -> Authenticator | None:
-    if runtime.authority and (config := runtime.project.auth):
+    if runtime.authorizer and (config := runtime.project.auth):
         try:
-            return ProjectHandler(runtime.authority.policy.authenticate, config.cache)
+            return ProjectHandler(runtime.authorizer.policy.authenticate, config.cache)
         except TypeError as error:
             raise ConfigError(f"{runtime.project.file}: auth.path: {error}") from None
     keys = runtime.config.server.api_keys

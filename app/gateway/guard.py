@@ -32,7 +32,7 @@ from deerflow.runtime.assembly import Runtime
 from deerflow.runtime.auth.policy import as_uuid
 from deerflow.runtime.auth.users import IN_PROCESS_KEY, User, acting_as
 from deerflow.runtime.ids import check_id
-from deerflow.runtime.permissions.access import Access, Authority
+from deerflow.runtime.permissions.access import Access, Authorizer
 
 logger = structlog.get_logger(__name__)
 
@@ -40,10 +40,10 @@ _USER_KEY = "deerflow.user"
 
 
 class Guard:
-    def __init__(self, api: FastAPI, authenticate: Authenticator, authority: Authority | None):
+    def __init__(self, api: FastAPI, authenticate: Authenticator, authorizer: Authorizer | None):
         self._routes = list(flat_routes(api.routes))
         self._authenticate = authenticate
-        self._authority = authority
+        self._authorizer = authorizer
 
     def find(self, scope: Scope) -> tuple[Any, dict[str, Any]]:
         """Return the endpoint that the router will pick, if any, and its path's parameters."""
@@ -90,12 +90,12 @@ class Guard:
         return receive
 
     def _access(self, scope: Scope) -> Access | None:
-        return self._authority.access(scope[_USER_KEY]) if self._authority else None
+        return self._authorizer.access(scope[_USER_KEY]) if self._authorizer else None
 
 
 def install_guard(api: FastAPI, runtime: Runtime) -> None:
     if authenticate := authenticator_of(runtime):
-        api.state.guard = Guard(api, authenticate, runtime.authority)
+        api.state.guard = Guard(api, authenticate, runtime.authorizer)
         # Innermost, so that a refusal is logged and counted like any other answer.
         api.user_middleware.append(Middleware(_Guarded, api.state.guard))
 

@@ -18,7 +18,7 @@ _STATUSES = {"websocket.accept": 101, "websocket.close": 403}
 _MAX_REQUEST_ID = 200
 
 
-class Observer:
+class RequestLogMiddleware:
     """Names a request by its route's template, as a path or a query may hold anything."""
 
     def __init__(self, app: ASGIApp) -> None:

@@ -10,7 +10,7 @@ from fastapi import WebSocket, WebSocketDisconnect, status
 from pydantic import Field
 from starlette.websockets import WebSocketState
 
-from app.gateway.access import access_of, watch_of
+from app.gateway.access import access_of, stream_permission
 from app.gateway.bodies import parse_json
 from app.gateway.guard import guard_of
 from app.gateway.protocol_commands import CommandError, Commands, Params, execute, refusal
@@ -46,7 +46,7 @@ class ProtocolSocket:
         self._socket = socket
         self._thread_id = thread_id
         self._runtime = runtime_of(socket)
-        self._watch = watch_of(socket, thread_id)
+        self._permission = stream_permission(socket, thread_id)
         self._reader = ChannelReader(self._runtime.runs, thread_id)
         self._selections: dict[str, Selection] = {}
         #: Subscriptions that are granted, and begin once their command is answered.
@@ -123,7 +123,7 @@ class ProtocolSocket:
         self._selections |= joining
 
     async def _offer(self, event: Event, selections: dict[str, Selection]) -> None:
-        verdict = await self._watch.judge(event) if self._watch else "send"
+        verdict = await self._permission.check(event) if self._permission else "send"
         if verdict == "stop" and self._socket.application_state is WebSocketState.CONNECTED:
             await self._socket.close(status.WS_1008_POLICY_VIOLATION)
             raise WebSocketDisconnect

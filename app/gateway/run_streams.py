@@ -25,7 +25,7 @@ from deerflow.runtime.checkpoint_state.stored import output_of
 from deerflow.runtime.events import names
 from deerflow.runtime.events.translation import mode_of
 from deerflow.runtime.model import Run, RunError, error_of
-from deerflow.runtime.permissions.streams import Watch
+from deerflow.runtime.permissions.streams import StreamPermission
 from deerflow.runtime.runs.following import Follower
 
 _CHUNK_BYTES = 64 * 1024
@@ -123,9 +123,9 @@ async def endless_response(
     frame: Callable[[Event], Awaitable[bytes | None]],
     headers: Mapping[str, str] | None = None,
     *,
-    watch: Watch | None,
+    permission: StreamPermission | None,
 ) -> LiveResponse:
-    """Send the frame of each event of a thread, until one is None or `watch` has had enough.
+    """Send the frame of each event of a thread, until one is None or `permission` has had enough.
 
     `start` is told the newest event's number. It returns the cursor, or None if that is unknown.
     """
@@ -137,7 +137,7 @@ async def endless_response(
         while (events := await subscription.read(seconds / 4)) is not None:
             chunk = bytearray()
             for event in events:
-                verdict = await watch.judge(event) if watch else "send"
+                verdict = await permission.check(event) if permission else "send"
                 if verdict == "skip":
                     continue
                 if verdict == "stop" or (data := await frame(event)) is None:

@@ -61,9 +61,9 @@ async def compact_thread(
 ) -> Outcome:
     """Summarise all but `keep`, by default the last turn. Without `force`, only near the limit."""
     await service.get(thread_id)
-    async with service.runs().hold(thread_id) as hold:
+    async with service.runs().hold(thread_id) as journal:
         thread = await service.get(thread_id)  # a run may have ended, or a delete won
-        saver = saver_for(service.checkpointer, hold)
+        saver = saver_for(service.checkpointer, journal)
         if await saver.aget_tuple(thread_config(thread_id)) is None:
             return Outcome(None, [], reason="not_enough_messages")
         accessor = await service.writer(thread, saver)
@@ -77,12 +77,12 @@ async def compact_thread(
             return Outcome(latest, messages, reason="not_enough_messages")
         with summary_or_exhausted(latest):
             summary = await (await _summarizer(settings)).asummarize(older)
-        await accessor.reading(thread_id).asettle(thread_id)
+        await accessor.reading(thread_id).amaterialize(thread_id)
         compaction = Compaction(messages, len(messages) - cut, summary, latest, "manual")
         values = _values(accessor, state.values["messages"], compaction)
         await accessor.areplace(thread_config(thread_id), values, as_node="manual_compaction")
-        hold.add_event(emitted_event("compaction", compaction.event()))
-        return Outcome(await service.publish(accessor, hold), compaction.messages, compaction)
+        journal.add_event(emitted_event("compaction", compaction.event()))
+        return Outcome(await service.publish(accessor, journal), compaction.messages, compaction)
 
 
 def _messages_of(

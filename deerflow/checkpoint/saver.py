@@ -208,8 +208,8 @@ class SqlSaver(BaseCheckpointSaver[str]):
                 return True, found.load()
             return found is None, None
 
-        glanced = await self.database.aglance(work)
-        return glanced[0] if glanced else (False, None)
+        inline = await self.database.atry_inline(work)
+        return inline[0] if inline else (False, None)
 
     def _decodes_quickly(self, place: Place) -> bool:
         workspace = self._reader

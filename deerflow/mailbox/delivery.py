@@ -93,7 +93,7 @@ class Courier:
 
     async def _draft(self, thread: Thread, letters: Sequence[Letter]) -> Draft:
         runtime, thread_id = self._runtime, thread.thread_id
-        owner = await runtime.authority.owner_of(thread_id) if runtime.authority else None
+        owner = await runtime.authorizer.owner_of(thread_id) if runtime.authorizer else None
         if not (assistant_id := assistant_of(runtime, thread)):
             raise ImpossibleRequestError(
                 f"Thread {thread_id} has no assistant yet. Run one on it, or set `assistant_id` "

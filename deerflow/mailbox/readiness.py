@@ -34,7 +34,7 @@ def blocked_until(
     status, summary = transaction.execute(query).first() or ("busy", None)
     if status == "busy":
         return when_released()
-    if thread.holder and not store.holds.crew.has_left(transaction, Holder(thread.holder)):
+    if thread.holder and not store.holds.coordinator.has_left(transaction, Holder(thread.holder)):
         return now() + timedelta(seconds=_EDIT_SECONDS)
     if status == "idle":
         return None

@@ -21,7 +21,7 @@ from deerflow.errors import (
 from deerflow.mailbox.sending import Outgoing
 from deerflow.mailbox.service import Mailbox
 from deerflow.persistence.retrying import until_stored
-from deerflow.runtime.worker.context import Inside, current_attempt
+from deerflow.runtime.worker.context import RunContext, current_attempt
 
 _INBOX_SIZE = 10
 _REFUSALS = (ConflictError, InvalidInputError, NotFoundError, TooManyError)
@@ -113,11 +113,11 @@ def _key_of(runtime: ToolRuntime) -> str:
     return "tool:" + hashlib.sha256(jsonio.dumps([place, call_id])).hexdigest()
 
 
-def _attempt() -> Inside:
+def _attempt() -> RunContext:
     if attempt := current_attempt.get():
         return attempt
     raise ToolException("There is no mailbox here. It works only in a run of deerflow-threads.")
 
 
-def _mailbox(attempt: Inside) -> Mailbox:
+def _mailbox(attempt: RunContext) -> Mailbox:
     return Mailbox(attempt.store, get_app_config().mailbox)

@@ -1,4 +1,4 @@
-"""The chore that wakes threads. Any number of processes may do it on one database."""
+"""The periodic task that wakes threads. Any number of processes may do it on one database."""
 
 import asyncio
 from collections.abc import AsyncIterator
@@ -26,22 +26,22 @@ _WITH_MAIL = sa.select(thread_keys.c.thread_id, _DUE).where(_DUE.is_not(None)).o
 def mailbox_layer(runtime: Runtime) -> AbstractAsyncContextManager[None]:
     """Give this to `open_runtime`. Without it, mail is accepted and wakes nobody."""
     store, loop = runtime.runs.store, asyncio.get_running_loop()
-    bell = runtime.bells["mail"] = asyncio.Event()
+    wakeup = runtime.wakeups["mail"] = asyncio.Event()
     courier = Courier(runtime)
     store.on_end.append(courier.take_back)
-    store.on_mail_due = lambda: loop.call_soon_threadsafe(bell.set)
+    store.on_mail_due = lambda: loop.call_soon_threadsafe(wakeup.set)
     if not runtime.config.server.worker:
         return nullcontext()
-    return _Waker(runtime, courier, bell).waking()
+    return _Waker(runtime, courier, wakeup).waking()
 
 
 class _Waker:
     """Each thread gets a task, so that one whose graph is slow to build holds up no other."""
 
-    def __init__(self, runtime: Runtime, courier: Courier, bell: asyncio.Event) -> None:
+    def __init__(self, runtime: Runtime, courier: Courier, wakeup: asyncio.Event) -> None:
         self._runtime = runtime
         self._courier = courier
-        self._bell = bell
+        self._bell = wakeup
         self._tasks: dict[str, asyncio.Task[None]] = {}
         #: The threads that had mail at the start. A restart may have mended what held it up.
         self._inherited: list[str] | None = None

@@ -62,7 +62,7 @@ async def import_thread(
     made_up = {"thread_id": thread_id, "metadata": new.metadata, "assistant_id": None}
     reader = await service.reader(Thread(cast(ThreadRecord, here if keeps_graph else made_up)))
     graph = reader.graph if reader.has_graph else None
-    await _settle(history, graph)
+    await _materialize(history, graph)
     summary = await describe_latest(history, graph)
     outcome = Outcome(True, len(history.saved), size, note=_note(history, summary, graph))
 
@@ -179,7 +179,7 @@ def _tie_writes(history: History) -> None:
         inherit(history, record, [name for name in absent if (record.place.ns, name) in replayed])
 
 
-async def _settle(history: History, graph: Graph | None) -> None:
+async def _materialize(history: History, graph: Graph | None) -> None:
     if (latest := history.latest()) and _is_delta(history):
         history.mark(latest, delta=True)  # the gate goes by the latest, which may be a snapshot
         # A source may hold other graphs' threads, and what a wrong reducer merges would stay.

@@ -105,7 +105,7 @@ class Database:
         with driver_errors(self.name):
             return self._snapshots.read(work)
 
-    async def aglance(self, work: Work[T]) -> tuple[T] | None:
+    async def atry_inline(self, work: Work[T]) -> tuple[T] | None:
         """Do a read of a few rows by key on the event loop, or return None if that cannot be.
 
         `work` may be called more than once. A reader of a SQLite file waits for no writer, and
@@ -116,8 +116,8 @@ class Database:
         return await self._postgres.lookup(work) if self._postgres else None
 
     async def alookup(self, work: Work[T]) -> T:
-        """Like `aread`, for what `aglance` takes."""
-        found = await self.aglance(work)
+        """Like `aread`, for what `atry_inline` takes."""
+        found = await self.atry_inline(work)
         return found[0] if found else await self.aread(work)
 
     def compile_queries(self) -> None:

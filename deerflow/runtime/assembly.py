@@ -30,9 +30,9 @@ from deerflow.runtime.events.log import EventLog
 from deerflow.runtime.graphs.factories import GraphCache
 from deerflow.runtime.graphs.registry import GraphRegistry
 from deerflow.runtime.model import Run
-from deerflow.runtime.monitoring import Health, Metrics, Slots
-from deerflow.runtime.periodic import BellName, interval, repeating
-from deerflow.runtime.permissions.access import Authority
+from deerflow.runtime.monitoring import Health, Metrics, StreamLimit
+from deerflow.runtime.periodic import WakeupName, interval, repeating
+from deerflow.runtime.permissions.access import Authorizer
 from deerflow.runtime.runs.dispatcher import Execution, LocalDispatcher
 from deerflow.runtime.runs.launcher import RunLauncher
 from deerflow.runtime.runs.manager import RunManager
@@ -41,11 +41,11 @@ from deerflow.runtime.store import open_store
 from deerflow.runtime.threads import ThreadService, expire_threads
 from deerflow.runtime.webhooks.service import Webhooks, open_webhooks
 from deerflow.runtime.worker.attempt import Attempt
-from deerflow.runtime.worker.executor import Workshop
-from deerflow.runtime.worker.hooks import Referee
+from deerflow.runtime.worker.executor import WorkerServices
+from deerflow.runtime.worker.hooks import RunHooks
 
 
-class Membership(Protocol):
+class Backend(Protocol):
     @property
     def log(self) -> EventLog: ...
 
@@ -55,11 +55,13 @@ class Membership(Protocol):
     def keeping_up(self) -> AbstractAsyncContextManager[None]:
         """Look after what failures, and other processes, leave to the dispatcher and the log."""
 
-    def sharing(self, bells: Mapping[BellName, asyncio.Event]) -> AbstractAsyncContextManager[None]:
-        """Carry the bell of each chore from the processes that only answer to the workers."""
+    def sharing(
+        self, wakeups: Mapping[WakeupName, asyncio.Event]
+    ) -> AbstractAsyncContextManager[None]:
+        """Carry the wakeups of periodic tasks from the processes that only answer to the workers."""
 
 
-class _Alone:
+class SingleProcess:
     def __init__(self, store: SqlRunStore, sweep_seconds: float) -> None:
         self.log = EventLog(store.events)
         self._store = store
@@ -72,22 +74,24 @@ class _Alone:
     def keeping_up(self) -> AbstractAsyncContextManager[None]:
         return repeating(self._dispatcher.sweep, self._sweep_seconds)
 
-    def sharing(self, bells: Mapping[BellName, asyncio.Event]) -> AbstractAsyncContextManager[None]:
+    def sharing(
+        self, wakeups: Mapping[WakeupName, asyncio.Event]
+    ) -> AbstractAsyncContextManager[None]:
         return nullcontext()
 
 
 @asynccontextmanager
-async def join(config: AppConfig, store: SqlRunStore) -> AsyncIterator[Membership]:
+async def open_backend(config: AppConfig, store: SqlRunStore) -> AsyncIterator[Backend]:
     if store.database.is_sqlite:
         with sole_server(store.database):
-            yield _Alone(store, config.server.sweep_seconds)
+            yield SingleProcess(store, config.server.sweep_seconds)
         return
     try:
         from deerflow.runtime.cluster.backend import join_cluster
     except ImportError as error:
         raise MissingExtraError("Postgres", "postgres", error) from None
-    async with join_cluster(config, store) as member:
-        yield member
+    async with join_cluster(config, store) as backend:
+        yield backend
 
 
 @dataclass(slots=True)
@@ -109,12 +113,12 @@ class Runtime:
     crons: CronService
     webhooks: Webhooks
     #: None for a project without `auth`.
-    authority: Authority | None
-    streams: Slots
+    authorizer: Authorizer | None
+    streams: StreamLimit
     health: Health
     metrics: Metrics
     #: One that is set in a process that only answers is set in the workers.
-    bells: dict[BellName, asyncio.Event]
+    wakeups: dict[WakeupName, asyncio.Event]
 
     async def drain(self) -> None:
         """Finish or hand back the runs, and then end the streams."""
@@ -136,9 +140,9 @@ async def open_runtime(
     project: Project,
     graphs: GraphRegistry,
     *layers: Layer,
-    referee: type[Referee] = Referee,
+    hooks: type[RunHooks] = RunHooks,
 ) -> AsyncIterator[Runtime]:
-    """Open the database, resume the runs that the last server left, and start the chores."""
+    """Open the database, resume the runs that the last server left, and start periodic tasks."""
     async with AsyncExitStack() as stack:
         enter, sweep = stack.enter_async_context, config.server.sweep_seconds
         database = Database(
@@ -150,21 +154,21 @@ async def open_runtime(
         )
         stack.enter_context(database)
         run_store = SqlRunStore(database)
-        member = await enter(join(config, run_store))
+        backend = await enter(open_backend(config, run_store))
         checkpointer = await enter(open_checkpointer(project, database))
         store = await enter(open_store(project, database, sweep))
         webhooks = await enter(open_webhooks(project, run_store))
         if config.server.worker:
             await enter(webhooks.sending(sweep))
         runtime = _assemble(
-            config, project, graphs, member, run_store, checkpointer, store, webhooks, referee
+            config, project, graphs, backend, run_store, checkpointer, store, webhooks, hooks
         )
         await runtime.assistants.register_graphs()
         above = [layer(runtime) for layer in layers]
         await runtime.dispatcher.start()
-        await enter(member.keeping_up())
+        await enter(backend.keeping_up())
         stack.push_async_callback(runtime.drain)
-        await enter(member.sharing(runtime.bells))
+        await enter(backend.sharing(runtime.wakeups))
         for layer in above:
             await enter(layer)
         if config.server.worker:
@@ -183,40 +187,40 @@ def _assemble(
     config: AppConfig,
     project: Project,
     graphs: GraphRegistry,
-    member: Membership,
+    backend: Backend,
     run_store: SqlRunStore,
     checkpointer: Saver,
     store: BaseStore,
     webhooks: Webhooks,
-    referee: type[Referee],
+    hooks: type[RunHooks],
 ) -> Runtime:
     mode = config.database.checkpoint_channel_mode
     database = run_store.database
     run_store.max_queued = config.server.max_queued_runs
-    streams, health = Slots(config.server.max_open_streams), Health(database)
+    streams, health = StreamLimit(config.server.max_open_streams), Health(database)
     thread_store = SqlThreadMetaStore(database)
     thread_store.on_create = lambda thread_id: run_store.events.announce(thread_id, [])
     policy = load_policy(project)
-    authority = Authority(policy, thread_store, checkpointer) if policy else None
+    authorizer = Authorizer(policy, thread_store, checkpointer) if policy else None
     store, graph_store = _scoped_stores(project, policy, store)
     assistants = AssistantService(AssistantStore(database), graphs)
-    log = member.log
-    workshop = Workshop(
-        run_store, log, graphs, checkpointer, graph_store, mode, config.server, referee
+    log = backend.log
+    workshop = WorkerServices(
+        run_store, log, graphs, checkpointer, graph_store, mode, config.server, hooks
     )
     limit = config.server.max_concurrent_runs if config.server.worker else 0
-    dispatcher = member.dispatcher(partial(Attempt, workshop), limit)
+    dispatcher = backend.dispatcher(partial(Attempt, workshop), limit)
     runs = RunManager(run_store, dispatcher, log)
     ttl = project.checkpointer.ttl
     default_ttl = Ttl(ttl=ttl.default_ttl, strategy=ttl.strategy) if ttl.default_ttl else None
     launcher = RunLauncher(
-        runs, assistants, thread_store, graphs, checkpointer, mode, default_ttl, authority
+        runs, assistants, thread_store, graphs, checkpointer, mode, default_ttl, authorizer
     )
     crons = CronService(database, launcher)
 
     async def lookup_assistant(name: str) -> tuple[str, dict[str, Any]]:
         assistant = await assistants.get(name)
-        if authority and (access := authority.access(current_user.get())):
+        if authorizer and (access := authorizer.access(current_user.get())):
             await access.use_assistant(assistant)  # any client can name one in a thread's metadata
         definition = assistant.definition
         return definition.graph_id, {"config": definition.config}
@@ -245,11 +249,11 @@ def _assemble(
         dispatcher=dispatcher,
         crons=crons,
         webhooks=webhooks,
-        authority=authority,
+        authorizer=authorizer,
         streams=streams,
         health=health,
         metrics=Metrics(run_store, health, streams),
-        bells={"crons": crons.changed, "webhooks": webhooks.changed},
+        wakeups={"crons": crons.changed, "webhooks": webhooks.changed},
     )
 
 

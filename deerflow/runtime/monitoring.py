@@ -28,7 +28,7 @@ _LONG = (0.01, 0.05, 0.25, 1, 2.5, 5, 10, 30, 60, 120, 300, 900, 3600)
 PATIENCE_SECONDS = 2
 
 
-class Slots:
+class StreamLimit:
     """One for each stream, wait or WebSocket of this process."""
 
     def __init__(self, limit: int) -> None:
@@ -94,7 +94,7 @@ class Health:
 class Metrics:
     """Counts what happens in this process, and reads the rest when it is scraped."""
 
-    def __init__(self, runs: SqlRunStore, health: Health, streams: Slots) -> None:
+    def __init__(self, runs: SqlRunStore, health: Health, streams: StreamLimit) -> None:
         self._database, self._health, self._streams = runs.database, health, streams
         self._statistics: Statistics | None = None
         self._registry = CollectorRegistry()

@@ -173,17 +173,17 @@ class ThreadService:
     @asynccontextmanager
     async def edit(self, thread: Thread) -> AsyncIterator[CheckpointStateAccessor]:
         """Hold the thread. What the block writes is stored at its end, or not at all."""
-        async with self.runs().hold(thread.thread_id) as hold:
+        async with self.runs().hold(thread.thread_id) as journal:
             thread = await self.get(thread.thread_id)  # a run may have ended, or a delete won
-            accessor = await self.writer(thread, saver_for(self.checkpointer, hold))
+            accessor = await self.writer(thread, saver_for(self.checkpointer, journal))
             yield accessor
-            await self.publish(accessor, hold)
+            await self.publish(accessor, journal)
 
-    async def publish(self, accessor: CheckpointStateAccessor, hold: Journal) -> str | None:
+    async def publish(self, accessor: CheckpointStateAccessor, journal: Journal) -> str | None:
         """Tell search and streams of a held thread's new state. Returns its checkpoint's id."""
-        checkpoint_id = await self._summarize(accessor, hold)
+        checkpoint_id = await self._summarize(accessor, journal)
         data = jsonio.dumps({"checkpoint_id": checkpoint_id})
-        hold.add_event(Event(STATE_UPDATED, [data], keep=_STATE_EVENT_SECONDS))
+        journal.add_event(Event(STATE_UPDATED, [data], keep=_STATE_EVENT_SECONDS))
         return checkpoint_id
 
     async def create(
@@ -218,8 +218,8 @@ class ThreadService:
             return await self.get(new.thread_id)
         if first_checkpoint:
             with suppress(ThreadBusyError):  # a run has come first, and writes its own
-                async with self.runs().hold(new.thread_id) as hold:
-                    saver = saver_for(self.checkpointer, hold)
+                async with self.runs().hold(new.thread_id) as journal:
+                    saver = saver_for(self.checkpointer, journal)
                     if await read_metadata(saver, config) is None:
                         await self._without_graph(saver, "").astart(new.thread_id, new.metadata)
         return thread
@@ -241,8 +241,8 @@ class ThreadService:
         runs = self.runs()
         for tries_left in reversed(range(_DELETE_TRIES)):
             try:
-                async with runs.hold(thread_id) as hold:
-                    return await self.erase(hold)
+                async with runs.hold(thread_id) as journal:
+                    return await self.erase(journal)
             except ThreadBusyError:
                 if not (cancel_runs and tries_left):
                     raise
@@ -250,14 +250,14 @@ class ThreadService:
             await runs.cancel(thread_id, {"action": "interrupt", "reason": reason}, wait=True)
         return None
 
-    async def erase(self, hold: Journal) -> None:
+    async def erase(self, journal: Journal) -> None:
         """Delete the held thread."""
         # The SQL store of threads takes the checkpoints of its database with it, atomically.
         if not isinstance(self.threads, SqlThreadMetaStore) or (
-            saver_for(self.checkpointer, hold) is self.checkpointer
+            saver_for(self.checkpointer, journal) is self.checkpointer
         ):
-            await self.checkpointer.adelete_thread(hold.thread_id)
-        await self.threads.delete(hold.thread_id, hold)
+            await self.checkpointer.adelete_thread(journal.thread_id)
+        await self.threads.delete(journal.thread_id, journal)
 
     async def copy(
         self, source: Thread, claim: Callable[[NewThread], Awaitable[None]] | None = None
@@ -276,25 +276,29 @@ class ThreadService:
         savers.require(self.checkpointer, strategy)
         if strategy == "delete":
             return await self.delete(thread_id, cancel_runs=True)
-        async with self.runs().hold(thread_id) as hold:
-            return await saver_for(self.checkpointer, hold).aprune([thread_id], strategy=strategy)
+        async with self.runs().hold(thread_id) as journal:
+            return await saver_for(self.checkpointer, journal).aprune(
+                [thread_id], strategy=strategy
+            )
 
     async def refresh(self, thread: Thread) -> None:
         """Bring what search shows of a thread up to date with its checkpoints."""
-        async with self.runs().hold(thread.thread_id) as hold:
-            saver = saver_for(self.checkpointer, hold)
+        async with self.runs().hold(thread.thread_id) as journal:
+            saver = saver_for(self.checkpointer, journal)
             try:
                 accessor = await self.writer(thread, saver)
             except (GraphUnavailableError, ImpossibleRequestError) as error:
                 accessor = self._without_graph(saver, str(error))
             with suppress(GraphUnavailableError):
-                await self._summarize(accessor, hold)
+                await self._summarize(accessor, journal)
 
-    async def _summarize(self, accessor: CheckpointStateAccessor, hold: Journal) -> str | None:
+    async def _summarize(self, accessor: CheckpointStateAccessor, journal: Journal) -> str | None:
         """Record the latest state, and return its checkpoint's id."""
-        reader = accessor.reading(hold.thread_id)
-        state = await latest_state(reader, hold.thread_id)
-        await self.threads.summarize(hold.thread_id, await summarize(reader, state, hold), hold)
+        reader = accessor.reading(journal.thread_id)
+        state = await latest_state(reader, journal.thread_id)
+        await self.threads.summarize(
+            journal.thread_id, await summarize(reader, state, journal), journal
+        )
         checkpoint_id: str | None = state.config["configurable"].get("checkpoint_id")
         return checkpoint_id
 
@@ -346,11 +350,11 @@ async def expire_threads(service: ThreadService, store: SqlThreadMetaStore, limi
 
 async def _expire(service: ThreadService, store: SqlThreadMetaStore, due: ThreadRecord) -> None:
     thread_id, ttl = due["thread_id"], due.get("ttl")
-    async with service.runs().hold(thread_id) as hold:
+    async with service.runs().hold(thread_id) as journal:
         if await store.get(thread_id) != due:
             return  # it has been used since
         if ttl and ttl["strategy"] == "keep_latest":
-            await saver_for(service.checkpointer, hold).aprune([thread_id])
-            await store.stop_expiry(thread_id, hold)
+            await saver_for(service.checkpointer, journal).aprune([thread_id])
+            await store.stop_expiry(thread_id, journal)
         else:
-            await service.erase(hold)
+            await service.erase(journal)

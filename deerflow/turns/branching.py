@@ -18,8 +18,8 @@ from deerflow.runtime.checkpoint_state.gate import unmerged_channels
 from deerflow.runtime.checkpoint_state.savers import saver_for
 from deerflow.runtime.threads import Thread
 from deerflow.turns.ancestry import newest_first, start_of_turn
+from deerflow.turns.hooks import lack_of_answer
 from deerflow.turns.reading import Entry, MessageReader, Position, as_message
-from deerflow.turns.referee import lack_of_answer
 from deerflow.turns.titles import TITLE_KEY
 
 #: How many checkpoints are searched for an answer that is not on the current branch.
@@ -121,8 +121,8 @@ async def _copy_turn(reader: MessageReader, checkpoint_id: str, target: str) -> 
         if source := find_thread(transaction, reader.thread.thread_id):
             copy_failures(transaction, source, thread)
 
-    async with reader.threads.runs().hold(target) as hold:
-        saver = saver_for(reader.threads.checkpointer, hold)
+    async with reader.threads.runs().hold(target) as journal:
+        saver = saver_for(reader.threads.checkpointer, journal)
         for each in sorted(parents):
             saved = await _whole(reader, each)
             versions = saved.checkpoint["channel_versions"]
@@ -130,7 +130,7 @@ async def _copy_turn(reader: MessageReader, checkpoint_id: str, target: str) -> 
             await saver.aput(
                 thread_config(target, parents[each]), saved.checkpoint, metadata, versions
             )
-        hold.at_close(copy_their_failures)
+        journal.at_close(copy_their_failures)
 
 
 async def _whole(reader: MessageReader, checkpoint_id: str) -> CheckpointTuple:

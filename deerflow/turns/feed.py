@@ -1,7 +1,7 @@
 """The turn events of all threads, as they happen in any process.
 
-Nothing is written for it: it looks at the threads that it gets hints about, and now and then at all
-that were lately active. It runs only while it has a reader.
+Nothing is written for it: it looks at the threads that it gets notifications about, and now and
+then at all that were lately active. It runs only while it has a reader.
 """
 
 import asyncio
@@ -30,7 +30,7 @@ logger = structlog.get_logger(__name__)
 #: How far an event's time may lag behind its commit, as another machine's clock may.
 _SLACK = timedelta(seconds=10)
 _POLL_SECONDS = 2.0
-#: The least time between two looks, however many hints come.
+#: The least time between two looks, however many notifications come.
 _PACE_SECONDS = 0.02
 _MAX_HINTS = 1000
 #: A reader that falls further behind than this is dropped.
@@ -114,7 +114,7 @@ class Feed:
         self._stirred.set()
 
     async def _run(self) -> None:
-        poll_at = 0.0  # at once, for what came between the first look and the first hint
+        poll_at = 0.0  # at once, for what came between the first look and the first notification
         while not self._log.closed:
             self._stirred.clear()
             hinted, self._hinted = self._hinted, set()

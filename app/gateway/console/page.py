@@ -48,7 +48,7 @@ async def page(request: Request) -> Response:
     sent = request.scope["raw_path"]  # the router has dropped any slashes from the end of `path`
     depth = 2 * len(request.path_params) + len(sent) - len(sent.rstrip(b"/"))
     runtime = runtime_of(request)
-    access = "user" if runtime.authority else "key" if runtime.config.server.api_keys else "open"
+    access = "user" if runtime.authorizer else "key" if runtime.config.server.api_keys else "open"
     assets = "../" * depth + f"console/static/{_version()}"
     # The page names every module, so that they load at once and not import by import.
     links = [

@@ -6,7 +6,7 @@ from typing import Annotated
 
 from fastapi import Header, Query, Request, Response
 
-from app.gateway.access import access_of, checks_itself, narrowed, watch_of
+from app.gateway.access import access_of, checks_itself, narrowed, stream_permission
 from app.gateway.fields import Limit
 from app.gateway.responses import (
     EVENT_STREAM,
@@ -85,7 +85,7 @@ async def stream_all_events(request: Request) -> Response:
 
 
 async def _stream(request: Request, thread_id: str, after: str) -> Response:
-    runtime, watch = runtime_of(request), watch_of(request, thread_id)
+    runtime, permission = runtime_of(request), stream_permission(request, thread_id)
     store, seconds = runtime.runs.store.events, runtime.config.server.heartbeat_seconds
 
     async def chunks() -> AsyncIterator[bytes]:
@@ -98,7 +98,7 @@ async def _stream(request: Request, thread_id: str, after: str) -> Response:
                     yield b"".join([*frames, _frame(outside_the_log("thread.deleted", now()))])
                     return
                 if shown := turn_event(store, thread_id, event):
-                    if watch and await watch.judge(event) == "stop":
+                    if permission and await permission.check(event) == "stop":
                         return
                     frames.append(_frame(shown, event.seq))
             yield b"".join(frames)

@@ -15,7 +15,7 @@ from langgraph.types import Overwrite, StateSnapshot, StateUpdate
 
 from deerflow import jsonio
 from deerflow.checkpoint import SqlSaver
-from deerflow.checkpoint.held import HeldSaver
+from deerflow.checkpoint.journaled import JournaledSaver
 from deerflow.config.app_config import CheckpointMode
 from deerflow.errors import (
     NOT_A_MESSAGE,
@@ -43,7 +43,7 @@ from deerflow.runtime.checkpoint_state.channels import Graph, fit_to_mode, has_d
 from deerflow.runtime.checkpoint_state.fallback import raw_snapshot, read_state
 from deerflow.runtime.checkpoint_state.gate import GatedSaver, Saver, read_metadata
 from deerflow.runtime.checkpoint_state.replaying import gate_for
-from deerflow.runtime.checkpoint_state.stored import state_at_rest
+from deerflow.runtime.checkpoint_state.stored import stored_state
 
 T = TypeVar("T")
 
@@ -159,7 +159,7 @@ class CheckpointStateAccessor:
         """Like `aget`, for a state whose values will only go to `arender`."""
         inner = self.checkpointer
         if self._graph is not None and isinstance(inner, SqlSaver) and _is_latest(config):
-            read = partial(state_at_rest, self._graph, inner.serde)
+            read = partial(stored_state, self._graph, inner.serde)
             state = await inner.with_latest(config["configurable"]["thread_id"], read)
             if state and not _is_placeholder(state.metadata):
                 self._saver.check(state.config, state.metadata)
@@ -247,10 +247,10 @@ class CheckpointStateAccessor:
         first: CheckpointMetadata = {"source": "input", "step": -1, "parents": {}}
         await self._saver.aput(config, empty_checkpoint(), first, {})
 
-    async def asettle(self, thread_id: str, checkpoint_id: str | None = None) -> None:
+    async def amaterialize(self, thread_id: str, checkpoint_id: str | None = None) -> None:
         """Have a checkpoint, by default the latest, hold whole values, which need no reducer."""
         inner, config = self.checkpointer, thread_config(thread_id, checkpoint_id)
-        if self._graph is None or not isinstance(inner, HeldSaver):
+        if self._graph is None or not isinstance(inner, JournaledSaver):
             return
         if channels := await inner.unmerged_channels(config):
             inner = with_graph_allowlist(self._graph, inner)

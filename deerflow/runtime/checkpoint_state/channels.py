@@ -50,7 +50,7 @@ class _Content(Enum):
     DATA = auto()
 
 
-class WholeTwin(BinaryOperatorAggregate[Any]):
+class FullValueChannel(BinaryOperatorAggregate[Any]):
     """Hands its whole value to the saver, so nothing is ever replayed."""
 
     __slots__ = ("_content", "_inner", "_may_be_raw", "declared")
@@ -71,9 +71,9 @@ class WholeTwin(BinaryOperatorAggregate[Any]):
         return copy.copy(self)
 
     def from_checkpoint(self, checkpoint: Any) -> Self:
-        twin = self.copy()
-        twin._hold(self._plain().from_checkpoint(unwrapped(checkpoint)).checkpoint())
-        return twin
+        loaded = self.copy()
+        loaded._hold(self._plain().from_checkpoint(unwrapped(checkpoint)).checkpoint())
+        return loaded
 
     def update(self, values: Sequence[Any]) -> bool:
         self._apply(values)
@@ -93,7 +93,7 @@ class WholeTwin(BinaryOperatorAggregate[Any]):
     def _apply(self, values: Sequence[Any]) -> Sequence[Any] | None:
         """Return the writes as the reducer got them, or None if they do not replay to the value."""
         if self._inner is None or any(map(is_overwrite, values)):
-            plain = self._plain().from_checkpoint(WholeTwin.checkpoint(self))
+            plain = self._plain().from_checkpoint(FullValueChannel.checkpoint(self))
             plain.update(values)
             self._hold(plain.checkpoint())
             return None
@@ -140,7 +140,7 @@ class WholeTwin(BinaryOperatorAggregate[Any]):
         return None if are_messages and None not in map(_id_of, value) else value
 
 
-class DeltaTwin(WholeTwin):
+class DeltaWritesChannel(FullValueChannel):
     """Hands `SqlSaver` the very writes that it has merged, and now and then its whole value."""
 
     __slots__ = ("_count", "_has_handed", "_writes")
@@ -154,10 +154,10 @@ class DeltaTwin(WholeTwin):
         self._has_handed = False
 
     def from_checkpoint(self, checkpoint: Any) -> Self:
-        twin = super().from_checkpoint(checkpoint)
+        loaded = super().from_checkpoint(checkpoint)
         if not REPLAYS_PLAIN_CHANNELS and type(checkpoint) is DeltaSnapshot:
-            twin._writes = None  # the gate has replayed writes, which this one cannot hand on
-        return twin
+            loaded._writes = None  # the gate has replayed writes, which this one cannot hand on
+        return loaded
 
     def update(self, values: Sequence[Any]) -> bool:
         if not values:
@@ -218,13 +218,13 @@ def fit_to_mode(graph: Graph, mode: CheckpointMode, *, takes_writes: bool = Fals
         graph.channels = graph.channels | _declared(graph)
         return graph
     for part in _with_subgraphs(graph, hidden=True):
-        twin = DeltaTwin if part is graph and mode == "delta" else WholeTwin
-        if twins := {
-            name: twin(channel, name)
+        kind = DeltaWritesChannel if part is graph and mode == "delta" else FullValueChannel
+        if replacements := {
+            name: kind(channel, name)
             for name, channel in _declared(part).items()
-            if type(part.channels[name]) is not twin
+            if type(part.channels[name]) is not kind
         }:
-            part.channels = part.channels | twins
+            part.channels = part.channels | replacements
     return graph
 
 
@@ -240,9 +240,9 @@ def subgraph_with(graph: Graph, namespace: str, channels: Iterable[str]) -> Grap
 
 def _declared(graph: Graph) -> dict[str, DeltaChannel[Any]]:
     return {
-        name: channel.declared if isinstance(channel, WholeTwin) else channel
+        name: channel.declared if isinstance(channel, FullValueChannel) else channel
         for name, channel in graph.channels.items()
-        if isinstance(channel, DeltaChannel | WholeTwin)
+        if isinstance(channel, DeltaChannel | FullValueChannel)
     }
 
 

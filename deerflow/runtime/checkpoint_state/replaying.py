@@ -23,7 +23,7 @@ from deerflow.langgraph_private import (
     replayed,
     unwrapped,
 )
-from deerflow.runtime.checkpoint_state.channels import DeltaTwin, Graph, subgraph_with
+from deerflow.runtime.checkpoint_state.channels import DeltaWritesChannel, Graph, subgraph_with
 from deerflow.runtime.checkpoint_state.gate import GatedSaver, Saver, cannot_rebuild
 
 Specs = dict[str, BinaryOperatorAggregate[Any]]
@@ -97,5 +97,7 @@ def _replay(saved: CheckpointTuple, specs: Specs, found: Mapping[str, DeltaChann
         raise cannot_rebuild(saved.config, specs, f"It raised {describe(error)}") from error
     for name, value in values.items():
         if value is not MISSING:
-            is_delta = isinstance(specs[name], DeltaTwin)  # it has to know that this is not stored
+            is_delta = isinstance(
+                specs[name], DeltaWritesChannel
+            )  # it has to know that this is not stored
             saved.checkpoint["channel_values"][name] = DeltaSnapshot(value) if is_delta else value

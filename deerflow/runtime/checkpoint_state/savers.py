@@ -7,7 +7,7 @@ from typing import Literal
 from langgraph.checkpoint.base import BaseCheckpointSaver
 
 from deerflow.checkpoint import SqlSaver
-from deerflow.checkpoint.held import HeldSaver
+from deerflow.checkpoint.journaled import JournaledSaver
 from deerflow.config.project import Project
 from deerflow.errors import ConfigError, ImpossibleRequestError, describe
 from deerflow.persistence.database import Database
@@ -56,15 +56,15 @@ async def open_checkpointer(project: Project, database: Database) -> AsyncIterat
         yield saver
 
 
-def saver_for(checkpointer: Saver, hold: Journal, *, wait: bool = False) -> Saver:
-    """Return the checkpointer through which the owner of `hold` writes."""
-    if isinstance(checkpointer, SqlSaver) and checkpointer.database is hold.database:
-        return HeldSaver(checkpointer, hold, wait=wait)
+def saver_for(checkpointer: Saver, journal: Journal, *, wait: bool = False) -> Saver:
+    """Return the checkpointer through which the owner of `journal` writes."""
+    if isinstance(checkpointer, SqlSaver) and checkpointer.database is journal.database:
+        return JournaledSaver(checkpointer, journal, wait=wait)
     return checkpointer
 
 
-def workspace_for(saver: Saver, hold: Journal) -> Workspace:
-    """Return the workspace in which to encode, for `hold`, values that `saver` has read."""
-    if isinstance(saver, HeldSaver):
-        return saver.workspace(hold.thread_id)
-    return Workspace(hold.space, hold.database.serde)
+def workspace_for(saver: Saver, journal: Journal) -> Workspace:
+    """Return the workspace in which to encode, for `journal`, values that `saver` has read."""
+    if isinstance(saver, JournaledSaver):
+        return saver.workspace(journal.thread_id)
+    return Workspace(journal.space, journal.database.serde)

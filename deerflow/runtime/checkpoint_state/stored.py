@@ -18,7 +18,7 @@ from deerflow.checkpoint.records import Saved
 from deerflow.langgraph_private import DeltaChannel
 from deerflow.persistence.values.nodes import Kind, Node
 from deerflow.persistence.values.templates import Template, render
-from deerflow.runtime.checkpoint_state.channels import Graph, WholeTwin
+from deerflow.runtime.checkpoint_state.channels import FullValueChannel, Graph
 
 #: The channels whose checkpoint, if it holds anything, is their value. A subclass may differ.
 _PLAIN = (LastValue, EphemeralValue, BinaryOperatorAggregate, DeltaChannel)
@@ -26,7 +26,7 @@ _PLAIN = (LastValue, EphemeralValue, BinaryOperatorAggregate, DeltaChannel)
 _CURRENT_FORMAT = 4
 
 
-def values_at_rest(graph: Graph, saved: Saved) -> dict[str, Template] | None:
+def stored_values(graph: Graph, saved: Saved) -> dict[str, Template] | None:
     """Return what `get_state` would, or None if it takes LangGraph to tell."""
     record, keys = saved.record, graph.stream_channels_asis
     updated = record.fields.get("updated_channels")
@@ -39,7 +39,10 @@ def values_at_rest(graph: Graph, saved: Saved) -> dict[str, Template] | None:
     values: dict[str, Template] = {}
     for key in keys:
         channel = graph.channels[key]
-        if type(channel.declared if isinstance(channel, WholeTwin) else channel) not in _PLAIN:
+        if (
+            type(channel.declared if isinstance(channel, FullValueChannel) else channel)
+            not in _PLAIN
+        ):
             return None
         if key in record.values:
             ref = record.values[key]
@@ -56,9 +59,9 @@ def values_at_rest(graph: Graph, saved: Saved) -> dict[str, Template] | None:
     return values
 
 
-def state_at_rest(graph: Graph, serde: SerializerProtocol, saved: Saved) -> StateSnapshot | None:
-    """Like `values_at_rest`, for the whole state. Each value is JSON that is already rendered."""
-    if (values := values_at_rest(graph, saved)) is None:
+def stored_state(graph: Graph, serde: SerializerProtocol, saved: Saved) -> StateSnapshot | None:
+    """Like `stored_values`, for the whole state. Each value is JSON that is already rendered."""
+    if (values := stored_values(graph, saved)) is None:
         return None
     record = saved.record
     return StateSnapshot(
@@ -73,7 +76,7 @@ def state_at_rest(graph: Graph, serde: SerializerProtocol, saved: Saved) -> Stat
     )
 
 
-def output_at_rest(graph: Graph, values: Mapping[str, Template]) -> Template:
+def stored_output(graph: Graph, values: Mapping[str, Template]) -> Template:
     """Return the JSON of the graph's output channels."""
     keys = graph.output_channels
     if isinstance(keys, str):

@@ -4,7 +4,7 @@ from typing import Any
 
 from langgraph.types import StateSnapshot
 
-from deerflow.checkpoint.held import HeldSaver
+from deerflow.checkpoint.journaled import JournaledSaver
 from deerflow.persistence.journal import Journal
 from deerflow.persistence.thread_meta.base import Summary, ThreadStatus, by_key
 from deerflow.persistence.values.encoding import Encoder, encode_soon
@@ -27,27 +27,27 @@ def interrupts_of(snapshot: StateSnapshot) -> dict[str, Any]:
 
 
 async def latest_state(reader: CheckpointStateAccessor, thread_id: str) -> StateSnapshot:
-    """Settle the latest checkpoint of a held thread, and return its state."""
-    await reader.reading(thread_id).asettle(thread_id)
+    """Store whole values in the latest checkpoint of a held thread, and return its state."""
+    await reader.reading(thread_id).amaterialize(thread_id)
     return await reader.aget(thread_config(thread_id))
 
 
 async def summarize(
-    reader: CheckpointStateAccessor, snapshot: StateSnapshot, hold: Journal
+    reader: CheckpointStateAccessor, snapshot: StateSnapshot, journal: Journal
 ) -> Summary:
     """Describe the latest state of the held thread, which `reader` has read."""
-    config = thread_config(hold.thread_id)
+    config = thread_config(journal.thread_id)
     if snapshot.created_at is None:
         return Summary("idle", None, {}, uses_delta=False)
     values = by_key(snapshot.values)
-    is_held = isinstance(reader.checkpointer, HeldSaver)
+    is_held = isinstance(reader.checkpointer, JournaledSaver)
 
     def templates(encoder: Encoder) -> dict[str, Template]:
         return {key: make_template(encoder, value, key) for key, value in values.items()}
 
     return Summary(
         status_of(snapshot),
-        await encode_soon(workspace_for(reader.checkpointer, hold), templates),
+        await encode_soon(workspace_for(reader.checkpointer, journal), templates),
         interrupts_of(snapshot),
         checkpoint_metadata_uses_delta(await read_metadata(reader.checkpointer, config)),
         snapshot.config["configurable"]["checkpoint_id"] if is_held else None,

@@ -12,7 +12,7 @@ from deerflow.persistence.queue import Job
 from deerflow.persistence.thread_keys import find_thread, lock_thread_if_free
 from deerflow.persistence.transaction import Transaction
 from deerflow.runtime.cluster.lease import Lease
-from deerflow.runtime.cluster.notifications import Peers
+from deerflow.runtime.cluster.notifications import Notifications
 from deerflow.runtime.model import Cancel, Run
 from deerflow.runtime.runs.dispatcher import Execution, LocalDispatcher
 from deerflow.runtime.runs.store import holds
@@ -37,27 +37,27 @@ class QueueDispatcher(LocalDispatcher):
         begin: Callable[[Run], Execution],
         limit: int,
         lease: Lease,
-        peers: Peers,
+        notifications: Notifications,
     ) -> None:
         super().__init__(store, begin, limit)
         self._lease = lease
-        self._peers = peers
+        self._notifications = notifications
         self._may_have_jobs = False
         self._is_taking = False
         self._timer: asyncio.TimerHandle | None = None
         #: The processes that had a lease when every thread was last searched for dead ones' holds.
         self._members: set[int] | None = None
-        peers.on("jobs", self.wake)
+        notifications.on("jobs", self.wake)
 
     async def start(self) -> None:
         self.wake("")
 
     async def sweep(self) -> None:
-        """Take threads from the dead, and make up for lost hints."""
-        heard = self._peers.heard
+        """Take threads from the dead, and make up for lost notifications."""
+        heard = self._notifications.heard
         members = await self._lease.members()
-        if heard == self._peers.heard:
-            self._peers.alone = members == {self._lease.process}
+        if heard == self._notifications.heard:
+            self._notifications.alone = members == {self._lease.process}
         self.wake("")
         await self.check_cancels()
         # Nothing but its thread's row leads to the hold of an edit.
@@ -78,7 +78,7 @@ class QueueDispatcher(LocalDispatcher):
 
     def abort(self, run_id: str, cancel: Cancel) -> None:
         super().abort(run_id, cancel)
-        self._peers.tell("cancel")
+        self._notifications.notify("cancel")
 
     def _fill(self) -> None:
         if self._open and self._room > 0 and self._may_have_jobs and not self._is_taking:

@@ -13,14 +13,14 @@ from deerflow.persistence.database import Database
 from deerflow.persistence.postgres import Connections
 from deerflow.persistence.queue import Queue
 from deerflow.persistence.transaction import Transaction, driver_errors
-from deerflow.runtime.runs.store.holds import Crew, Holder
+from deerflow.runtime.runs.store.holds import Coordinator, Holder
 
 logger = structlog.get_logger(__name__)
 
 BEATS_PER_LEASE = 5
 
 
-class Lease(Crew):
+class Lease(Coordinator):
     """Renewed by a thread and a connection of its own, which no node or busy pool can hold up."""
 
     def __init__(self, database: Database, queue: Queue, seconds: float) -> None:

@@ -9,7 +9,7 @@ import sqlalchemy as sa
 from deerflow.persistence.events import Event, EventStore
 from deerflow.persistence.statements import Prepared
 from deerflow.persistence.tables import thread_keys
-from deerflow.runtime.cluster.notifications import Peers
+from deerflow.runtime.cluster.notifications import Notifications
 from deerflow.runtime.events.log import EventLog, Subscription
 
 _HEADS = Prepared(
@@ -20,22 +20,24 @@ _HEADS = Prepared(
 
 
 class SharedEventLog(EventLog):
-    """Tells its readers how far the table has got, when a hint comes and at each `poll`."""
+    """Tells its readers how far the table has got, when a notification comes and at each `poll`."""
 
-    def __init__(self, store: EventStore, peers: Peers, watch_seconds: float) -> None:
+    def __init__(
+        self, store: EventStore, notifications: Notifications, watch_seconds: float
+    ) -> None:
         super().__init__(store)
         #: Set when `look` has something to look at.
-        self.stirred = asyncio.Event()
-        self._peers = peers
+        self.has_news = asyncio.Event()
+        self._notifications = notifications
         self._watch_seconds = watch_seconds
         #: Until when each thread has an eager reader in another process.
         self._watched: dict[str, float] = {}
         #: The threads to look at, each with whether it is said to be deleted.
-        self._hinted: dict[str, bool] = {}
-        peers.on("events", lambda thread_id: self._hint(thread_id, deleted=False))
-        peers.on("deleted", lambda thread_id: self._hint(thread_id, deleted=True))
-        peers.on("watch", self._watch)
-        peers.on("hello", lambda _: self.poll())
+        self._noted: dict[str, bool] = {}
+        notifications.on("events", lambda thread_id: self._note(thread_id, deleted=False))
+        notifications.on("deleted", lambda thread_id: self._note(thread_id, deleted=True))
+        notifications.on("watch", self._watch)
+        notifications.on("hello", lambda _: self.poll())
 
     def subscribe(self, thread_id: str) -> Subscription:
         # Soon, and not now: the caller has yet to say whether it is eager.
@@ -46,23 +48,23 @@ class SharedEventLog(EventLog):
         return thread_id in self._watched or super().is_watched(thread_id)
 
     def poll(self) -> None:
-        """Make up for lost hints, in both directions."""
+        """Make up for lost notifications, in both directions."""
         at = time.monotonic()
         self._watched = {key: until for key, until in self._watched.items() if until > at}
         for thread_id in self._readers:
             self._announce_reader(thread_id)
-            self._hint(thread_id, deleted=False)
+            self._note(thread_id, deleted=False)
 
     async def look(self) -> None:
-        hinted, self._hinted = self._hinted, {}
+        noted, self._noted = self._noted, {}
         places = [
             (reader, reader.newest, reader.deletions, is_said_deleted and reader.is_placed)
-            for thread_id, is_said_deleted in hinted.items()
+            for thread_id, is_said_deleted in noted.items()
             for reader in self._readers.get(thread_id, ())
         ]
         if not places:
             return
-        ids = {"ids": list(hinted)}
+        ids = {"ids": list(noted)}
         heads = dict(await self.store.database.aread(lambda t: t.fetch(_HEADS, ids)))
         for reader, known, deletions, is_said_deleted in places:
             if reader.deletions != deletions:
@@ -82,18 +84,18 @@ class SharedEventLog(EventLog):
 
     def _committed(self, thread_id: str, batch: Sequence[Event] | None) -> None:
         super()._committed(thread_id, batch)
-        self._peers.tell("deleted" if batch is None else "events", thread_id)
+        self._notifications.notify("deleted" if batch is None else "events", thread_id)
 
     def _announce_reader(self, thread_id: str) -> None:
         if super().is_watched(thread_id):
-            self._peers.tell("watch", thread_id)
+            self._notifications.notify("watch", thread_id)
 
     def _watch(self, thread_id: str) -> None:
         self._watched[thread_id] = time.monotonic() + self._watch_seconds
 
-    def _hint(self, thread_id: str, *, deleted: bool) -> None:
+    def _note(self, thread_id: str, *, deleted: bool) -> None:
         if self.on_change:
             self.on_change(thread_id)
         if thread_id in self._readers:
-            self._hinted[thread_id] = deleted or self._hinted.get(thread_id, False)
-            self.stirred.set()
+            self._noted[thread_id] = deleted or self._noted.get(thread_id, False)
+            self.has_news.set()

@@ -1,7 +1,7 @@
-"""Hints between processes, by LISTEN and NOTIFY.
+"""Notifications between processes, by LISTEN and NOTIFY.
 
-A hint only says where to look in the tables, and whoever needs it also looks there now and then.
-So one that is lost, late or repeated costs time and nothing else.
+A notification only says where to look in the tables, and whoever needs it also looks there now and
+then. So one that is lost, late or repeated costs time and nothing else.
 """
 
 import asyncio
@@ -30,11 +30,11 @@ _RETRY_SECONDS = 0.5
 _ECHO_SECONDS = 1
 
 
-class Peers:
+class Notifications:
     def __init__(self, queue: Queue, conninfo: str, listen_conninfo: str) -> None:
-        #: While it is set, nothing is sent. Any hint from another process clears it.
+        #: While it is set, nothing is sent. Any notification from another process clears it.
         self.alone = False
-        #: How many hints have come from other processes.
+        #: How many notifications have come from other processes.
         self.heard = 0
         self._queue = queue
         self._conninfo, self._listen_conninfo = conninfo, listen_conninfo
@@ -43,14 +43,14 @@ class Peers:
         self._loop = asyncio.get_running_loop()
         self._lock = threading.Lock()
         self._outbox: dict[str, None] = {}
-        self._has_hints, self._listening = asyncio.Event(), asyncio.Event()
+        self._has_outgoing, self._listening = asyncio.Event(), asyncio.Event()
         self._sent = asyncio.Event()
 
     def on(self, topic: Topic, handler: Callable[[str], object]) -> None:
         self._handlers.setdefault(topic, []).append(handler)
 
-    def tell(self, topic: Topic, subject: str = "") -> None:
-        """Send a hint soon, from any thread. `subject` has no line break.
+    def notify(self, topic: Topic, subject: str = "") -> None:
+        """Send a notification soon, from any thread. `subject` has no line break.
 
         It goes outside any transaction, since Postgres commits those with a NOTIFY one by one.
         """
@@ -60,7 +60,7 @@ class Peers:
             is_first = not self._outbox
             self._outbox[f"{topic} {subject}"] = None
         if is_first and not self._loop.is_closed():
-            self._loop.call_soon_threadsafe(self._has_hints.set)
+            self._loop.call_soon_threadsafe(self._has_outgoing.set)
 
     @asynccontextmanager
     async def connected(self) -> AsyncIterator[None]:
@@ -85,7 +85,7 @@ class Peers:
             await connection.execute(sql.SQL("LISTEN {}").format(sql.Identifier(channel)))
         self._listening.set()
         self.alone = False
-        self.tell("hello")
+        self.notify("hello")
         self._handle("missed", "")
         async for notice in connection.notifies():
             sender, *lines = notice.payload.split("\n")
@@ -100,21 +100,21 @@ class Peers:
     async def _await_echo(self, connection: psycopg.AsyncConnection[Any]) -> None:
         """Return once a notification has reached `connection`, which may be never.
 
-        With transaction pooling, a LISTEN stays behind in a session that goes to other clients,
-        and they would be sent every hint. So the first is on a channel that is used only once.
+        With transaction pooling, a LISTEN stays behind in a session that goes to other clients, and
+        they would be sent every notification. So the first is on a channel that is used only once.
         """
         channel = f"deerflow_{secrets.token_hex(8)}"
         await connection.execute(sql.SQL("LISTEN {}").format(sql.Identifier(channel)))
         async with await _connect(self._conninfo) as other:
             await other.execute("SELECT pg_notify(%s, '')", [channel])
-        timer = self._loop.call_later(_ECHO_SECONDS, self._go_on_without_hints)
+        timer = self._loop.call_later(_ECHO_SECONDS, self._go_on_by_polling)
         try:
             async for _ in connection.notifies(stop_after=1):
                 pass
         finally:
             timer.cancel()
 
-    def _go_on_without_hints(self) -> None:
+    def _go_on_by_polling(self) -> None:
         if not self._listening.is_set():
             logger.warning(
                 "notifications do not arrive, so what crosses processes waits for a poll. Behind "
@@ -126,8 +126,8 @@ class Peers:
         while True:
             if not self._outbox:
                 self._sent.set()
-                await self._has_hints.wait()
-            self._has_hints.clear()
+                await self._has_outgoing.wait()
+            self._has_outgoing.clear()
             self._sent.clear()
             with self._lock:
                 lines, self._outbox = self._outbox, {}

@@ -19,7 +19,7 @@ ThreadAction = Literal["read", "update", "delete"]
 
 
 @dataclass(frozen=True, slots=True)
-class Authority:
+class Authorizer:
     """A project's policy, and the threads that it is applied to."""
 
     policy: Policy
@@ -51,11 +51,11 @@ class Authority:
 class Access:
     """What a handler's filter does not admit is not found, exactly as if it did not exist."""
 
-    authority: Authority
+    authorizer: Authorizer
     user: User
 
     async def ask(self, resource: str, action: str, value: dict[str, Any]) -> MetadataFilter | None:
-        return await self.authority.policy.ask(self.user, resource, action, value)
+        return await self.authorizer.policy.ask(self.user, resource, action, value)
 
     async def thread(
         self, thread_id: str, action: ThreadAction, *, may_be_new: bool = False, **more: Any
@@ -63,7 +63,7 @@ class Access:
         """Refuse unless the user may do this to the thread. `more` is for the handler."""
         scope = await self.ask("threads", action, {"thread_id": as_uuid(thread_id), **more})
         if scope:
-            metadata = await self.authority.metadata_of(thread_id)
+            metadata = await self.authorizer.metadata_of(thread_id)
             if not (may_be_new if metadata is None else scope.admits(metadata)):
                 raise NotFoundError("Thread", thread_id)
         return scope
@@ -73,7 +73,7 @@ class Access:
             "threads", "update", {"thread_id": as_uuid(thread_id), "action": action, "metadata": {}}
         )
         if scope:
-            require(scope, await self.authority.metadata_of(thread_id), "Thread", thread_id)
+            require(scope, await self.authorizer.metadata_of(thread_id), "Thread", thread_id)
 
     async def new_thread(self, new: NewThread, *, exist_ok: bool = False) -> None:
         """Make `new` the user's. Raises `ConflictError` if its id is that of a hidden thread."""
@@ -85,7 +85,7 @@ class Access:
         }
         scope = await self.ask("threads", "create", value)
         new.metadata, new.owner = claimed(scope, value), without_secrets(self.user)
-        if (metadata := await self.authority.metadata_of(new.thread_id)) is not None:
+        if (metadata := await self.authorizer.metadata_of(new.thread_id)) is not None:
             await self.existing_thread(new.thread_id, metadata)
 
     async def existing_thread(self, thread_id: str, metadata: Mapping[str, Any]) -> None:
@@ -98,7 +98,7 @@ class Access:
         """Return the metadata to merge into the thread's."""
         value = {"thread_id": as_uuid(thread_id), "metadata": dict(patch)}
         scope = await self.ask("threads", "update", value)
-        current = require(scope, await self.authority.metadata_of(thread_id), "Thread", thread_id)
+        current = require(scope, await self.authorizer.metadata_of(thread_id), "Thread", thread_id)
         return patched(scope, current, patch, value)
 
     async def thread_search(self, query: ThreadQuery) -> None:

@@ -68,7 +68,7 @@ async def grant_run(
     }
     scope = await access.ask("threads", "create_run", value)
     if thread_id and scope:
-        metadata = await access.authority.metadata_of(thread_id)
+        metadata = await access.authorizer.metadata_of(thread_id)
         if not (create_thread if metadata is None else scope.admits(metadata)):
             raise NotFoundError("Thread", thread_id)
     if assistant:

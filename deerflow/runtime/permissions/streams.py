@@ -11,7 +11,7 @@ from deerflow.runtime.permissions.access import Access
 Verdict = Literal["send", "skip", "stop"]
 
 
-class Watch:
+class StreamPermission:
     """A stream may open before its thread exists, and outlast it, or the right to read it."""
 
     def __init__(self, access: Access, thread_id: str) -> None:
@@ -20,7 +20,7 @@ class Watch:
         self._verdict: Verdict = "skip"
         self._run_id: str | None = None
 
-    async def judge(self, event: Event) -> Verdict:
+    async def check(self, event: Event) -> Verdict:
         """Check at the first event, at each run and edit, and after the thread was deleted."""
         if event.name == THREAD_DELETED:
             self._verdict = "skip"
@@ -37,6 +37,6 @@ class Watch:
         scope = await self._access.ask("threads", "read", {"thread_id": as_uuid(self._thread_id)})
         if scope is None:
             return "send"
-        if (metadata := await self._access.authority.metadata_of(self._thread_id)) is None:
+        if (metadata := await self._access.authorizer.metadata_of(self._thread_id)) is None:
             return "skip"
         return "send" if scope.admits(metadata) else "stop"

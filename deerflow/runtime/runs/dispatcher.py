@@ -87,7 +87,8 @@ class LocalDispatcher:
         strays = {
             (thread_id, holder)
             for thread_id, holder in held.items()
-            if holder.process == holds.crew.process and not (holder.is_edit or holder in executed)
+            if holder.process == holds.coordinator.process
+            and not (holder.is_edit or holder in executed)
         }
         confirmed, self._strays = strays & self._strays, strays
         for thread_id, holder in confirmed:

@@ -27,7 +27,7 @@ from deerflow.runtime.checkpoint_state.gate import Saver
 from deerflow.runtime.graphs.registry import GraphRegistry
 from deerflow.runtime.model import Admission, Run
 from deerflow.runtime.options import CheckpointAddress, GraphConfig, RunOptions
-from deerflow.runtime.permissions.access import Authority
+from deerflow.runtime.permissions.access import Authorizer
 from deerflow.runtime.permissions.runs import grant_run
 from deerflow.runtime.runs.manager import RunManager
 from deerflow.runtime.tracing import current_traceparent
@@ -82,7 +82,7 @@ class RunLauncher:
     checkpointer: Saver
     mode: CheckpointMode
     default_ttl: Ttl | None = None
-    authority: Authority | None = None
+    authorizer: Authorizer | None = None
 
     async def draft(
         self,
@@ -105,7 +105,7 @@ class RunLauncher:
         assistant = await self.assistants.for_run(assistant_id)
         run_id, grant, headers = str(uuid.uuid4()), None, from_headers or {}
         context_keys = _context_keys(assistant, options)
-        if self.authority and (access := self.authority.access(user)):
+        if self.authorizer and (access := self.authorizer.access(user)):
             grant = await grant_run(
                 access, assistant, thread_id, run_id, options, create_thread=create_thread
             )

@@ -12,7 +12,7 @@ from deerflow.persistence.retrying import until_stored
 from deerflow.runtime.auth.users import current_user, user_of
 from deerflow.runtime.model import Cancel, Ending, LateRollbackError, Run, error_of
 from deerflow.runtime.tracing import note_ending, run_span
-from deerflow.runtime.worker.executor import GraphWork, Workshop
+from deerflow.runtime.worker.executor import GraphExecutor, WorkerServices
 
 logger = structlog.get_logger(__name__)
 
@@ -21,11 +21,11 @@ _STOP_SECONDS = 4
 
 
 class Attempt:
-    def __init__(self, workshop: Workshop, run: Run) -> None:
-        self._shop = workshop
+    def __init__(self, services: WorkerServices, run: Run) -> None:
+        self._services = services
         self._run = run
-        self._journal = Journal(workshop.runs.events, run.thread_id, run.holder, patient=True)
-        self._work = GraphWork(workshop, run, self._journal)
+        self._journal = Journal(services.runs.events, run.thread_id, run.holder, patient=True)
+        self._executor = GraphExecutor(services, run, self._journal)
         self._cancel = run.cancel
         self._stopping = run.cancel is not None
         self._timed_out = False
@@ -48,9 +48,11 @@ class Attempt:
 
     async def _see_through(self) -> bool:
         ending = await self._drive()
-        await (self._work.settle() if ending.status == "pending" else self._conclude(ending))
+        await (
+            self._executor.materialize() if ending.status == "pending" else self._conclude(ending)
+        )
         try:
-            await self._work.finish(ending)
+            await self._executor.finish(ending)
             return await self._end(ending)
         except HoldLostError:
             logger.warning("run has lost its thread, so its ending is dropped")
@@ -61,11 +63,13 @@ class Attempt:
             return await self._end(Ending("error", error_of(error)))
 
     async def _conclude(self, ending: Ending) -> None:
-        await self._work.conclude(ending, was_started=self._task is not None)
+        await self._executor.conclude(ending, was_started=self._task is not None)
 
     async def _end(self, ending: Ending) -> bool:
         try:
-            more = await until_stored(lambda: self._shop.runs.end(self._run, ending, self._journal))
+            more = await until_stored(
+                lambda: self._services.runs.end(self._run, ending, self._journal)
+            )
         except LateRollbackError:
             undone = Ending("interrupted", rolled_back=True)
             await self._conclude(undone)
@@ -81,13 +85,13 @@ class Attempt:
     async def _drive(self) -> Ending:
         """Run the graph in a task of its own, which is all that `stop` cancels."""
         failure: BaseException | None = asyncio.CancelledError()
-        limit = self._shop.settings.max_run_seconds
+        limit = self._services.settings.max_run_seconds
         left = limit - (now() - (self._run.started_at or now())).total_seconds()
         if left <= 0:
             self._time_out()
         if not self._stopping:
             alarm = asyncio.get_running_loop().call_later(left, self._time_out)
-            task = self._task = asyncio.create_task(self._work.run())
+            task = self._task = asyncio.create_task(self._executor.run())
             task.add_done_callback(lambda _: self._over.set())
             await self._over.wait()
             alarm.cancel()
@@ -101,17 +105,19 @@ class Attempt:
         if self._cancel and self._cancel["action"] == "rollback":
             return Ending("interrupted", rolled_back=True)
         if failure is None:
-            self._work.return_objects()
+            self._executor.return_objects()
             return Ending("success")
         if self._timed_out:
-            return Ending("timeout", error_of(RunTimeoutError(self._shop.settings.max_run_seconds)))
+            return Ending(
+                "timeout", error_of(RunTimeoutError(self._services.settings.max_run_seconds))
+            )
         if self._stopping and self._cancel:
             return Ending("interrupted")
         if self._stopping:
             self._run.handbacks = (self._run.handbacks or 0) + 1
             return Ending("pending")
         if isinstance(failure, DatabaseUnavailableError | HoldLostError) and (
-            self._run.lost_attempts + 1 < self._shop.settings.max_run_attempts
+            self._run.lost_attempts + 1 < self._services.settings.max_run_attempts
         ):
             logger.warning("run is broken off, to be resumed", cause=str(failure))
             return Ending("pending")

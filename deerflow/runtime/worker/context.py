@@ -32,7 +32,7 @@ current_sink: ContextVar[Callable[[str, Mapping[str, Any]], None] | None] = Cont
 
 
 @dataclass(frozen=True, slots=True)
-class Inside:
+class RunContext:
     run: Run
     store: SqlRunStore
     saver: Saver
@@ -55,7 +55,7 @@ class Inside:
         await self.journal.aflush()
 
 
-current_attempt: ContextVar[Inside | None] = ContextVar("current_attempt", default=None)
+current_attempt: ContextVar[RunContext | None] = ContextVar("current_attempt", default=None)
 
 
 def emit(type: str, data: Mapping[str, Any] | None = None) -> None:

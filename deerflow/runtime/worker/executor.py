@@ -11,7 +11,7 @@ from langgraph.graph import END
 from langgraph.store.base import BaseStore
 from langgraph.types import StateSnapshot
 
-from deerflow.checkpoint.held import HeldSaver
+from deerflow.checkpoint.journaled import JournaledSaver
 from deerflow.config.app_config import CheckpointMode
 from deerflow.config.server import ServerConfig
 from deerflow.errors import DeerflowError, describe
@@ -25,7 +25,7 @@ from deerflow.runtime.checkpoint_mode import checkpoint_metadata_uses_delta
 from deerflow.runtime.checkpoint_state import CheckpointStateAccessor, thread_config
 from deerflow.runtime.checkpoint_state.gate import Saver, read_metadata
 from deerflow.runtime.checkpoint_state.savers import saver_for, workspace_for
-from deerflow.runtime.checkpoint_state.stored import output_at_rest, output_of, values_at_rest
+from deerflow.runtime.checkpoint_state.stored import output_of, stored_output, stored_values
 from deerflow.runtime.checkpoint_state.summary import latest_state, summarize
 from deerflow.runtime.events.log import EventLog
 from deerflow.runtime.events.names import RUN_RESULT
@@ -35,8 +35,8 @@ from deerflow.runtime.graphs.registry import GraphRegistry
 from deerflow.runtime.model import Ending, Run, error_of
 from deerflow.runtime.runs.store.sql import SqlRunStore
 from deerflow.runtime.runs.usage import usage_of
-from deerflow.runtime.worker.context import Inside, current_attempt, current_sink
-from deerflow.runtime.worker.hooks import Referee
+from deerflow.runtime.worker.context import RunContext, current_attempt, current_sink
+from deerflow.runtime.worker.hooks import RunHooks
 from deerflow.runtime.worker.inputs import graph_input
 from deerflow.runtime.worker.invocation import run_config, stream_graph
 from deerflow.runtime.worker.langsmith import langsmith_options
@@ -50,7 +50,7 @@ _BUILD_SECONDS = 30
 
 
 @dataclass(frozen=True, slots=True)
-class Workshop:
+class WorkerServices:
     """What every attempt works with."""
 
     runs: SqlRunStore
@@ -60,7 +60,7 @@ class Workshop:
     store: BaseStore
     mode: CheckpointMode
     settings: ServerConfig
-    referee: type[Referee] = Referee
+    hooks: type[RunHooks] = RunHooks
 
 
 class TooManyAttemptsError(DeerflowError):
@@ -68,22 +68,22 @@ class TooManyAttemptsError(DeerflowError):
         super().__init__(f"The server died or lost its database in {lost} of the run's attempts")
 
 
-class GraphWork:
-    """`Attempt` calls `run`, then `settle` or `conclude`, and at last `finish`."""
+class GraphExecutor:
+    """`Attempt` calls `run`, then `materialize` or `conclude`, and at last `finish`."""
 
-    def __init__(self, workshop: Workshop, run: Run, journal: Journal) -> None:
-        self._shop = workshop
+    def __init__(self, services: WorkerServices, run: Run, journal: Journal) -> None:
+        self._services = services
         self._run = run
         self._journal = journal
         wait = run.options.durability == "sync"
-        self._saver = saver_for(workshop.checkpointer, self._journal, wait=wait)
+        self._saver = saver_for(services.checkpointer, self._journal, wait=wait)
         self._accessor = CheckpointStateAccessor.without_graph(
-            self._saver, mode=workshop.mode, problem="The run's graph has not been built."
+            self._saver, mode=services.mode, problem="The run's graph has not been built."
         )
-        settings = workshop.settings
+        settings = services.settings
         self._recorder = Recorder(
             self._journal,
-            workshop.log,
+            services.log,
             workspace_for(self._saver, self._journal),
             run.run_id,
             settings.resumable_retention_seconds
@@ -91,7 +91,7 @@ class GraphWork:
             else settings.stream_retention_seconds,
         )
         self._translator = Translator(run)
-        self._referee = workshop.referee(run, self._journal)
+        self._hooks = services.hooks(run, self._journal)
         self._state: StateSnapshot | None = None
         #: Even the attempt that was only to end the run has died. Its graph is not built again.
         self._is_lethal = run.lost_attempts > settings.max_run_attempts
@@ -99,7 +99,7 @@ class GraphWork:
     async def run(self) -> BaseException | None:
         """Return what the graph has failed with. It sets context variables, so give it a task."""
         current_sink.set(self._emit)
-        current_attempt.set(Inside(self._run, self._shop.runs, self._saver, self._journal))
+        current_attempt.set(RunContext(self._run, self._services.runs, self._saver, self._journal))
         try:
             async with AsyncExitStack() as resources:
                 if self._is_lethal:
@@ -117,13 +117,13 @@ class GraphWork:
 
     def return_objects(self) -> None:
         """Offer the graph's objects to the thread's next run. No node may be running any more."""
-        if isinstance(self._saver, HeldSaver):
+        if isinstance(self._saver, JournaledSaver):
             self._saver.return_objects()
 
-    async def settle(self) -> None:
+    async def materialize(self) -> None:
         """Leave a state that needs no reducer, as the next server's graph may be broken."""
         try:
-            await self._accessor.reading(self._run.thread_id).asettle(self._run.thread_id)
+            await self._accessor.reading(self._run.thread_id).amaterialize(self._run.thread_id)
         except Exception as error:  # noqa: BLE001 - whatever it is, the run has to be handed back
             logger.warning("state of the stopped run is unreadable", cause=describe(error))
 
@@ -137,11 +137,11 @@ class GraphWork:
             if not self._accessor.has_graph:
                 if (ending.error and was_started) or self._is_lethal:
                     # The graph could not be built, so the state is as it was.
-                    return await self._consult(self._referee.judge, ending)
+                    return await self._call_hook(self._hooks.before_commit, ending)
                 async with asyncio.timeout(_BUILD_SECONDS), AsyncExitStack() as resources:
                     await self._bind(resources)
-            await self._consult(self._referee.wind_up, ending)
-            await self._check_input(ending)  # winding up may have stored it
+            await self._call_hook(self._hooks.on_stop, ending)
+            await self._check_input(ending)  # the hook may have stored it
             self._state = await until_stored(
                 lambda: conclude(run, ending, self._accessor, self._journal, self._recorder)
             )
@@ -149,7 +149,7 @@ class GraphWork:
             logger.warning("state after the run is unreadable", cause=describe(error))
             if ending.status == "success":
                 ending.status, ending.error = "error", error_of(error)
-        return await self._consult(self._referee.judge, ending)
+        return await self._call_hook(self._hooks.before_commit, ending)
 
     async def finish(self, ending: Ending) -> None:
         """Queue the closing events, and leave them to the transaction that ends the run."""
@@ -158,19 +158,26 @@ class GraphWork:
             await self._recorder.record_last(name, payload)
 
     def _emit(self, type: str, data: Mapping[str, Any]) -> None:
-        self._referee.emitted(data)
+        self._hooks.on_event(data)
         self._recorder.emit(type, data)
 
     async def _bind(self, resources: AsyncExitStack) -> None:
-        run, shop = self._run, self._shop
-        if isinstance(factory := shop.graphs.factory(run.graph_id), Prebuilt):
+        run, services = self._run, self._services
+        if isinstance(factory := services.graphs.factory(run.graph_id), Prebuilt):
             graph = factory.graph
         else:
-            runtime = server_runtime("threads.create_run", shop.store, run.options.context or None)
-            building = build_graph(factory, run_config(run), shop.mode, runtime, run.context_keys)
+            runtime = server_runtime(
+                "threads.create_run", services.store, run.options.context or None
+            )
+            building = build_graph(
+                factory, run_config(run), services.mode, runtime, run.context_keys
+            )
             graph = await resources.enter_async_context(building)
         self._accessor = CheckpointStateAccessor.bind(
-            graph, self._saver, mode=shop.mode, store=for_user(shop.store, current_user.get())
+            graph,
+            self._saver,
+            mode=services.mode,
+            store=for_user(services.store, current_user.get()),
         )
 
     async def _prepare(self) -> bool:
@@ -178,7 +185,7 @@ class GraphWork:
         run = self._run
         if run.attempt == 1:
             return False
-        if run.lost_attempts >= self._shop.settings.max_run_attempts:
+        if run.lost_attempts >= self._services.settings.max_run_attempts:
             raise TooManyAttemptsError(run.lost_attempts)
         latest = await read_metadata(self._saver, thread_config(run.thread_id))
         # A new thread gets an `input` that came with a `goto` as an update, ahead of the graph.
@@ -187,7 +194,7 @@ class GraphWork:
         if latest and latest.get("run_id") == run.run_id and not is_seed:
             return True
         # The run has no checkpoint of its own to go on from, so it starts over from a clean slate.
-        if isinstance(self._saver, HeldSaver):
+        if isinstance(self._saver, JournaledSaver):
             await self._saver.adelete_for_runs([run.run_id])
         return False
 
@@ -200,11 +207,11 @@ class GraphWork:
             await self._accessor.aupdate(run_config(run), None, as_node=END)
             resuming = not given.update
         unheard = run.awaited and not options.stream_resumable
-        self._referee.begin(self._accessor.graph, self._translator)
+        self._hooks.on_start(self._accessor.graph, self._translator)
         events = stream_graph(self._accessor.graph, run, given, self._translator, resuming=resuming)
         async with aclosing(cast(Any, events)):
             async for name, payload in events:
-                if not unheard or self._shop.log.is_watched(run.thread_id):
+                if not unheard or self._services.log.is_watched(run.thread_id):
                     await self._recorder.record(name, payload)
 
     async def _check_input(self, ending: Ending) -> None:
@@ -216,7 +223,7 @@ class GraphWork:
             is_own = latest.get("run_id") == self._run.run_id
             ending.took_input = is_own and latest.get("source") != "input"
 
-    async def _consult(
+    async def _call_hook(
         self, call: Callable[[Ending, CheckpointStateAccessor], Awaitable[None]], ending: Ending
     ) -> None:
         try:
@@ -226,33 +233,37 @@ class GraphWork:
 
 
 async def conclude(
-    run: Run, ending: Ending, accessor: CheckpointStateAccessor, hold: Journal, recorder: Recorder
+    run: Run,
+    ending: Ending,
+    accessor: CheckpointStateAccessor,
+    journal: Journal,
+    recorder: Recorder,
 ) -> StateSnapshot | None:
     """Complete `ending` and queue the run's result. Returns the state, if it had to be read."""
     needs_state = run.usage is not None or run.options.stream_protocol
     if ending.status == "success" and not needs_state:
-        ending.summary = await _summary_at_rest(accessor, run.thread_id)
+        ending.summary = await stored_summary(accessor, run.thread_id)
         if ending.summary:
-            recorder.add(RUN_RESULT, output_at_rest(accessor.graph, ending.summary.values or {}))
+            recorder.add(RUN_RESULT, stored_output(accessor.graph, ending.summary.values or {}))
             return None
     reader = accessor.reading(run.thread_id)
     state = await latest_state(reader, run.thread_id)
-    ending.summary = await summarize(reader, state, hold)
+    ending.summary = await summarize(reader, state, journal)
     if run.usage is not None:
         run.usage = await usage_of(reader, state, run.run_id)
     if ending.error is None:
-        workspace = workspace_for(reader.checkpointer, hold)
+        workspace = workspace_for(reader.checkpointer, journal)
         await recorder.record_last(RUN_RESULT, output_of(reader.graph, state), workspace)
     return state
 
 
-async def _summary_at_rest(accessor: CheckpointStateAccessor, thread_id: str) -> Summary | None:
+async def stored_summary(accessor: CheckpointStateAccessor, thread_id: str) -> Summary | None:
     saver = accessor.checkpointer
-    if not isinstance(saver, HeldSaver) or not (saved := await saver.latest()):
+    if not isinstance(saver, JournaledSaver) or not (saved := await saver.latest()):
         return None
     if saved.record.deltas:
-        await accessor.reading(thread_id).asettle(thread_id)
-    if (values := values_at_rest(accessor.graph, saved)) is None:
+        await accessor.reading(thread_id).amaterialize(thread_id)
+    if (values := stored_values(accessor.graph, saved)) is None:
         return None
     uses_delta = checkpoint_metadata_uses_delta(saved.record.metadata(saver.serde))
     return Summary("idle", values, {}, uses_delta, saved.record.place.checkpoint_id)

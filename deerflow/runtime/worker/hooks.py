@@ -10,21 +10,21 @@ from deerflow.runtime.events.translation import Translator
 from deerflow.runtime.model import Ending, Run
 
 
-class Referee:
+class RunHooks:
     """One is made for each attempt. This one lets every run end as its graph has left it."""
 
-    def __init__(self, run: Run, hold: Journal) -> None:
+    def __init__(self, run: Run, journal: Journal) -> None:
         self.run = run
-        self.hold = hold
+        self.journal = journal
 
-    def begin(self, graph: Graph, translator: Translator) -> None:
+    def on_start(self, graph: Graph, translator: Translator) -> None:
         """Called before the graph streams."""
 
-    def emitted(self, data: Mapping[str, Any]) -> None:
+    def on_event(self, data: Mapping[str, Any]) -> None:
         """Called, on any thread, with the data of each event that the graph emits."""
 
-    async def wind_up(self, ending: Ending, accessor: CheckpointStateAccessor) -> None:
+    async def on_stop(self, ending: Ending, accessor: CheckpointStateAccessor) -> None:
         """Called once the graph has stopped. It may still write to the state."""
 
-    async def judge(self, ending: Ending, accessor: CheckpointStateAccessor) -> None:
+    async def before_commit(self, ending: Ending, accessor: CheckpointStateAccessor) -> None:
         """Called when `ending` has its summary, and is about to be stored. It may change it."""

@@ -4,7 +4,7 @@ from typing import Annotated, Any
 
 from fastapi import Body, Header, Request, Response, WebSocket
 
-from app.gateway.access import awaits_thread, watch_of
+from app.gateway.access import awaits_thread, stream_permission
 from app.gateway.errors import status_of
 from app.gateway.guard import refuse
 from app.gateway.protocol_commands import CommandError, Commands, execute, refusal
@@ -58,7 +58,7 @@ async def stream_events(
         return await reader.replay_start(since, newest)
 
     return await endless_response(
-        runtime, thread_id, start, frame, watch=watch_of(request, thread_id)
+        runtime, thread_id, start, frame, permission=stream_permission(request, thread_id)
     )
 
 

@@ -7,7 +7,7 @@ from typing import get_args
 from fastapi import Request, Response
 from langgraph_sdk.schema import ThreadStreamMode
 
-from app.gateway.access import watch_of
+from app.gateway.access import stream_permission
 from app.gateway.fields import thread_path
 from app.gateway.responses import sse_frame
 from app.gateway.routers.sdk.runs import LastEventId, Modes, listed
@@ -50,7 +50,12 @@ async def join_thread_stream(
     frame = partial(_frame, runtime, thread_id, set(modes))
     location = f"{thread_path(thread_id)}/stream?stream_mode={','.join(modes)}"
     return await endless_response(
-        runtime, thread_id, start, frame, {"Location": location}, watch=watch_of(request, thread_id)
+        runtime,
+        thread_id,
+        start,
+        frame,
+        {"Location": location},
+        permission=stream_permission(request, thread_id),
     )
 
 

@@ -40,7 +40,7 @@ class Holder(str):
         return "/edit:" in self
 
 
-class Crew:
+class Coordinator:
     """The processes that execute runs. This one is a single process, which needs no lease."""
 
     process = 0
@@ -59,7 +59,7 @@ class Holds:
 
     def __init__(self, database: Database) -> None:
         self._database = database
-        self.crew = Crew()
+        self.coordinator = Coordinator()
 
     async def current(self, *, everywhere: bool = False) -> dict[str, Holder]:
         """Return the holder of each thread that has a live run or, slowly, of every thread."""
@@ -73,8 +73,10 @@ class Holds:
         def work(transaction: Transaction) -> bool:
             if not (thread := lock_thread_if_free(transaction, thread_id)):
                 return not find_thread(transaction, thread_id)
-            is_ours = holder.process == self.crew.process and not holder.is_edit
-            if thread.holder == holder and (is_ours or self.crew.has_left(transaction, holder)):
+            is_ours = holder.process == self.coordinator.process and not holder.is_edit
+            if thread.holder == holder and (
+                is_ours or self.coordinator.has_left(transaction, holder)
+            ):
                 self._free(transaction, thread)
             return True
 
@@ -93,7 +95,7 @@ class Holds:
     def _free(self, transaction: Transaction, thread: ThreadKey) -> None:
         thread.set_holder(transaction, None)
         transaction.execute(_RUNNING.filter_by(thread_key=thread.key).values(status="pending"))
-        self.crew.hand_over(transaction, thread.thread_id)
+        self.coordinator.hand_over(transaction, thread.thread_id)
 
 
 def free_threads_with_due_runs(transaction: Transaction) -> list[str]:

@@ -63,12 +63,12 @@ class SqlRunStore:
             if also:
                 also(transaction, thread)
             changes = self.transitions(transaction, thread)
-            run.process = self.holds.crew.process
+            run.process = self.holds.coordinator.process
             admission = changes.admit(run, record, row or new_thread, start=start)
             if delay := timedelta(seconds=run.options.after_seconds):
-                self.holds.crew.hand_over(transaction, run.thread_id, run.created_at + delay)
+                self.holds.coordinator.hand_over(transaction, run.thread_id, run.created_at + delay)
             elif not thread.holder:  # or else the holder hands the thread over as it leaves
-                self.holds.crew.hand_over(transaction, run.thread_id)
+                self.holds.coordinator.hand_over(transaction, run.thread_id)
             return admission
 
         return await self.database.awrite(work)
@@ -77,13 +77,13 @@ class SqlRunStore:
         def work(transaction: Transaction) -> Run | datetime | None:
             if not (thread := lock_existing_thread(transaction, thread_id)):
                 return None
-            return self.transitions(transaction, thread).start_next(self.holds.crew.process)
+            return self.transitions(transaction, thread).start_next(self.holds.coordinator.process)
 
         return await self.database.awrite(work)
 
-    async def end(self, run: Run, ending: Ending, hold: Journal) -> bool:
+    async def end(self, run: Run, ending: Ending, journal: Journal) -> bool:
         """Store the rest of the journal and the ending together, and release the thread."""
-        return await self._close(hold, lambda changes: changes.end(run, ending))
+        return await self._close(journal, lambda changes: changes.end(run, ending))
 
     async def cancel(
         self, thread_id: str, cancel: Cancel, which: Callable[[Run], bool]
@@ -104,7 +104,7 @@ class SqlRunStore:
         return await self.database.awrite(work)
 
     def new_edit(self, thread_id: str) -> Journal:
-        return Journal(self.events, thread_id, Holder.for_edit(self.holds.crew.process))
+        return Journal(self.events, thread_id, Holder.for_edit(self.holds.coordinator.process))
 
     async def acquire(self, edit: Journal) -> bool:
         """Take the thread for an edit. Returns False while another process is editing it."""
@@ -113,16 +113,18 @@ class SqlRunStore:
             thread = lock_thread(transaction, edit.thread_id)
             if self.transitions(transaction, thread).has_live_run():
                 raise ThreadBusyError(edit.thread_id)
-            if thread.holder and not self.holds.crew.has_left(transaction, Holder(thread.holder)):
+            if thread.holder and not self.holds.coordinator.has_left(
+                transaction, Holder(thread.holder)
+            ):
                 return False
             thread.set_holder(transaction, edit.holder)
             return True
 
         return await self.database.awrite(work)
 
-    async def release(self, hold: Journal) -> bool:
+    async def release(self, journal: Journal) -> bool:
         """End an edit. Returns whether a run has been queued meanwhile."""
-        return await self._close(hold, Transitions.has_live_run)
+        return await self._close(journal, Transitions.has_live_run)
 
     async def get(self, thread_id: str | None, run_id: str) -> tuple[Run, int]:
         """Return a run, and the number of its thread's newest event at that moment."""
@@ -189,12 +191,12 @@ class SqlRunStore:
         thread.set_mail_due(transaction, due)
         transaction.on_commit(self.on_mail_due)
 
-    async def _close(self, hold: Journal, change: Callable[[Transitions], bool]) -> bool:
+    async def _close(self, journal: Journal, change: Callable[[Transitions], bool]) -> bool:
         def last(transaction: Transaction, thread: ThreadKey) -> bool:
             if thread.mail_due_at:
                 self.set_mail_due(transaction, thread, now())
             if has_more := change(self.transitions(transaction, thread)):
-                self.holds.crew.hand_over(transaction, thread.thread_id)
+                self.holds.coordinator.hand_over(transaction, thread.thread_id)
             return has_more
 
-        return await hold.close(last)
+        return await journal.close(last)

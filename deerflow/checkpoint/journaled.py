@@ -61,7 +61,7 @@ class _Recent:
             self._saved, self._latest, self._early = {}, {}, {}
 
 
-class HeldSaver(SqlSaver):
+class JournaledSaver(SqlSaver):
     """Writes through the journal of a hold, and reads its own writes from memory.
 
     It also lends the graph the objects that the thread's last writer was given, as far as they

@@ -22,7 +22,7 @@ from deerflow.runtime.checkpoint_state.channels import Graph
 from deerflow.runtime.checkpoint_state.messages import with_plain_messages
 from deerflow.runtime.events.translation import Translator
 from deerflow.runtime.model import Ending, Run, RunError, error_of
-from deerflow.runtime.worker.hooks import Referee
+from deerflow.runtime.worker.hooks import RunHooks
 from deerflow.runtime.worker.invocation import run_config
 from deerflow.turns.closing import close_and_add
 from deerflow.turns.messages import cut_off_reply, is_compaction_marker
@@ -38,9 +38,9 @@ class _Reply:
     pieces: list[str] = field(default_factory=list)
 
 
-class TurnReferee(Referee):
-    def __init__(self, run: Run, hold: Journal) -> None:
-        super().__init__(run, hold)
+class TurnHooks(RunHooks):
+    def __init__(self, run: Run, journal: Journal) -> None:
+        super().__init__(run, journal)
         #: The latest reply of each task, by its namespace.
         self._replies: dict[str, _Reply] = {}
         self._results: dict[str, ToolMessage] = {}
@@ -48,20 +48,20 @@ class TurnReferee(Referee):
         self._snapshots: list[str] = []
         self._failure: tuple[str, RunError] | None = None
 
-    def begin(self, graph: Graph, translator: Translator) -> None:
+    def on_start(self, graph: Graph, translator: Translator) -> None:
         if self._keeps_stopped(graph):
             translator.overhear({"messages": self._token, "tools": self._tool})
 
-    def emitted(self, data: Mapping[str, Any]) -> None:
+    def on_event(self, data: Mapping[str, Any]) -> None:
         if isinstance(ids := data.get("discard"), list):
             self._discarded.update(map(str, ids))
         if isinstance(snapshot_id := data.get("snapshot_checkpoint_id"), str):
             self._snapshots.append(snapshot_id)
 
-    async def wind_up(self, ending: Ending, accessor: CheckpointStateAccessor) -> None:
+    async def on_stop(self, ending: Ending, accessor: CheckpointStateAccessor) -> None:
         # A transcript reads the snapshots too, in slices, and also when the graph is broken.
         for snapshot_id in () if ending.rolled_back else self._snapshots:
-            await accessor.reading(self.run.thread_id).asettle(self.run.thread_id, snapshot_id)
+            await accessor.reading(self.run.thread_id).amaterialize(self.run.thread_id, snapshot_id)
         is_stopped = ending.status in ("interrupted", "timeout") and not ending.rolled_back
         if not (is_stopped and self._keeps_stopped(accessor.graph)):
             return
@@ -82,7 +82,7 @@ class TurnReferee(Referee):
                 accessor, config, state, replies, as_node="stop", results=self._results
             )
 
-    async def judge(self, ending: Ending, accessor: CheckpointStateAccessor) -> None:
+    async def before_commit(self, ending: Ending, accessor: CheckpointStateAccessor) -> None:
         self._failure = None
         if ending.outcome == "success" and (lack := self._lack_of_answer(ending, accessor.graph)):
             problem = TurnError("no_final_answer", f"The turn ended with no final answer: {lack}")
@@ -93,7 +93,7 @@ class TurnReferee(Referee):
             items = items_in(state.values)
             if items or not accessor.has_graph or CHANNEL in accessor.graph.channels:
                 self._failure = _anchor_in(items), ending.error
-                self.hold.at_close(self._store_failure)
+                self.journal.at_close(self._store_failure)
 
     def _store_failure(self, transaction: Transaction, thread: ThreadKey) -> None:
         if self._failure:  # unless the run has been rolled back after all
@@ -146,7 +146,7 @@ class TurnReferee(Referee):
         if not self._is_set(graph, "require_final_answer") or (command and command.only_ends):
             return None
         values = (ending.summary and ending.summary.values) or {}
-        template, serde = values.get(CHANNEL, [b"[]"]), self.hold.database.serde
+        template, serde = values.get(CHANNEL, [b"[]"]), self.journal.database.serde
         match [part for part in template if part != b""]:
             case [Node() as node] if node.parts[0] == Kind.LIST:
                 last = [build(ref, serde) for ref in node.parts[3][-1:]]

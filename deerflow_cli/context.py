@@ -31,7 +31,7 @@ _WIDEST_MODE: CheckpointMode = "delta" if HAS_DELTA_CHANNEL else "full"
 
 
 @dataclass(slots=True)
-class Workbench:
+class CommandContext:
     config: AppConfig
     project: Project | None
     serde: JsonPlusSerializer
