@@ -7,11 +7,11 @@ version. What no substitute can give is a `Feature`, which is refused where it i
 import importlib
 import sys
 import uuid
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache, partial
 from importlib import metadata
-from types import ModuleType
+from types import FunctionType, ModuleType
 from typing import TYPE_CHECKING, Any, Generic, Literal, NoReturn, TypeVar, cast
 
 import httpx
@@ -20,11 +20,12 @@ from langchain_core.messages import BaseMessage, convert_to_messages
 from langchain_core.runnables import RunnableConfig
 from langgraph.channels import BaseChannel, BinaryOperatorAggregate
 from langgraph.checkpoint.base import BaseCheckpointSaver, CheckpointTuple
-from langgraph.checkpoint.serde.types import ERROR, INTERRUPT, RESUME
+from langgraph.checkpoint.serde.types import ERROR, INTERRUPT, RESUME, TASKS
 from langgraph.graph import add_messages
 from langgraph.pregel import Pregel
 from langgraph.runtime import Runtime
 from langgraph.store.base import BaseStore
+from langgraph.types import PregelTask
 from langgraph_sdk import Auth, get_client
 from packaging.version import Version
 
@@ -244,6 +245,9 @@ PLACEHOLDER_STEP = -2
 #: The msgpack extension that a stock saver stores a `DeltaSnapshot` as.
 EXT_DELTA_SNAPSHOT = 7
 
+#: The format of today's checkpoints. LangGraph renames an older one's channels as it loads it.
+CURRENT_FORMAT = 4
+
 #: The first byte of a msgpack extension, and how far its content is from there.
 _EXTENSION_HEADS = {b"\xc7": 3, b"\xc8": 4, b"\xc9": 6}
 
@@ -306,6 +310,31 @@ def holds_messages(channel: object) -> bool:
             return channel.operator.func is cast(Any, add_messages)().func
         return channel.operator is add_messages
     return isinstance(channel, _TranscriptChannel)
+
+
+def is_control_channel(name: str) -> bool:
+    """Whether LangGraph has added the channel to steer the graph, so that it holds no state."""
+    return name.startswith(("__", "branch:", "join:", "start:"))
+
+
+def has_scheduled_node(channel_values: Mapping[str, Any]) -> bool:
+    """Tell from a checkpoint alone whether a node is to run next."""
+    return bool(channel_values.get(TASKS)) or any(
+        name.startswith("branch:to:") for name in channel_values
+    )
+
+
+def has_failed(task: PregelTask) -> bool:
+    """LangGraph stores a task's error as its `repr`, and a cancellation as an error too."""
+    return bool(task.error) and not str(task.error).startswith("CancelledError(")
+
+
+def functions_of(node: object) -> Iterator[FunctionType]:
+    """Yield the functions that a node's runnable and its tools wrap."""
+    for owner in [node, *getattr(node, "tools_by_name", {}).values()]:
+        for attribute in ("func", "afunc", "coroutine"):
+            if isinstance(function := getattr(owner, attribute, None), FunctionType):
+                yield function
 
 
 def is_overwrite(write: object) -> bool:

@@ -7,7 +7,6 @@ from contextlib import AsyncExitStack
 import httpx
 import structlog
 
-from app.gateway import services
 from app.gateway.application import attach, create_app
 from deerflow.config.app_config import AppConfig
 from deerflow.config.project import Project
@@ -19,7 +18,7 @@ _RANDOM_ID = re.compile(r"[0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12}|\b[0-9a-f]
 
 
 class Gateway:
-    """Serves `graphs`, a dict by id. Two with other graphs must take requests in turn."""
+    """Serves `graphs`, a dict by id."""
 
     def __init__(self, file, mode, graphs):
         self.file, self.mode, self.graphs = file, mode, graphs
@@ -50,7 +49,6 @@ class Gateway:
 
     async def send(self, path, body=None):
         """GET, or with a body POST."""
-        services.use_graphs(self._registry)
         return await self._http.request("GET" if body is None else "POST", path, json=body)
 
     async def json(self, path, body=None):

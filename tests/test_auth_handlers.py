@@ -2,6 +2,7 @@
 
 import asyncio
 import base64
+import re
 import sys
 import uuid
 from contextlib import asynccontextmanager
@@ -15,6 +16,7 @@ from fastapi import FastAPI, HTTPException
 from in_process import without_logs
 from langgraph.graph import StateGraph
 from langgraph_sdk import Auth
+from langgraph_sdk.runtime import ServerRuntime
 
 from app.gateway.access import public
 from app.gateway.application import attach, create_app
@@ -42,6 +44,17 @@ async def echo(state, config, runtime):
 GRAPH = StateGraph(dict).add_node(echo).add_edge("__start__", "echo").compile()
 
 
+async def note_and_end(state, runtime):
+    await runtime.store.aput(("notes",), "by an edge", {})
+    return "__end__"
+
+
+async def noting(runtime: ServerRuntime):
+    await runtime.store.aput(("notes",), "by the factory", {})
+    graph = StateGraph(dict).add_node("step", lambda state: state).add_edge("__start__", "step")
+    return graph.add_conditional_edges("step", note_and_end)
+
+
 @pytest.fixture
 def served(tmp_path, monkeypatch):
     """Run `scenario(send)` against the real application, with `auth` as its project's."""
@@ -61,7 +74,9 @@ def served(tmp_path, monkeypatch):
             api.include_router(router)
         app = create_site(api, custom, project.http, config.server)
         async with open_runtime(
-            config, project, GraphRegistry({"echo": as_factory(GRAPH)})
+            config,
+            project,
+            GraphRegistry({"echo": as_factory(GRAPH), "noting": as_factory(noting)}),
         ) as made:
             attach(api, made)
             transport = httpx.ASGITransport(app)
@@ -301,6 +316,43 @@ def test_a_store_handler_binds_graphs_unless_that_is_switched_off(served, is_sco
         assert (
             "Not your namespace" in (await send("ada", "POST /runs/wait", RUN)).text
         ) == is_scoped
+
+
+@pytest.mark.parametrize("is_scoped", [True, False])
+def test_that_switch_also_holds_for_edges_in_an_update_and_factories_in_a_read(served, is_scoped):
+    auth, asked = by_name(), []
+
+    @auth.on.store
+    async def note(ctx, value):
+        asked.append(value["key"])
+
+    @served(auth, settings={"scope_graph_store": is_scoped})
+    async def _(send):
+        await send("ada", "POST /threads", {"thread_id": "t", "metadata": {"graph_id": "noting"}})
+        assert (await send("ada", "GET /threads/t/state")).is_success
+        assert asked == ["by the factory"] * is_scoped
+        update = await send("ada", "POST /threads/t/state", {"values": {"a": 1}, "as_node": "step"})
+        assert update.is_success
+        assert ("by an edge" in asked) == is_scoped
+
+
+def test_turn_events_that_no_filter_can_vouch_for_are_not_sent(served):
+    """The thread is deleted just as its first event is checked, so nobody can tell whose it is."""
+    auth, on_read = by_name(), []
+
+    @auth.on
+    async def own(ctx, value):
+        if ctx.action == "read" and on_read and (step := on_read.pop(0)):
+            await step()
+        return {"owner": ctx.user.identity}
+
+    @served(auth)
+    async def _(send):
+        await send("ada", "POST /threads", {"thread_id": "t"})
+        await send("ada", "POST /threads/t/runs/wait", RUN)
+        on_read.extend([None, lambda: send("ada", "DELETE /threads/t")])  # the request, the event
+        stream = await send("ada", "GET /api/threads/t/events", accept="text/event-stream")
+        assert re.findall(r"event: (\S+)", stream.text) == ["thread.deleted"]
 
 
 def test_a_new_route_is_closed_until_it_says_otherwise(served):

@@ -11,7 +11,8 @@ from langgraph.channels import BinaryOperatorAggregate, DeltaChannel, LastValue
 from langgraph.channels.transcript import TranscriptChannel
 from langgraph.checkpoint.memory import InMemorySaver
 from langgraph.errors import UnknownInterruptError
-from langgraph.graph import add_messages
+from langgraph.graph import START, MessagesState, StateGraph, add_messages
+from langgraph.prebuilt import ToolNode
 from langgraph.store.memory import InMemoryStore
 from langgraph.types import Command, Overwrite, interrupt
 from twin_graphs import chain, delta
@@ -120,3 +121,38 @@ def test_only_a_run_gets_an_execution_runtime():
     assert running.execution_runtime.context == {"model": "small"}
     assert reading.execution_runtime is None
     assert running.store is reading.store is store
+
+
+def test_a_checkpoint_shows_its_format_its_control_channels_and_what_is_scheduled():
+    graph = logging_graph(every=1)
+    for stop, is_scheduled in [(["a"], True), (None, False)]:
+        graph.invoke({"log": []}, THREAD, interrupt_before=stop)
+        checkpoint = graph.checkpointer.get_tuple(THREAD).checkpoint
+        assert checkpoint["v"] == private.CURRENT_FORMAT
+        assert private.has_scheduled_node(checkpoint["channel_values"]) is is_scheduled
+    assert [name for name in graph.channels if not private.is_control_channel(name)] == ["log"]
+
+
+def test_a_task_that_was_cancelled_beside_a_failed_one_has_not_failed():
+    async def fail(_):
+        raise ValueError("as planned")
+
+    async def wait(_):
+        await asyncio.Event().wait()
+
+    builder = StateGraph(MessagesState).add_node(fail).add_node(wait)
+    graph = builder.add_edge(START, "fail").add_edge(START, "wait").compile(InMemorySaver())
+    with pytest.raises(ValueError, match="as planned"):
+        asyncio.run(graph.ainvoke({"messages": []}, THREAD))
+    failed = {task.name: private.has_failed(task) for task in graph.get_state(THREAD).tasks}
+    assert failed == {"fail": True, "wait": False}
+
+
+def test_the_functions_of_a_node_and_of_its_tools_are_found():
+    async def look(text: str) -> str:
+        """Look it up."""
+        return text
+
+    graph = StateGraph(MessagesState).add_node("plain", look).add_node(ToolNode([look]))
+    nodes = graph.add_edge(START, "plain").compile().nodes
+    assert all(look in private.functions_of(nodes[name].bound) for name in ("plain", "tools"))

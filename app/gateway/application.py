@@ -118,6 +118,5 @@ def attach(app: FastAPI, runtime: Runtime) -> None:
     app.state.checkpoint_channel_mode = runtime.threads.mode
     app.state.run_manager = runtime.runs
     app.state.run_event_store = runtime.runs.store.events
-    app.state.graph_cache = runtime.threads.graph_cache
     app.state.feed = Feed(runtime.runs.log)
     install_guard(app, runtime)

@@ -4,17 +4,20 @@ The state routes use only what an embedding application puts on `app.state`: `ch
 `store`, `thread_store`, `checkpoint_channel_mode` and, for writes, `run_manager`.
 """
 
+from collections.abc import Mapping
+from dataclasses import dataclass
 from typing import Any, Protocol, cast
+
+from langchain_core.runnables import RunnableConfig
+from langgraph.types import StateUpdate
 
 from deerflow.runtime.assembly import Runtime
 from deerflow.runtime.checkpoint_state import CheckpointStateAccessor
-from deerflow.runtime.editing import StateEditor
+from deerflow.runtime.graphs import registry
 from deerflow.runtime.graphs.factories import Factory, GraphCache
 from deerflow.runtime.graphs.registry import GraphRegistry
 from deerflow.runtime.threads import Thread, ThreadService
 from deerflow.turns.titles import Titles
-
-_graphs = GraphRegistry()
 
 
 class HasApp(Protocol):
@@ -26,13 +29,12 @@ class HasApp(Protocol):
 
 def use_graphs(graphs: GraphRegistry) -> None:
     """Set the graphs that `resolve_agent_factory` knows. A process serves one project."""
-    global _graphs
-    _graphs = graphs
+    registry.in_use = graphs
 
 
 def resolve_agent_factory(assistant_id: str | None = None) -> Factory:
     """Return `factory(config) -> graph` for a graph's id, or for the project's default graph."""
-    return _graphs.factory(assistant_id)
+    return registry.in_use.factory(assistant_id)
 
 
 def runtime_of(request: HasApp) -> Runtime:
@@ -40,10 +42,12 @@ def runtime_of(request: HasApp) -> Runtime:
 
 
 def thread_service(request: HasApp) -> ThreadService:
+    """Return the runtime's service or, for an application that embeds us, one over its state."""
     state = request.app.state
+    if hasattr(state, "runtime"):
+        return runtime_of(request).threads
     if not hasattr(state, "graph_cache"):
         state.graph_cache = GraphCache()
-    runtime: Runtime | None = getattr(state, "runtime", None)
     return ThreadService(
         threads=state.thread_store,
         checkpointer=state.checkpointer,
@@ -52,7 +56,6 @@ def thread_service(request: HasApp) -> ThreadService:
         resolve_factory=resolve_agent_factory,
         graph_cache=state.graph_cache,
         runs=lambda: state.run_manager,
-        lookup_assistant=runtime.threads.lookup_assistant if runtime else None,
     )
 
 
@@ -72,13 +75,25 @@ async def build_thread_checkpoint_state_accessor(
     return await service.reader(thread), thread
 
 
+@dataclass(frozen=True, slots=True)
+class StateEditor:
+    """`ThreadService`'s two ways to change state, bound to one node."""
+
+    service: ThreadService
+    thread: Thread
+    as_node: str | None
+
+    async def update(self, config: RunnableConfig, values: Any) -> RunnableConfig:
+        return await self.service.update_state(config, [StateUpdate(values, self.as_node)])
+
+    async def replace(self, config: RunnableConfig, values: Mapping[str, Any]) -> RunnableConfig:
+        return await self.service.replace_state(config, values, self.as_node)
+
+
 async def build_thread_checkpoint_state_mutation_accessor(
     request: HasApp, *, thread_id: str, as_node: str | None = None
 ) -> StateEditor:
-    """Return what writes to a thread's state, on behalf of the node `as_node`.
-
-    The thread's row says which graph that takes, so if it cannot be read, this fails.
-    """
+    """For an application that embeds us. It fails if the thread's row cannot be read."""
     record = await request.app.state.thread_store.get(thread_id)
     service = thread_service(request)
     return StateEditor(service, await service.get(thread_id, record), as_node)

@@ -2,9 +2,10 @@
 
 import copy
 
-from langgraph.checkpoint.serde.types import ERROR, TASKS
+from langgraph.checkpoint.serde.types import ERROR
 
 from deerflow.errors import DeerflowError, GraphUnavailableError, describe
+from deerflow.langgraph_private import has_scheduled_node
 from deerflow.maintenance.history import History, HistorySaver
 from deerflow.persistence.thread_keys import ThreadKey
 from deerflow.persistence.thread_meta import rows as thread_rows
@@ -31,8 +32,8 @@ async def describe_latest(history: History, graph: Graph | None) -> Summary:
         status, channels = status_of(state), stored.checkpoint["channel_values"]
         if any(write.channel == ERROR for write in saved.writes()):
             status = "error"
-        elif channels.get(TASKS) or any(name.startswith("branch:to:") for name in channels):
-            status = "interrupted"  # a node has been scheduled
+        elif has_scheduled_node(channels):
+            status = "interrupted"
     else:
         graph = copy.copy(graph)
         graph.checkpointer = gate_for(

@@ -58,7 +58,7 @@ class Backend(Protocol):
     def sharing(
         self, wakeups: Mapping[WakeupName, asyncio.Event]
     ) -> AbstractAsyncContextManager[None]:
-        """Carry the wakeups of periodic tasks from the processes that only answer to the workers."""
+        """Carry the wakeups of periodic tasks to the workers, from processes that only answer."""
 
 
 class SingleProcess:
@@ -153,7 +153,7 @@ async def open_runtime(
             stall_seconds=config.server.lease_seconds,
         )
         stack.enter_context(database)
-        run_store = SqlRunStore(database)
+        run_store = SqlRunStore(database, config.server.max_queued_runs)
         backend = await enter(open_backend(config, run_store))
         checkpointer = await enter(open_checkpointer(project, database))
         store = await enter(open_store(project, database, sweep))
@@ -196,20 +196,18 @@ def _assemble(
 ) -> Runtime:
     mode = config.database.checkpoint_channel_mode
     database = run_store.database
-    run_store.max_queued = config.server.max_queued_runs
     streams, health = StreamLimit(config.server.max_open_streams), Health(database)
-    thread_store = SqlThreadMetaStore(database)
-    thread_store.on_create = lambda thread_id: run_store.events.announce(thread_id, [])
+    thread_store = SqlThreadMetaStore(database, lambda new: run_store.events.announce(new, []))
     policy = load_policy(project)
     authorizer = Authorizer(policy, thread_store, checkpointer) if policy else None
     store, graph_store = _scoped_stores(project, policy, store)
     assistants = AssistantService(AssistantStore(database), graphs)
     log = backend.log
-    workshop = WorkerServices(
+    services = WorkerServices(
         run_store, log, graphs, checkpointer, graph_store, mode, config.server, hooks
     )
     limit = config.server.max_concurrent_runs if config.server.worker else 0
-    dispatcher = backend.dispatcher(partial(Attempt, workshop), limit)
+    dispatcher = backend.dispatcher(partial(Attempt, services), limit)
     runs = RunManager(run_store, dispatcher, log)
     ttl = project.checkpointer.ttl
     default_ttl = Ttl(ttl=ttl.default_ttl, strategy=ttl.strategy) if ttl.default_ttl else None

@@ -8,6 +8,7 @@ from functools import partial
 from typing import Any, Literal
 
 import structlog
+from langchain_core.runnables import RunnableConfig
 from langgraph.store.base import BaseStore
 from langgraph.types import StateUpdate
 
@@ -31,6 +32,7 @@ from deerflow.runtime.checkpoint_state import CheckpointStateAccessor, savers, t
 from deerflow.runtime.checkpoint_state.gate import Saver, read_metadata
 from deerflow.runtime.checkpoint_state.messages import with_plain_messages
 from deerflow.runtime.checkpoint_state.savers import saver_for
+from deerflow.runtime.checkpoint_state.stored import output_of
 from deerflow.runtime.checkpoint_state.summary import latest_state, summarize
 from deerflow.runtime.events.names import STATE_UPDATED
 from deerflow.runtime.graphs.context import for_edges
@@ -150,17 +152,25 @@ class ThreadService:
             accessor = self._bind(graph, self.checkpointer)
         return accessor.reading(thread.thread_id)
 
+    async def output(self, thread_id: str) -> bytes:
+        """Return the JSON that a run would return, if it ended in the thread's latest state."""
+        accessor = await self.reader(await self.get(thread_id))
+        state = await accessor.aget(thread_config(thread_id))
+        output = output_of(accessor.graph if accessor.has_graph else None, state)
+        return jsonio.dumps(await accessor.arender(thread_id, output))
+
     async def writer(self, thread: Thread, saver: Saver) -> CheckpointStateAccessor:
         """Return an accessor that writes to `saver`. Writes never degrade."""
-        await self._without_graph(saver, "").agate(thread_config(thread.thread_id))
+        runtime, factory = server_runtime("threads.update", self.store), None
         try:
             factory, config = await self._recipe(thread)
+            async with build_graph(factory, config, self.mode, runtime) as graph:
+                return self._bind(graph, saver)
         except GraphUnavailableError:
-            await self.require_graph(thread)
+            await self.gate(thread.thread_id)  # a delta thread is a conflict, whatever its graph
+            if factory is None:
+                await self.require_graph(thread)
             raise
-        runtime = server_runtime("threads.update", self.store)
-        async with build_graph(factory, config, self.mode, runtime) as graph:
-            return self._bind(graph, saver)
 
     async def require_graph(self, thread: Thread) -> None:
         """Refuse a thread that has no graph. Unlike a broken graph, that is for callers to mend."""
@@ -170,13 +180,41 @@ class ThreadService:
                 "its metadata to one of the project's graphs."
             ) from None
 
+    async def update_state(
+        self, config: RunnableConfig, *steps: Sequence[StateUpdate]
+    ) -> RunnableConfig:
+        """Merge updates through the graph's reducers, and schedule what follows their nodes.
+
+        Returns the config of the new checkpoint.
+        """
+        async with self._editing(config) as (thread, accessor):
+            if graph_id := thread.record.get("graph_id"):
+                config = {**config, "metadata": {"graph_id": graph_id}}
+            plain = partial(with_plain_messages, channels=accessor.graph.channels)
+            return await accessor.aupdate_steps(
+                for_edges(config, accessor.graph, thread.record),
+                [[each._replace(values=plain(each.values)) for each in step] for step in steps],
+            )
+
+    async def replace_state(
+        self, config: RunnableConfig, values: Mapping[str, Any], as_node: str | None = None
+    ) -> RunnableConfig:
+        """Set `values` past their reducers, and schedule nothing. Any name will do as the node."""
+        async with self._editing(config) as (_, accessor):
+            values = with_plain_messages(values, accessor.graph.channels)
+            return await accessor.areplace(config, values, as_node=as_node or "manual_state_update")
+
     @asynccontextmanager
-    async def edit(self, thread: Thread) -> AsyncIterator[CheckpointStateAccessor]:
+    async def _editing(
+        self, config: RunnableConfig
+    ) -> AsyncIterator[tuple[Thread, CheckpointStateAccessor]]:
         """Hold the thread. What the block writes is stored at its end, or not at all."""
-        async with self.runs().hold(thread.thread_id) as journal:
-            thread = await self.get(thread.thread_id)  # a run may have ended, or a delete won
+        thread_id = config["configurable"]["thread_id"]
+        await self.require(thread_id)  # a hold on an unknown id would leave a row behind
+        async with self.runs().hold(thread_id) as journal:
+            thread = await self.get(thread_id)  # a run may have ended, or a delete won
             accessor = await self.writer(thread, saver_for(self.checkpointer, journal))
-            yield accessor
+            yield thread, accessor
             await self.publish(accessor, journal)
 
     async def publish(self, accessor: CheckpointStateAccessor, journal: Journal) -> str | None:
@@ -206,11 +244,7 @@ class ThreadService:
         if supersteps:
             had_checkpoints = await read_metadata(self.checkpointer, config) is not None
             try:
-                async with self.edit(thread) as accessor:
-                    seeding = for_edges(config, accessor.graph, record)
-                    plain = partial(with_plain_messages, channels=accessor.graph.channels)
-                    steps = [[u._replace(values=plain(u.values)) for u in s] for s in supersteps]
-                    await accessor.aupdate_steps(seeding, steps)
+                await self.update_state(config, *supersteps)
             except Exception:
                 if not had_checkpoints:
                     await self.delete(new.thread_id)

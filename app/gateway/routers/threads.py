@@ -150,16 +150,16 @@ async def get_state(request: Request, thread_id: Id) -> Response:
 @router.post("/{thread_id}/state")
 async def replace_state(request: Request, thread_id: Id, body: ReplaceState) -> Response:
     """Set each given key to the given value, past its reducer. Nothing is scheduled to run."""
-    editor = await services.build_thread_checkpoint_state_mutation_accessor(
-        request, thread_id=thread_id, as_node=body.as_node
-    )
+    service = services.thread_service(request)
+    thread = await service.get(thread_id)
     if body.checkpoint_id == "":
         raise NotFoundError("Checkpoint", '""')
-    written = await editor.replace(thread_config(thread_id, body.checkpoint_id), body.values)
+    config = thread_config(thread_id, body.checkpoint_id)
+    written = await service.replace_state(config, body.values, body.as_node)
     title = body.values.get("title")
-    if title and isinstance(title, str) and "title" in editor.thread.record["metadata"]:
+    if title and isinstance(title, str) and "title" in thread.record["metadata"]:
         patch = await checked_patch(request, thread_id, {"title": title})
-        await editor.service.update(thread_id, patch)  # or an earlier name would hide it
+        await service.update(thread_id, patch)  # or an earlier name would hide it
     return await _state_response(request, thread_id, written["configurable"]["checkpoint_id"])
 
 

@@ -98,9 +98,11 @@ async def _stream(request: Request, thread_id: str, after: str) -> Response:
                     yield b"".join([*frames, _frame(outside_the_log("thread.deleted", now()))])
                     return
                 if shown := turn_event(store, thread_id, event):
-                    if permission and await permission.check(event) == "stop":
+                    verdict = await permission.check(event) if permission else "send"
+                    if verdict == "stop":
                         return
-                    frames.append(_frame(shown, event.seq))
+                    if verdict == "send":
+                        frames.append(_frame(shown, event.seq))
             yield b"".join(frames)
         raise ResponseAbandonedError
 

@@ -29,10 +29,12 @@ from deerflow.persistence.transaction import Transaction
 
 
 class SqlThreadMetaStore(ThreadMetaStore):
-    def __init__(self, database: Database) -> None:
+    def __init__(
+        self, database: Database, on_create: Callable[[str], object] = lambda _: None
+    ) -> None:
+        """`on_create` is told the id of each thread that `create` has made."""
         self._database = database
-        #: Is told the id of each thread that `create` has made.
-        self.on_create: Callable[[str], object] = lambda _: None
+        self._on_create = on_create
 
     async def get(self, thread_id: str) -> ThreadRecord | None:
         row = await self._database.alookup(lambda transaction: rows.get(transaction, thread_id))
@@ -46,7 +48,7 @@ class SqlThreadMetaStore(ThreadMetaStore):
 
         record, is_new = await self._database.awrite(work)
         if is_new:
-            self.on_create(thread.thread_id)
+            self._on_create(thread.thread_id)
         return record, is_new
 
     async def update(

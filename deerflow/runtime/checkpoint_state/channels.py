@@ -29,6 +29,7 @@ from deerflow.langgraph_private import (
     REPLAYS_PLAIN_CHANNELS,
     DeltaChannel,
     DeltaSnapshot,
+    functions_of,
     is_overwrite,
     unwrapped,
     with_message_ids,
@@ -259,12 +260,10 @@ def _with_subgraphs(graph: Graph, *, hidden: bool = False) -> Iterator[Graph]:
 
 def _in_reach(node: object) -> Iterator[object]:
     """Yield what the function or the tools of a node name. LangGraph looks into no tool."""
-    for owner in [node, *getattr(node, "tools_by_name", {}).values()]:
-        for attribute in ("func", "afunc", "coroutine"):
-            if isinstance(function := getattr(owner, attribute, None), FunctionType):
-                for value in _named_by(function):
-                    for item in _items(value):
-                        yield item.bound if isinstance(item, RunnableBinding) else item
+    for function in functions_of(node):
+        for value in _named_by(function):
+            for item in _items(value):
+                yield item.bound if isinstance(item, RunnableBinding) else item
 
 
 def _named_by(function: FunctionType) -> Iterator[object]:

@@ -12,13 +12,10 @@ from langgraph.checkpoint.serde.types import INTERRUPT
 from langgraph.types import PregelTask, StateSnapshot
 
 from deerflow.errors import DeerflowError
-from deerflow.langgraph_private import unwrapped
+from deerflow.langgraph_private import is_control_channel, unwrapped
 from deerflow.persistence.thread_meta.base import ROOT_KEY
 from deerflow.runtime.checkpoint_state.channels import Graph
 from deerflow.runtime.checkpoint_state.gate import Saver, cannot_rebuild, unmerged_channels
-
-#: How the channels begin that LangGraph adds to steer a graph.
-_STEERING = ("__", "branch:", "join:", "start:")
 
 
 def raw_snapshot(saved: CheckpointTuple, cause: str) -> StateSnapshot:
@@ -26,7 +23,7 @@ def raw_snapshot(saved: CheckpointTuple, cause: str) -> StateSnapshot:
     if unmerged := unmerged_channels(saved.checkpoint, saved.metadata):
         raise cannot_rebuild(saved.config, unmerged, cause)
     stored = {name: unwrapped(value) for name, value in saved.checkpoint["channel_values"].items()}
-    values = {name: value for name, value in stored.items() if not name.startswith(_STEERING)}
+    values = {name: value for name, value in stored.items() if not is_control_channel(name)}
     tasks = _paused_tasks(saved)
     return StateSnapshot(
         values=stored.get(ROOT_KEY, values),
@@ -52,7 +49,7 @@ def _paused_tasks(saved: CheckpointTuple) -> tuple[PregelTask, ...]:
             asked[task_id] = tuple(value) if isinstance(value, list | tuple) else (value,)
         elif channel not in WRITES_IDX_MAP:
             result = results.setdefault(task_id, {})
-            if not channel.startswith(_STEERING):
+            if not is_control_channel(channel):
                 result[channel] = value
     waiting = [
         PregelTask(task_id, "", (), interrupts=interrupts)

@@ -68,3 +68,14 @@ def workspace_for(saver: Saver, journal: Journal) -> Workspace:
     if isinstance(saver, JournaledSaver):
         return saver.workspace(journal.thread_id)
     return Workspace(journal.space, journal.database.serde)
+
+
+def return_objects(saver: Saver) -> None:
+    if isinstance(saver, JournaledSaver):
+        saver.return_objects()
+
+
+async def forget_run(saver: Saver, run_id: str) -> None:
+    """Delete a run's writes. Another saver may lack the method, and keeps them."""
+    if isinstance(saver, JournaledSaver):
+        await saver.adelete_for_runs([run_id])

@@ -15,15 +15,13 @@ from langgraph.types import StateSnapshot
 
 from deerflow import jsonio
 from deerflow.checkpoint.records import Saved
-from deerflow.langgraph_private import DeltaChannel
+from deerflow.langgraph_private import CURRENT_FORMAT, DeltaChannel
 from deerflow.persistence.values.nodes import Kind, Node
 from deerflow.persistence.values.templates import Template, render
 from deerflow.runtime.checkpoint_state.channels import FullValueChannel, Graph
 
 #: The channels whose checkpoint, if it holds anything, is their value. A subclass may differ.
 _PLAIN = (LastValue, EphemeralValue, BinaryOperatorAggregate, DeltaChannel)
-#: LangGraph renames the channels of an older checkpoint as it loads it.
-_CURRENT_FORMAT = 4
 
 
 def stored_values(graph: Graph, saved: Saved) -> dict[str, Template] | None:
@@ -32,7 +30,7 @@ def stored_values(graph: Graph, saved: Saved) -> dict[str, Template] | None:
     updated = record.fields.get("updated_channels")
     if saved.batches or record.deltas or updated is None or isinstance(keys, str):
         return None
-    if type(graph).aget_state is not Pregel.aget_state or record.fields["v"] < _CURRENT_FORMAT:
+    if type(graph).aget_state is not Pregel.aget_state or record.fields["v"] < CURRENT_FORMAT:
         return None
     if TASKS in updated or any(channel in record.values for channel in graph.trigger_to_nodes):
         return None

@@ -5,6 +5,7 @@ from typing import Any
 from langgraph.types import StateSnapshot
 
 from deerflow.checkpoint.journaled import JournaledSaver
+from deerflow.langgraph_private import has_failed
 from deerflow.persistence.journal import Journal
 from deerflow.persistence.thread_meta.base import Summary, ThreadStatus, by_key
 from deerflow.persistence.values.encoding import Encoder, encode_soon
@@ -13,11 +14,11 @@ from deerflow.runtime.checkpoint_mode import checkpoint_metadata_uses_delta
 from deerflow.runtime.checkpoint_state.accessor import CheckpointStateAccessor, thread_config
 from deerflow.runtime.checkpoint_state.gate import read_metadata
 from deerflow.runtime.checkpoint_state.savers import workspace_for
+from deerflow.runtime.checkpoint_state.stored import stored_values
 
 
 def status_of(snapshot: StateSnapshot) -> ThreadStatus:
-    # LangGraph stores a task's error as its `repr`, and a cancellation as an error.
-    if any(t.error and not str(t.error).startswith("CancelledError(") for t in snapshot.tasks):
+    if any(map(has_failed, snapshot.tasks)):
         return "error"
     return "interrupted" if snapshot.next or snapshot.interrupts else "idle"
 
@@ -52,3 +53,16 @@ async def summarize(
         checkpoint_metadata_uses_delta(await read_metadata(reader.checkpointer, config)),
         snapshot.config["configurable"]["checkpoint_id"] if is_held else None,
     )
+
+
+async def stored_summary(accessor: CheckpointStateAccessor, thread_id: str) -> Summary | None:
+    """Describe a held thread that has nothing left to run, without decoding its state."""
+    saver = accessor.checkpointer
+    if not isinstance(saver, JournaledSaver) or not (saved := await saver.latest()):
+        return None
+    if saved.record.deltas:
+        await accessor.reading(thread_id).amaterialize(thread_id)
+    if (values := stored_values(accessor.graph, saved)) is None:
+        return None
+    uses_delta = checkpoint_metadata_uses_delta(saved.record.metadata(saver.serde))
+    return Summary("idle", values, {}, uses_delta, saved.record.place.checkpoint_id)

@@ -92,3 +92,7 @@ class GraphRegistry:
         if graph_id not in self._factories:
             raise GraphUnavailableError(f"Graph {graph_id} is not in this project.")
         return self._factories[graph_id]
+
+
+#: The graphs of the gateway's `use_graphs`. It is here because the gateway has two module names.
+in_use = GraphRegistry()

@@ -11,22 +11,24 @@ from langgraph.graph import END
 from langgraph.store.base import BaseStore
 from langgraph.types import StateSnapshot
 
-from deerflow.checkpoint.journaled import JournaledSaver
 from deerflow.config.app_config import CheckpointMode
 from deerflow.config.server import ServerConfig
 from deerflow.errors import DeerflowError, describe
 from deerflow.langgraph_private import HAS_STRICT_RESUME, server_runtime
 from deerflow.persistence.journal import Journal
 from deerflow.persistence.retrying import until_stored
-from deerflow.persistence.thread_meta.base import Summary
 from deerflow.runtime.auth.store import for_user
 from deerflow.runtime.auth.users import current_user
-from deerflow.runtime.checkpoint_mode import checkpoint_metadata_uses_delta
 from deerflow.runtime.checkpoint_state import CheckpointStateAccessor, thread_config
 from deerflow.runtime.checkpoint_state.gate import Saver, read_metadata
-from deerflow.runtime.checkpoint_state.savers import saver_for, workspace_for
-from deerflow.runtime.checkpoint_state.stored import output_of, stored_output, stored_values
-from deerflow.runtime.checkpoint_state.summary import latest_state, summarize
+from deerflow.runtime.checkpoint_state.savers import (
+    forget_run,
+    return_objects,
+    saver_for,
+    workspace_for,
+)
+from deerflow.runtime.checkpoint_state.stored import output_of, stored_output
+from deerflow.runtime.checkpoint_state.summary import latest_state, stored_summary, summarize
 from deerflow.runtime.events.log import EventLog
 from deerflow.runtime.events.names import RUN_RESULT
 from deerflow.runtime.events.translation import Translator
@@ -117,8 +119,7 @@ class GraphExecutor:
 
     def return_objects(self) -> None:
         """Offer the graph's objects to the thread's next run. No node may be running any more."""
-        if isinstance(self._saver, JournaledSaver):
-            self._saver.return_objects()
+        return_objects(self._saver)
 
     async def materialize(self) -> None:
         """Leave a state that needs no reducer, as the next server's graph may be broken."""
@@ -194,8 +195,7 @@ class GraphExecutor:
         if latest and latest.get("run_id") == run.run_id and not is_seed:
             return True
         # The run has no checkpoint of its own to go on from, so it starts over from a clean slate.
-        if isinstance(self._saver, JournaledSaver):
-            await self._saver.adelete_for_runs([run.run_id])
+        await forget_run(self._saver, run.run_id)
         return False
 
     async def _stream(self, *, resuming: bool) -> None:
@@ -255,15 +255,3 @@ async def conclude(
         workspace = workspace_for(reader.checkpointer, journal)
         await recorder.record_last(RUN_RESULT, output_of(reader.graph, state), workspace)
     return state
-
-
-async def stored_summary(accessor: CheckpointStateAccessor, thread_id: str) -> Summary | None:
-    saver = accessor.checkpointer
-    if not isinstance(saver, JournaledSaver) or not (saved := await saver.latest()):
-        return None
-    if saved.record.deltas:
-        await accessor.reading(thread_id).amaterialize(thread_id)
-    if (values := stored_values(accessor.graph, saved)) is None:
-        return None
-    uses_delta = checkpoint_metadata_uses_delta(saved.record.metadata(saver.serde))
-    return Summary("idle", values, {}, uses_delta, saved.record.place.checkpoint_id)

@@ -4,7 +4,7 @@ from typing import Annotated, Any
 
 from fastapi import Query, Request, Response
 from langchain_core.runnables import RunnableConfig
-from langgraph.types import StateSnapshot
+from langgraph.types import StateSnapshot, StateUpdate
 from pydantic import AfterValidator
 
 from app.gateway import services
@@ -113,10 +113,8 @@ async def get_state(request: Request, thread_id: Id, body: ReadState) -> Respons
 @router.post("/state")
 async def update_state(request: Request, thread_id: Id, body: UpdateState) -> Response:
     """Write values through the graph's reducers, as if `as_node` had returned them."""
-    editor = await services.build_thread_checkpoint_state_mutation_accessor(
-        request, thread_id=thread_id, as_node=body.as_node
-    )
-    at = checkpoint_address(await editor.update(body.config(thread_id), body.values)) or {}
+    threads, update = services.thread_service(request), StateUpdate(body.values, body.as_node)
+    at = checkpoint_address(await threads.update_state(body.config(thread_id), [update])) or {}
     return json_response(
         {"checkpoint": at, "configurable": at, "checkpoint_id": at["checkpoint_id"]}
     )

@@ -38,7 +38,7 @@ _LIVE = _LIVE.where(runs.c.due_at.is_not(None))
 class SqlRunStore:
     """Every method is one transaction."""
 
-    def __init__(self, database: Database) -> None:
+    def __init__(self, database: Database, max_queued: int | None = None) -> None:
         self.database = database
         self.events = EventStore(database)
         self.holds = Holds(database)
@@ -46,7 +46,7 @@ class SqlRunStore:
         #: Called, on any thread, when the time to wake some thread for its mail has changed.
         self.on_mail_due: Callable[[], object] = lambda: None
         #: How many runs may wait on one thread.
-        self.max_queued: int | None = None
+        self.max_queued = max_queued
 
     async def admit(
         self, run: Run, new_thread: NewThread | None, *, start: bool, also: Step | None = None
