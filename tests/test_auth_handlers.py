@@ -18,8 +18,8 @@ from langgraph.graph import StateGraph
 from langgraph_sdk import Auth
 from langgraph_sdk.runtime import ServerRuntime
 
-from app.gateway.access import public
 from app.gateway.application import attach, create_app
+from app.gateway.auth.rules import public
 from app.gateway.routing import make_router
 from app.gateway.site import create_site
 from deerflow.config.app_config import AppConfig

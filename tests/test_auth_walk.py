@@ -12,8 +12,8 @@ from talking import user
 from tenants import Tenant
 from websockets.exceptions import InvalidStatus
 
-from app.gateway.access import Rule, rule_of
 from app.gateway.application import create_app
+from app.gateway.auth.rules import Rule, rule_of
 
 SECRET = "only-alice-knows"
 #: What Studio sends, and what the SDK's calls from within the server look like.

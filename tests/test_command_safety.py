@@ -1,17 +1,7 @@
 """What each writing command promises: a dry run, a harmless kill, and no running thread touched."""
 
 import pytest
-from command_helpers import (
-    PROJECT,
-    at,
-    bound,
-    command,
-    contents,
-    converse,
-    message,
-    states,
-    stock,
-)
+from command_helpers import PROJECT, at, bound, command, contents, converse, message, states, stock
 from forked import Forked
 from servers import eventually
 

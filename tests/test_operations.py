@@ -19,7 +19,7 @@ from servers import ROOT, Server, eventually
 from structlog.testing import capture_logs
 from talking import new_thread, user
 
-from app.gateway.observer import RequestLogMiddleware
+from app.gateway.middleware.request_log import RequestLogMiddleware
 from deerflow.persistence.database import parse_url
 
 

@@ -9,7 +9,7 @@ from streams import ALL_CHANNELS, Thread, data_of, is_ending, through
 from talking import user
 from websockets.exceptions import ConnectionClosed
 
-from deerflow.runtime.events.channels import REPLAYED_RUNS
+from app.gateway.protocol.channels import REPLAYED_RUNS
 
 
 @pytest.fixture

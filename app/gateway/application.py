@@ -3,12 +3,14 @@
 from fastapi import FastAPI
 from starlette.types import Receive, Scope, Send
 
-from app.gateway import api_docs, services
+from app.gateway import services
+from app.gateway.auth.middleware import install_guard
+from app.gateway.auth.rules import flat_routes
 from app.gateway.console import data as console_data
 from app.gateway.console import page as console_page
-from app.gateway.guard import install_guard
-from app.gateway.observer import RequestLogMiddleware, RequestSpans
+from app.gateway.middleware.request_log import RequestLogMiddleware, RequestSpans
 from app.gateway.routers import (
+    api_docs,
     compaction,
     conversion,
     mailbox,
@@ -21,7 +23,6 @@ from app.gateway.routers import (
 )
 from app.gateway.routers.sdk import assistants, crons, protocol, runs, state, store, thread_streams
 from app.gateway.routers.sdk import threads as sdk_threads
-from app.gateway.routing import flat_routes
 from deerflow import __version__
 from deerflow.config.http import HttpConfig
 from deerflow.runtime.assembly import Runtime
@@ -117,6 +118,6 @@ def attach(app: FastAPI, runtime: Runtime) -> None:
     app.state.thread_store = runtime.thread_store
     app.state.checkpoint_channel_mode = runtime.threads.mode
     app.state.run_manager = runtime.runs
-    app.state.run_event_store = runtime.runs.store.events
+    app.state.run_event_store = runtime.events
     app.state.feed = Feed(runtime.runs.log)
     install_guard(app, runtime)

@@ -1,4 +1,4 @@
-"""A project's own application, `http.app`, with our routes inside it."""
+"""A project's own application, `http.app`: our routes inside it, and authentication of its own."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -6,14 +6,19 @@ from typing import Any
 import structlog
 from fastapi import FastAPI
 from starlette.applications import Starlette
+from starlette.middleware import Middleware
 from starlette.middleware.cors import CORSMiddleware
+from starlette.requests import ClientDisconnect
 from starlette.routing import BaseRoute, Match, NoMatchFound
-from starlette.types import Receive, Scope, Send
+from starlette.types import ASGIApp, Receive, Scope, Send
 
+from app.gateway.auth.middleware import Guard, first_match, guard_of, refuse, user_in
+from app.gateway.auth.rules import Rule, rule_of
 from deerflow.config.files import validate
-from deerflow.config.http import CorsConfig
+from deerflow.config.http import CorsConfig, HttpConfig
 from deerflow.config.project import Project
-from deerflow.errors import ConfigError, describe
+from deerflow.errors import ConfigError, DeerflowError, describe
+from deerflow.runtime.auth.users import acting_as
 from deerflow.runtime.importing import import_object
 
 logger = structlog.get_logger(__name__)
@@ -81,3 +86,43 @@ class Handover(BaseRoute):
 
     def url_path_for(self, name: str, /, **path_params: Any) -> Any:
         raise NoMatchFound(name, path_params)
+
+
+def guard_custom_app(api: FastAPI, custom: Starlette, http: HttpConfig) -> None:
+    """The API guards itself, after the project's middleware. This adds what `http` asks for."""
+    own_routes, is_first = http.enable_custom_route_auth, http.middleware_order == "auth_first"
+    outer = Middleware(_SignIn, api, custom, ours=is_first, theirs=is_first and own_routes)
+    custom.user_middleware.insert(0, outer)
+    if own_routes:  # also with `auth_first`, as a middleware may have rewritten the path
+        custom.user_middleware.append(Middleware(_SignIn, api, custom, ours=False, theirs=True))
+
+
+class _SignIn:
+    """Authenticates the requests for `ours`, the API's closed routes, and for `theirs`."""
+
+    def __init__(
+        self, app: ASGIApp, api: FastAPI, custom: Starlette, *, ours: bool, theirs: bool
+    ) -> None:
+        self._app, self._api, self._custom = app, api, custom
+        self._ours, self._theirs = ours, theirs
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] == "lifespan" or not (guard := guard_of(self._api)):
+            return await self._app(scope, receive, send)
+        try:
+            if self._ours or self._theirs:
+                receive = await self._sign_in(guard, scope, receive)
+        except (DeerflowError, ClientDisconnect) as error:
+            return await refuse(error, scope, receive, send)
+        # Even if that is nobody: a connection's context may outlast the request that set it.
+        with acting_as(user_in(scope)):
+            return await self._app(scope, receive, send)
+
+    async def _sign_in(self, guard: Guard, scope: Scope, receive: Receive) -> Receive:
+        route, child = first_match(self._custom.router.routes, scope) or (None, {})
+        if isinstance(route, Handover):
+            endpoint, params = guard.find(scope)
+            is_closed = self._ours and rule_of(endpoint) is not Rule.PUBLIC
+        else:
+            is_closed, params = self._theirs, child.get("path_params", {})
+        return await guard.sign_in(scope, receive, params) if is_closed else receive

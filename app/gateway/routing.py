@@ -1,35 +1,32 @@
 """What every route does around its handler: read a JSON body, and turn errors into responses."""
 
-from collections.abc import Awaitable, Callable, Iterator, Sequence
+from collections.abc import Awaitable, Callable
 from contextlib import ExitStack
-from typing import Any
+from typing import Any, TypeVar
 
-import fastapi.routing
 import structlog
 from fastapi import APIRouter, Request, Response
 from fastapi.exceptions import RequestValidationError
 from fastapi.routing import APIRoute
 from starlette.requests import ClientDisconnect
-from starlette.routing import BaseRoute
 
 from app.gateway.bodies import read_json
 from app.gateway.errors import error_response, status_of
-from app.gateway.observer import log_fields
-from app.gateway.responses import LiveResponse
+from app.gateway.middleware.request_log import log_fields
 from app.gateway.services import runtime_of
+from app.gateway.sse import LiveResponse
 from deerflow.errors import DeerflowError
 
 logger = structlog.get_logger(__name__)
 
 Handler = Callable[[Request], Awaitable[Response]]
+Endpoint = TypeVar("Endpoint", bound=Callable[..., Any])
 
-#: A route whose path ends in one of these keeps its response open.
-_STREAMS = ("/stream", "/events", "/wait", "/join")
 
-#: The routes in a list, with those of included routers. An older FastAPI keeps them flat itself.
-flat_routes: Callable[[Sequence[BaseRoute]], Iterator[Any]] = getattr(
-    fastapi.routing, "iter_route_contexts", iter
-)
+def streams(endpoint: Endpoint) -> Endpoint:
+    """Mark a route whose response may stay open, and so counts against `max_open_streams`."""
+    vars(endpoint)["streams"] = True
+    return endpoint
 
 
 class _ParsedRequest(Request):
@@ -48,17 +45,17 @@ class _ParsedRequest(Request):
         return self._document
 
 
-def _in_a_slot(handler: Handler) -> Handler:
+def _counted(handler: Handler) -> Handler:
     """Count a stream against the limit, from before its run is made until it closes."""
 
     async def handle(request: Request) -> Response:
-        slots = runtime_of(request).streams
+        limit = runtime_of(request).streams
         with ExitStack() as stack:
-            slots.take()
-            stack.callback(slots.give_back)
+            limit.take()
+            stack.callback(limit.give_back)
             response = await handler(request)
             if isinstance(response, LiveResponse):
-                response.on_close.insert(0, lambda _: slots.give_back())
+                response.on_close.insert(0, lambda _: limit.give_back())
                 stack.pop_all()
             return response
 
@@ -70,8 +67,8 @@ class GatewayRoute(APIRoute):
 
     def get_route_handler(self) -> Callable[[Request], Any]:
         handler: Handler = super().get_route_handler()
-        if self.path.endswith(_STREAMS):
-            handler = _in_a_slot(handler)
+        if getattr(self.endpoint, "streams", False):
+            handler = _counted(handler)
 
         async def handle(request: Request) -> Response:
             try:

@@ -8,10 +8,9 @@ from starlette.responses import RedirectResponse
 from starlette.types import ASGIApp, Receive, Scope, Send
 from starlette.websockets import WebSocketClose
 
-from app.gateway.browsers import BrowserGuard
-from app.gateway.compression import Compression
-from app.gateway.custom_app import cors_of, embed
-from app.gateway.custom_auth import guard_custom_app
+from app.gateway.custom_app import cors_of, embed, guard_custom_app
+from app.gateway.middleware.browser import BrowserGuard
+from app.gateway.middleware.compression import Compression
 from app.gateway.responses import json_response
 from app.gateway.routers import operations
 from deerflow.config.agent_server import cors_with_variables

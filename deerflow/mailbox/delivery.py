@@ -30,7 +30,7 @@ from deerflow.runtime.checkpoint_state import thread_config
 from deerflow.runtime.checkpoint_state.channels import Graph
 from deerflow.runtime.model import Ending, Run
 from deerflow.runtime.options import RunOptions
-from deerflow.runtime.runs.launcher import Draft
+from deerflow.runtime.runs.launcher import PreparedRun, RunRequest
 from deerflow.runtime.threads import Thread
 from deerflow.runtime.worker.context import emitted_event
 from deerflow.turns.prompting import plan_addition
@@ -59,9 +59,12 @@ class Courier:
         try:
             if letters := await self._database.aread(partial(self._deliverable, thread_id)):
                 thread = await self._runtime.threads.get(thread_id)
-                draft, these = await self._draft(thread, letters), [each.mail for each in letters]
-                hand_over = partial(self._hand_over, draft, these, thread.record)
-                await self._runtime.runs.submit(draft.run, also=hand_over)
+                prepared, these = (
+                    await self._prepare(thread, letters),
+                    [each.mail for each in letters],
+                )
+                hand_over = partial(self._hand_over, prepared, these, thread.record)
+                await self._runtime.runs.submit(prepared.run, also=hand_over)
                 return
         except _OvertakenError:
             pass
@@ -91,7 +94,7 @@ class Courier:
         waiting = mail.waiting(transaction, thread)
         return [mail.opened(self._database, transaction, thread, each) for each in waiting]
 
-    async def _draft(self, thread: Thread, letters: Sequence[Letter]) -> Draft:
+    async def _prepare(self, thread: Thread, letters: Sequence[Letter]) -> PreparedRun:
         runtime, thread_id = self._runtime, thread.thread_id
         owner = await runtime.authorizer.owner_of(thread_id) if runtime.authorizer else None
         if not (assistant_id := assistant_of(runtime, thread)):
@@ -113,9 +116,11 @@ class Courier:
                 )
             plan = await plan_addition(reader, graph, [as_input(letter) for letter in letters])
             options = wake_options(plan.input)
-            draft = await runtime.launcher.draft(thread_id, assistant_id, options, user=owner)
-        draft.run.options.metadata |= PURPOSE  # a handler of the project's may have replaced it
-        return draft
+            prepared = await runtime.launcher.prepare(
+                RunRequest(thread_id, assistant_id, options, user=owner)
+            )
+        prepared.run.options.metadata |= PURPOSE  # a handler of the project's may have replaced it
+        return prepared
 
     async def _hides_breakpoint(self, reader: MessageReader) -> bool:
         """A run whose graph could not be built sets the status `error`, and answers nothing."""
@@ -135,13 +140,13 @@ class Courier:
 
     def _hand_over(
         self,
-        draft: Draft,
+        prepared: PreparedRun,
         these: list[Mail],
         seen: ThreadRecord,
         transaction: Transaction,
         thread: ThreadKey,
     ) -> None:
-        """Mail that has come since the draft is left for later, or a flood would allow no wake."""
+        """Mail that came after `prepared` is left for later, or a flood would allow no wake."""
         row = thread_rows.get(transaction, thread.thread_id)
         if not row or row["state_updated_at"].isoformat() != seen.get("state_updated_at"):
             raise _OvertakenError  # the input was made for that state
@@ -149,9 +154,9 @@ class Courier:
         is_same = [*map(_id_of, waiting[: len(these)])] == [*map(_id_of, these)]
         if not is_same or blocked_until(self._store, transaction, thread):
             raise _OvertakenError
-        if draft.check:
-            draft.check(transaction, thread)
-        hops, run_id = max(each.hops for each in these), draft.run.run_id
+        if prepared.check:
+            prepared.check(transaction, thread)
+        hops, run_id = max(each.hops for each in these), prepared.run.run_id
         mail.update(transaction, thread, these, state="delivered", run_id=run_id, run_hops=hops)
         thread.set_mail_due(transaction, when_released() if waiting[len(these) :] else None)
 

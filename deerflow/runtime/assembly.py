@@ -15,6 +15,7 @@ from deerflow.errors import MissingExtraError
 from deerflow.persistence.assistants import AssistantStore
 from deerflow.persistence.database import Database
 from deerflow.persistence.deletions import expire_deletions
+from deerflow.persistence.events import EventStore
 from deerflow.persistence.idempotency import expire_keys
 from deerflow.persistence.ownership import sole_server
 from deerflow.persistence.thread_meta.base import Ttl
@@ -34,6 +35,7 @@ from deerflow.runtime.monitoring import Health, Metrics, StreamLimit
 from deerflow.runtime.periodic import WakeupName, interval, repeating
 from deerflow.runtime.permissions.access import Authorizer
 from deerflow.runtime.runs.dispatcher import Execution, LocalDispatcher
+from deerflow.runtime.runs.following import Follower
 from deerflow.runtime.runs.launcher import RunLauncher
 from deerflow.runtime.runs.manager import RunManager
 from deerflow.runtime.runs.store.sql import SqlRunStore
@@ -119,6 +121,16 @@ class Runtime:
     metrics: Metrics
     #: One that is set in a process that only answers is set in the workers.
     wakeups: dict[WakeupName, asyncio.Event]
+
+    @property
+    def events(self) -> EventStore:
+        return self.runs.store.events
+
+    async def output(self, follower: Follower) -> bytes:
+        """Return the JSON of what a run has returned or, if that is not kept, of its thread's."""
+        if follower.result:
+            return self.events.json(follower.result)
+        return await self.threads.output(follower.run.thread_id)
 
     async def drain(self) -> None:
         """Finish or hand back the runs, and then end the streams."""

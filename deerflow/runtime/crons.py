@@ -28,7 +28,7 @@ from deerflow.persistence.transaction import Transaction
 from deerflow.runtime.auth.users import user_of
 from deerflow.runtime.options import RunOptions
 from deerflow.runtime.periodic import repeating
-from deerflow.runtime.runs.launcher import Draft, RunLauncher
+from deerflow.runtime.runs.launcher import PreparedRun, RunLauncher, RunRequest
 
 logger = structlog.get_logger(__name__)
 
@@ -137,12 +137,12 @@ class CronService:
 
     async def create(self, cron: Cron, *, create_thread: bool = False) -> Cron:
         cron.next_run_date = _following(cron, is_new=True)
-        draft = await self._check(cron, create_thread=create_thread)
-        cron.assistant_id = draft.run.assistant_id
+        prepared = await self._check(cron, create_thread=create_thread)
+        cron.assistant_id = prepared.run.assistant_id
         if cron.thread_id is None:
             cron.on_run_completed = cron.on_run_completed or "delete"
-        elif draft.new_thread:
-            await self._threads.create(draft.new_thread)
+        elif prepared.new_thread:
+            await self._threads.create(prepared.new_thread)
         await self.store.create(cron)
         self.changed.set()
         return cron
@@ -188,14 +188,14 @@ class CronService:
             following = _following(cron)  # from now on, so that missed ticks make one run
             if cron.end_time and now() - _GRACE > cron.end_time:
                 raise TimeoutError("The cron ended while no server was running")
-            draft = await self._draft(cron)
+            prepared = await self._prepare(cron)
 
             def admit(transaction: Transaction, thread: ThreadKey) -> None:
                 claim(transaction)
-                if draft.check:
-                    draft.check(transaction, thread)
+                if prepared.check:
+                    prepared.check(transaction, thread)
 
-            await self._launcher.manager.submit(draft.run, draft.new_thread, also=admit)
+            await self._launcher.manager.submit(prepared.run, prepared.new_thread, also=admit)
         except _TickTakenError:
             pass
         except DatabaseUnavailableError:
@@ -205,14 +205,14 @@ class CronService:
                 await self.store.database.awrite(claim)
                 logger.warning("cron skips a tick", cron_id=cron.cron_id, cause=describe(error))
 
-    async def _check(self, cron: Cron, *, create_thread: bool = False) -> Draft:
+    async def _check(self, cron: Cron, *, create_thread: bool = False) -> PreparedRun:
         if cron.thread_id is not None and cron.on_run_completed == "delete":
             raise InvalidInputError("on_run_completed: the thread of a cron is never deleted by it")
-        return await self._draft(cron, create_thread=create_thread)
+        return await self._prepare(cron, create_thread=create_thread)
 
-    async def _draft(self, cron: Cron, *, create_thread: bool = False) -> Draft:
+    async def _prepare(self, cron: Cron, *, create_thread: bool = False) -> PreparedRun:
         stamp = {"cron_id": cron.cron_id}
-        return await self._launcher.draft(
+        request = RunRequest(
             cron.thread_id,
             cron.assistant_id,
             RunOptions.model_validate(cron.options | {"metadata": cron.metadata | stamp}),
@@ -221,6 +221,7 @@ class CronService:
             from_headers=cron.from_headers | (cron.caller or {}).get("headers", {}) | stamp,
             user=user_of(cron.caller),
         )
+        return await self._launcher.prepare(request)
 
 
 def _following(cron: Cron, *, is_new: bool = False) -> datetime | None:

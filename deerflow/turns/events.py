@@ -70,7 +70,7 @@ async def before_live_turn(store: EventStore, thread_id: str) -> int:
     return await store.database.aread(work)
 
 
-async def follow(
+async def lasting_events(
     store: EventStore, subscription: Subscription, after: int, patience: float
 ) -> AsyncIterator[list[Event]]:
     """Yield the log from behind `after`, until the server stops. The replay skips all tokens."""
@@ -85,7 +85,7 @@ async def follow(
         after = events[-1].seq
     subscription.seek(newest, newest)
     yield events
-    while (live := await subscription.read(patience)) is not None:
+    async for live in subscription.batches(patience):
         yield live
 
 

@@ -11,13 +11,7 @@ from deerflow.errors import NotFoundError
 from deerflow.persistence.database import Database
 from deerflow.persistence.failures import Failure, failures_after
 from deerflow.turns.events import turn_error
-from deerflow.turns.messages import (
-    is_compaction_marker,
-    is_cut_off,
-    is_note,
-    marks_of,
-    outcome_of,
-)
+from deerflow.turns.messages import is_compaction_marker, is_cut_off, is_note, marks_of, outcome_of
 from deerflow.turns.reading import Entry, MessageReader, Position
 
 Row = dict[str, Any]

@@ -7,7 +7,7 @@ from fastapi import Request, Response
 from pydantic import Field
 
 from app.gateway import services
-from app.gateway.access import checks_itself, narrowed, signed_in
+from app.gateway.auth.rules import checks_itself, narrowed, signed_in
 from app.gateway.fields import Ids, Limit, Offset
 from app.gateway.responses import json_response
 from app.gateway.routing import make_router

@@ -12,7 +12,7 @@ from fastapi import APIRouter, HTTPException, Request, Response
 from fastapi.responses import HTMLResponse
 from starlette.staticfiles import StaticFiles
 
-from app.gateway.access import public
+from app.gateway.auth.rules import public
 from app.gateway.services import runtime_of
 
 _FOLDER = Path(__file__).parent

@@ -8,7 +8,7 @@ from fastapi import APIRouter, Query, Request, Response, Security
 from fastapi.security import APIKeyHeader
 from pydantic import AfterValidator, ConfigDict, Field, StrictBool
 
-from app.gateway.access import access_of, checks_itself, is_allowed, public, user_of_request
+from app.gateway.auth.rules import access_of, checks_itself, is_allowed, public, user_of_request
 from app.gateway.errors import error_response
 from app.gateway.fields import Limit
 from app.gateway.responses import json_response

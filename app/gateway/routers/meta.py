@@ -2,7 +2,7 @@
 
 from fastapi import Request, Response
 
-from app.gateway.access import signed_in
+from app.gateway.auth.rules import signed_in
 from app.gateway.responses import json_response
 from app.gateway.routing import make_router
 from app.gateway.services import runtime_of

@@ -3,7 +3,7 @@
 from fastapi import Request, Response
 from starlette.types import Scope
 
-from app.gateway.access import public, signed_in
+from app.gateway.auth.rules import public, signed_in
 from app.gateway.responses import json_response
 from app.gateway.routing import make_router
 from app.gateway.services import runtime_of

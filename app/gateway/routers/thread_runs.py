@@ -1,98 +1,62 @@
 """Runs under `/api/threads`, in the shapes of DeerFlow's gateway."""
 
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any
 
 from fastapi import Header, Request, Response
-from pydantic import BeforeValidator, ConfigDict, field_validator
 
-from app.gateway.access import access_of, check_cancel, checks_itself, reads_thread
-from app.gateway.fields import Limit, Offset, thread_path
-from app.gateway.responses import LiveResponse, json_response, page_response, sse_frame
-from app.gateway.routers.sdk.runs import by_client
-from app.gateway.routers.threads import without_owner
-from app.gateway.routing import make_router
-from app.gateway.run_requests import CreateRun
-from app.gateway.run_streams import closer, run_result, run_stream
+from app.gateway.auth.rules import check_cancel, checks_itself, reads_thread
+from app.gateway.fields import Limit, Offset
+from app.gateway.responses import json_response, page_response
+from app.gateway.routing import make_router, streams
+from app.gateway.run_requests import StartRun, by_client, gateway_run_headers, gateway_run_request
 from app.gateway.services import runtime_of
-from deerflow.errors import ConflictError, InvalidInputError
+from app.gateway.sse import run_result, run_stream, sse_frame
+from deerflow.errors import ConflictError
 from deerflow.runtime.assembly import Runtime
 from deerflow.runtime.assistants import default_assistant_id
-from deerflow.runtime.ids import Id, Name
+from deerflow.runtime.ids import Id
 from deerflow.runtime.model import CancelAction, Run, run_payload
-from deerflow.runtime.options import as_list
 from deerflow.runtime.runs import usage
 from deerflow.runtime.runs.following import Follower
-from deerflow.runtime.runs.launcher import Draft
 
 router = make_router("Gateway runs", "/api/threads/{thread_id}/runs")
 
-StreamMode = Literal[
-    "values", "messages-tuple", "updates", "debug", "tasks", "checkpoints", "custom"
-]
 LastEventId = Annotated[str, Header()]
 
 _END = sse_frame("end", b"null")
-_ONLY_AT_THE_ROOT = (
-    "webhook",
-    "after_seconds",
-    "on_completion",
-    "stream_resumable",
-    "feedback_keys",
-)
-
-
-class StartRun(CreateRun):
-    """The SDK's body, narrowed. An unknown key is refused."""
-
-    model_config = ConfigDict(extra="forbid")
-
-    assistant_id: Name = ""
-    multitask_strategy: Literal["reject", "interrupt", "rollback"] = "reject"
-    on_disconnect: Literal["cancel", "continue"] = "cancel"
-    stream_mode: Annotated[list[StreamMode], BeforeValidator(as_list)] = ["values"]  # type: ignore[assignment]
-
-    @field_validator(*_ONLY_AT_THE_ROOT, mode="before")
-    @classmethod
-    def _is_unset(cls, value: Any) -> Any:
-        if value:
-            raise ValueError("is not taken under /api/threads; use /threads/{thread_id}/runs")
-        return value
-
-    @field_validator("if_not_exists")
-    @classmethod
-    def _is_create(cls, value: str) -> str:
-        if value != "create":
-            raise ValueError("must be 'create' or left out")
-        return value
 
 
 @router.post("")
 @checks_itself
 async def create_run(request: Request, thread_id: Id, body: StartRun) -> Response:
-    draft = await draft_run(request, thread_id, body)
-    await runtime_of(request).launcher.launch(draft)
-    return json_response(_run(draft.run), headers=run_headers(draft.run))
+    launcher = runtime_of(request).launcher
+    prepared = await launcher.prepare(await gateway_run_request(request, thread_id, body))
+    await launcher.launch(prepared)
+    return json_response(_run(prepared.run), headers=gateway_run_headers(prepared.run))
 
 
 @router.post("/stream")
 @checks_itself
+@streams
 async def stream_run(request: Request, thread_id: Id, body: StartRun) -> Response:
-    runtime, draft = runtime_of(request), await draft_run(request, thread_id, body)
-    follower = await Follower.launch(runtime.launcher, draft, eager=True)
+    runtime, asked = runtime_of(request), await gateway_run_request(request, thread_id, body)
+    follower = await runtime.launcher.start(asked)
     return _stream(runtime, follower, cancels=body.on_disconnect == "cancel")
 
 
 @router.post("/wait")
 @checks_itself
+@streams
 async def wait_run(request: Request, thread_id: Id, body: StartRun) -> Response:
     """Return the final values, or `{status, error}`."""
-    runtime, draft = runtime_of(request), await draft_run(request, thread_id, body)
-    follower = await Follower.launch(runtime.launcher, draft, eager=False)
-    return LiveResponse(
-        run_result(runtime, follower, lambda error: {"status": "error", "error": error["message"]}),
-        closer(runtime, follower, cancels=body.on_disconnect == "cancel"),
-        "application/json",
-        run_headers(draft.run),
+    runtime, asked = runtime_of(request), await gateway_run_request(request, thread_id, body)
+    follower = await runtime.launcher.start(asked, streams=False)
+    return run_result(
+        runtime,
+        follower,
+        gateway_run_headers(follower.run),
+        cancels=body.on_disconnect == "cancel",
+        failure=lambda error: {"status": "error", "error": error["message"]},
     )
 
 
@@ -132,6 +96,7 @@ async def cancel_run(
 
 
 @router.get("/{run_id}/join")
+@streams
 async def join_run(
     request: Request, thread_id: Id, run_id: Id, last_event_id: LastEventId = "-1"
 ) -> Response:
@@ -144,6 +109,7 @@ async def join_run(
 @router.get("/{run_id}/stream")
 @router.post("/{run_id}/stream")
 @reads_thread
+@streams
 async def cancel_and_join_run(
     request: Request,
     thread_id: Id,
@@ -162,38 +128,9 @@ async def cancel_and_join_run(
     return await join_run(request, thread_id, run_id, last_event_id)
 
 
-async def draft_run(request: Request, thread_id: str, body: StartRun) -> Draft:
-    if not body.assistant_id and (access := access_of(request)):
-        await access.thread(thread_id, "read", may_be_new=True)
-    body.assistant_id = body.assistant_id or await assistant_of(runtime_of(request), thread_id)
-    draft = await body.draft(request, thread_id)
-    if draft.new_thread and not access_of(request):  # with auth, its handlers say whose it is
-        draft.new_thread.metadata = without_owner(draft.new_thread.metadata)
-    draft.run.survives_rollback, draft.run.usage = True, usage.count()
-    return draft
-
-
-async def assistant_of(runtime: Runtime, thread_id: str) -> str:
-    """Return the assistant for a run that names none: its thread's, or else the project's."""
-    thread = await runtime.threads.find(thread_id)
-    if name := (thread and thread.assistant_name) or runtime.graphs.default_id:
-        return name
-    raise InvalidInputError(
-        "assistant_id: is required, as the thread has none and the project has several graphs: "
-        + ", ".join(runtime.graphs.ids)
-    )
-
-
 def _stream(runtime: Runtime, follower: Follower, *, cancels: bool) -> Response:
-    return LiveResponse(
-        run_stream(runtime, follower, last=_END),
-        closer(runtime, follower, cancels=cancels),
-        headers=run_headers(follower.run),
-    )
-
-
-def run_headers(run: Run) -> dict[str, str]:
-    return {"Content-Location": f"{thread_path(run.thread_id, '/api')}/runs/{run.run_id}"}
+    headers = gateway_run_headers(follower.run)
+    return run_stream(runtime, follower, headers, cancels=cancels, last=_END)
 
 
 def _run(run: Run) -> dict[str, Any]:

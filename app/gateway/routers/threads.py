@@ -9,14 +9,14 @@ from langgraph.types import StateSnapshot
 from pydantic import AfterValidator, Field, field_validator
 
 from app.gateway import services
-from app.gateway.access import (
+from app.gateway.auth.rules import (
     checked_patch,
     checks_itself,
     create_own_thread,
     narrowed,
     reads_thread,
 )
-from app.gateway.fields import Limit, Offset
+from app.gateway.fields import Limit, Offset, without_owner
 from app.gateway.responses import json_response, read_response
 from app.gateway.routing import make_router
 from deerflow.errors import NotFoundError
@@ -31,11 +31,6 @@ router = make_router("Gateway threads", "/api/threads")
 _FILTER_KEY = re.compile(r"[A-Za-z0-9_-]+")
 _NOT_IN_HISTORY = ("source", "writes", "parents", "created_at", "updated_at", "run_durations")
 _ALWAYS_IN_HISTORY = ("title", "thread_data")
-
-
-def without_owner(metadata: dict[str, Any]) -> dict[str, Any]:
-    """A client does not get to say whose thread it is."""
-    return {key: value for key, value in metadata.items() if key not in ("owner_id", "user_id")}
 
 
 Metadata = Annotated[dict[str, Any], AfterValidator(without_owner)]

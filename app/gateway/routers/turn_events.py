@@ -1,32 +1,34 @@
 """The turn events of one thread, and of all."""
 
-from collections.abc import AsyncIterator
-from contextlib import ExitStack
+from collections.abc import AsyncIterator, Sequence
 from typing import Annotated
 
 from fastapi import Header, Query, Request, Response
 
-from app.gateway.access import access_of, checks_itself, narrowed, stream_permission
+from app.gateway.auth.rules import access_of, checks_itself, narrowed, stream_permission
 from app.gateway.fields import Limit
-from app.gateway.responses import (
-    EVENT_STREAM,
-    LiveResponse,
-    ResponseAbandonedError,
-    json_response,
-    sse_frame,
-)
-from app.gateway.routing import make_router
-from app.gateway.run_streams import gap_frame, with_heartbeats
+from app.gateway.responses import json_response
+from app.gateway.routing import make_router, streams
 from app.gateway.services import runtime_of
+from app.gateway.sse import (
+    EVENT_STREAM,
+    LastFrame,
+    LiveResponse,
+    event_stream,
+    patience,
+    sse_frame,
+    thread_stream,
+)
 from deerflow import jsonio
 from deerflow.persistence.columns import now
+from deerflow.persistence.events import Event
 from deerflow.persistence.thread_meta.base import ThreadQuery
 from deerflow.runtime.events.names import THREAD_DELETED
 from deerflow.runtime.ids import Id
 from deerflow.runtime.runs.following import parse_cursor
 from deerflow.turns.audience import Audience
-from deerflow.turns.events import TurnEvent, before_live_turn, follow, outside_the_log, turn_event
-from deerflow.turns.feed import Feed
+from deerflow.turns.events import TurnEvent, before_live_turn, outside_the_log, turn_event
+from deerflow.turns.feed import Feed, News
 
 router = make_router("Turns", "/api")
 
@@ -40,6 +42,7 @@ After = Annotated[
 
 
 @router.get("/threads/{thread_id}/events")
+@streams
 async def get_events(
     request: Request,
     thread_id: Id,
@@ -52,7 +55,7 @@ async def get_events(
     await runtime.threads.require(thread_id)
     if EVENT_STREAM in request.headers.get("accept", ""):
         return await _stream(request, thread_id, last_event_id or after)
-    store, limit = runtime.runs.store.events, limit or runtime.config.server.max_page_size
+    store, limit = runtime.events, limit or runtime.config.server.max_page_size
     start = await before_live_turn(store, thread_id) if after == "live" else int(after)
     found, _ = await store.read_lasting(thread_id, start, limit + 1)
     events = [event for each in found[:limit] if (event := turn_event(store, thread_id, each))]
@@ -62,60 +65,41 @@ async def get_events(
 
 @router.get("/events")
 @checks_itself
+@streams
 async def stream_all_events(request: Request) -> Response:
     """Stream the turn events of all the caller's threads, from now on."""
     access, runtime = access_of(request), runtime_of(request)
     audience = Audience(access, await narrowed(request, ThreadQuery())) if access else None
     feed: Feed = request.app.state.feed
-    seconds, reader = runtime.config.server.heartbeat_seconds, await feed.join()
+    reader = await feed.join()
 
-    async def chunks() -> AsyncIterator[bytes]:
+    async def batches() -> AsyncIterator[Sequence[News]]:
         while reader.waiting or not reader.is_dropped:
-            yield b"".join(
-                [
-                    _frame({**event, "thread_id": news.thread_id})
-                    for news in await reader.read(seconds / 4)
-                    if audience is None or await audience.admits(news)
-                    for event in news.events
-                ]
-            )
-        raise ResponseAbandonedError  # so that a client comes back
+            yield await reader.read(patience(runtime))
 
-    return LiveResponse(with_heartbeats(chunks(), seconds), lambda _: feed.leave(reader))
+    async def frames(news: News) -> bytes:
+        if audience and not await audience.admits(news):
+            return b""
+        return b"".join(_frame({**event, "thread_id": news.thread_id}) for event in news.events)
+
+    return LiveResponse(event_stream(runtime, batches(), frames), lambda _: feed.leave(reader))
 
 
 async def _stream(request: Request, thread_id: str, after: str) -> Response:
     runtime, permission = runtime_of(request), stream_permission(request, thread_id)
-    store, seconds = runtime.runs.store.events, runtime.config.server.heartbeat_seconds
 
-    async def chunks() -> AsyncIterator[bytes]:
-        if start is None:
-            yield gap_frame("unknown_id")
-        async for batch in follow(store, subscription, start or 0, seconds / 4):
-            frames: list[bytes] = []
-            for event in batch:
-                if event.name == THREAD_DELETED:
-                    yield b"".join([*frames, _frame(outside_the_log("thread.deleted", now()))])
-                    return
-                if shown := turn_event(store, thread_id, event):
-                    verdict = await permission.check(event) if permission else "send"
-                    if verdict == "stop":
-                        return
-                    if verdict == "send":
-                        frames.append(_frame(shown, event.seq))
-            yield b"".join(frames)
-        raise ResponseAbandonedError
-
-    with ExitStack() as stack:
-        subscription = stack.enter_context(runtime.runs.log.subscribe(thread_id))
-        subscription.eager = False  # what it shows is flushed at once in any case
-        start: int | None
+    async def start(newest: int) -> int | None:
         if after == "live":
-            start = await before_live_turn(store, thread_id)
-        else:
-            start = parse_cursor(after, await store.last_seq(thread_id))
-        stack.pop_all()
-    return LiveResponse(with_heartbeats(chunks(), seconds), lambda _: subscription.close())
+            return await before_live_turn(runtime.events, thread_id)
+        return parse_cursor(after, newest)
+
+    async def frame(event: Event) -> bytes:
+        if event.name == THREAD_DELETED:
+            return LastFrame(_frame(outside_the_log("thread.deleted", now())))
+        shown = turn_event(runtime.events, thread_id, event)
+        return _frame(shown, event.seq) if shown else b""
+
+    return await thread_stream(runtime, thread_id, start, frame, permission, only_lasting=True)
 
 
 def _frame(event: TurnEvent, event_id: int | None = None) -> bytes:

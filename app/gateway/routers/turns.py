@@ -7,11 +7,16 @@ from typing import Annotated, Any
 from fastapi import Query, Request, Response
 from pydantic import BaseModel, Field
 
-from app.gateway.access import access_of, checked_patch, checks_itself, reads_thread
+from app.gateway.auth.rules import access_of, checked_patch, checks_itself, reads_thread
 from app.gateway.fields import AS_A_PAGE, Limit
 from app.gateway.responses import DEGRADED, json_response
-from app.gateway.routers.thread_runs import StartRun, assistant_of, draft_run, run_headers
 from app.gateway.routing import make_router
+from app.gateway.run_requests import (
+    StartRun,
+    assistant_of,
+    gateway_run_headers,
+    gateway_run_request,
+)
 from app.gateway.services import runtime_of, thread_service, titles_of
 from deerflow.errors import ConflictError, ImpossibleRequestError, ThreadBusyError
 from deerflow.runtime.checkpoint_state.channels import Graph
@@ -125,7 +130,7 @@ async def rename_thread(request: Request, thread_id: Id, body: Rename) -> Respon
     if not (shown := patch.get(titles.TITLE_KEY)):
         await _check_read(request, thread_id)
         shown = await titles_of(request).from_first_prompt(threads, thread.record)
-    await titles.rename(runtime_of(request).runs.store.events, thread_id, patch, shown)
+    await titles.rename(runtime_of(request).events, thread_id, patch, shown)
     return json_response({"title": shown})
 
 
@@ -163,7 +168,7 @@ async def _start(
 ) -> Response:
     """With `as_before` the run gets the settings of the thread's last."""
     runtime, threads = runtime_of(request), thread_service(request)
-    seq = await runtime.runs.store.events.last_seq(thread_id)
+    seq = await runtime.events.last_seq(thread_id)
     thread = await threads.get(thread_id)
     reader, graph = MessageReader(threads, thread), None
     if not as_before or await reader.last_prompt():
@@ -181,13 +186,14 @@ async def _start(
         "stream_mode": ["messages-tuple", "custom"],
         "keep_stopped_turn": True,
     }
-    draft = await draft_run(request, thread_id, StartRun.model_validate(settings | options))
+    body = StartRun.model_validate(settings | options)
+    prepared = await runtime.launcher.prepare(await gateway_run_request(request, thread_id, body))
     if plan.depends_on_state:
-        draft.check = unchanged_since(seq, draft.check)
-    admission = await runtime.launcher.launch(draft)
-    text = prompt_of(draft.run.options.input) if admission.is_repeat else plan.text
-    payload = {"run_id": draft.run.run_id, "text": text}
-    return json_response(payload, 202, run_headers(draft.run))
+        prepared.check = unchanged_since(seq, prepared.check)
+    admission = await runtime.launcher.launch(prepared)
+    text = prompt_of(prepared.run.options.input) if admission.is_repeat else plan.text
+    payload = {"run_id": prepared.run.run_id, "text": text}
+    return json_response(payload, 202, gateway_run_headers(prepared.run))
 
 
 async def _graph_of(request: Request, thread: Thread, assistant_id: str) -> Graph | None:

@@ -1,7 +1,7 @@
 """Following a thread's log. Live and replay are the same read, from a cursor."""
 
 import asyncio
-from collections.abc import Callable, Sequence
+from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import suppress
 from typing import Self
 
@@ -132,6 +132,11 @@ class Subscription:
                 self._buffer = []
             self._buffer += batch
         self._arrived.set()
+
+    async def batches(self, patience: float | None = None) -> AsyncIterator[list[Event]]:
+        """Yield what `read` returns, until the server stops."""
+        while (events := await self.read(patience)) is not None:
+            yield events
 
     async def read(self, patience: float | None = None) -> list[Event] | None:
         """Return the next events; none if `patience` seconds pass; None if the server stops."""

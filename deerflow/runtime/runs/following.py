@@ -1,13 +1,22 @@
 """Following one run through its thread's log."""
 
 from collections.abc import AsyncIterator
+from contextlib import ExitStack
 from dataclasses import dataclass
+from typing import Self
 
+from deerflow import jsonio
 from deerflow.persistence.events import Event
 from deerflow.runtime.events.log import Subscription
-from deerflow.runtime.events.names import GAP, RUN_ENDED, RUN_STARTED, THREAD_DELETED
-from deerflow.runtime.model import Run
-from deerflow.runtime.runs.launcher import Draft, RunLauncher
+from deerflow.runtime.events.names import (
+    FEEDBACK,
+    GAP,
+    RUN_ENDED,
+    RUN_RESULT,
+    RUN_STARTED,
+    THREAD_DELETED,
+)
+from deerflow.runtime.model import Run, RunError
 from deerflow.runtime.runs.manager import RunManager
 
 #: The cursors that ask for a stream from its start.
@@ -26,49 +35,42 @@ def parse_cursor(last_event_id: str, newest: int) -> int | None:
 class Follower:
     """A reader of one run. Whoever makes it must close it."""
 
+    manager: RunManager
     run: Run
     subscription: Subscription
     #: Whether the client named an event that the log never had.
     lost: bool = False
     #: Whether the run's last event, or its thread's deletion, has been read.
     ended: bool = False
+    #: What `batches` has read of the outcome. `result` and `feedback` may have expired.
+    error: RunError | None = None
+    result: Event | None = None
+    feedback: Event | None = None
 
     def __post_init__(self) -> None:
         self.subscription.follows_run = True
-
-    @classmethod
-    async def launch(cls, launcher: RunLauncher, draft: Draft, *, eager: bool) -> "Follower":
-        """Launch a run, and follow it from its first event."""
-        subscription = launcher.manager.log.subscribe(draft.run.thread_id)
-        subscription.eager, draft.run.awaited = eager, not eager
-        try:
-            admission = await launcher.launch(draft)
-        except BaseException:
-            subscription.close()
-            raise
-        if admission.is_repeat:
-            subscription.close()
-            follower = await cls.join(launcher.manager, draft.run.thread_id, draft.run.run_id, "-1")
-            follower.subscription.eager = eager
-            return follower
-        subscription.seek(admission.after_seq, admission.after_seq)
-        return cls(draft.run, subscription)
+        self.error = self.run.error
 
     @classmethod
     async def join(
-        cls, manager: RunManager, thread_id: str, run_id: str, last_event_id: str | None
-    ) -> "Follower":
-        """Follow a run from after `last_event_id`, or from now."""
-        subscription = manager.log.subscribe(thread_id)
-        try:
+        cls,
+        manager: RunManager,
+        thread_id: str,
+        run_id: str,
+        last_event_id: str | None = "-1",
+        *,
+        streams: bool = True,
+    ) -> Self:
+        """Follow a run from its start, from after `last_event_id` or, if that is None, from now."""
+        with ExitStack() as stack:
+            subscription = stack.enter_context(manager.log.subscribe(thread_id))
+            subscription.eager = streams
             run, newest = await manager.store.get(thread_id, run_id)
-        except BaseException:
-            subscription.close()
-            raise
+            stack.pop_all()
         cursor = parse_cursor(last_event_id, newest) if last_event_id else newest
         start = newest if run.first_seq is None else run.first_seq - 1
         subscription.seek(max(start, newest if cursor is None else cursor), newest)
-        return cls(run, subscription, lost=cursor is None)
+        return cls(manager, run, subscription, lost=cursor is None)
 
     async def batches(self, patience: float) -> AsyncIterator[list[Event]]:
         """Yield the run's events until its last, and an empty batch after `patience` seconds."""
@@ -80,17 +82,31 @@ class Follower:
             own: list[Event] = []
             for event in events:
                 started = started or (event.name == RUN_STARTED and event.run_id == run.run_id)
-                if event.run_id == run.run_id or (event.name == GAP and started):
+                if event.run_id == run.run_id:
                     own.append(event)
-                if event.name == THREAD_DELETED or (
-                    event.name == RUN_ENDED and event.run_id == run.run_id
-                ):
-                    self.ended = True
+                    self._note(event)
+                elif event.name == GAP and started:
+                    own.append(event)
+                self.ended |= event.name == THREAD_DELETED
+                if self.ended:
                     break
             yield own
             if self.ended:
                 return
         self.ended = True
 
-    def close(self) -> None:
+    def close(self, *, cancel: bool = False) -> None:
+        """Stop following. With `cancel`, a run that has not ended is stopped too."""
         self.subscription.close()
+        if cancel and not self.ended:
+            reason = "The client disconnected"
+            self.manager.cancel_soon(self.run, {"action": "interrupt", "reason": reason})
+
+    def _note(self, event: Event) -> None:
+        if event.name == RUN_RESULT:
+            self.result = event
+        elif event.name == FEEDBACK:
+            self.feedback = event
+        elif event.name == RUN_ENDED:
+            self.ended = True
+            self.error = jsonio.loads(self.manager.store.events.json(event)).get("error")

@@ -2,7 +2,8 @@
 
 import uuid
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from contextlib import ExitStack
+from dataclasses import KW_ONLY, dataclass, field
 from typing import Any
 
 from deerflow.config.app_config import CheckpointMode
@@ -29,6 +30,8 @@ from deerflow.runtime.model import Admission, Run
 from deerflow.runtime.options import CheckpointAddress, GraphConfig, RunOptions
 from deerflow.runtime.permissions.access import Authorizer
 from deerflow.runtime.permissions.runs import grant_run
+from deerflow.runtime.runs import usage
+from deerflow.runtime.runs.following import Follower
 from deerflow.runtime.runs.manager import RunManager
 from deerflow.runtime.tracing import current_traceparent
 
@@ -61,8 +64,31 @@ def _callers_metadata(metadata: dict[str, Any]) -> dict[str, Any]:
     return {k: v for k, v in without_marker(metadata).items() if not k.startswith(USER_PREFIX)}
 
 
+@dataclass(frozen=True, slots=True)
+class RunRequest:
+    """What a caller asks for, by whichever protocol."""
+
+    #: Without one the run gets a thread of its own, which lasts only with `keep_thread`.
+    thread_id: str | None
+    assistant_id: str
+    options: RunOptions
+    _: KW_ONLY
+    #: Who must be allowed to run it, under a project's `auth`.
+    user: User | None = None
+    create_thread: bool = False
+    keep_thread: bool = False
+    #: The metadata of a thread that is made for the run. By default it is the run's.
+    thread_metadata: dict[str, Any] | None = None
+    #: Added to the run's `configurable`.
+    from_headers: Mapping[str, Any] = field(default_factory=dict)
+    request_id: str | None = None
+    key: IdempotencyKey | None = None
+    #: Whether the run counts its tokens and messages, and stays as an error if it is rolled back.
+    is_accounted: bool = False
+
+
 @dataclass(slots=True)
-class Draft:
+class PreparedRun:
     """A run that has passed every check, and is not stored yet."""
 
     run: Run
@@ -84,26 +110,31 @@ class RunLauncher:
     default_ttl: Ttl | None = None
     authorizer: Authorizer | None = None
 
-    async def draft(
-        self,
-        thread_id: str | None,
-        assistant_id: str,
-        options: RunOptions,
-        *,
-        create_thread: bool = False,
-        keep_thread: bool = False,
-        from_headers: Mapping[str, Any] | None = None,
-        user: User | None = None,
-        request_id: str | None = None,
-    ) -> Draft:
-        """Check a request. Without `thread_id` it gets a thread that lasts only if it is kept.
+    async def start(self, request: RunRequest, *, streams: bool = True) -> Follower:
+        """Check and store a run, and follow it from its first event.
 
-        `from_headers` is added to the run's `configurable`. A `user` must be allowed to run it.
+        Without `streams` the caller only wants the result, which spares the run its tokens.
         """
+        prepared = await self.prepare(request)
+        subscription = self.manager.log.subscribe(prepared.run.thread_id)
+        subscription.eager, prepared.run.awaited = streams, not streams
+        with ExitStack() as stack:
+            stack.enter_context(subscription)
+            admission, run = await self.launch(prepared), prepared.run
+            if admission.is_repeat:
+                return await Follower.join(self.manager, run.thread_id, run.run_id, streams=streams)
+            stack.pop_all()
+        subscription.seek(admission.after_seq, admission.after_seq)
+        return Follower(self.manager, run, subscription)
+
+    async def prepare(self, request: RunRequest) -> PreparedRun:
+        """Check a request, and lay its settings over the assistant's. Nothing is stored."""
+        thread_id, options, user = request.thread_id, request.options, request.user
+        create_thread, headers = request.create_thread, request.from_headers
         if options.multitask_strategy == "rollback":
             savers.require(self.checkpointer, "rollback")
-        assistant = await self.assistants.for_run(assistant_id)
-        run_id, grant, headers = str(uuid.uuid4()), None, from_headers or {}
+        assistant = await self.assistants.for_run(request.assistant_id)
+        run_id, grant = str(uuid.uuid4()), None
         context_keys = _context_keys(assistant, options)
         if self.authorizer and (access := self.authorizer.access(user)):
             grant = await grant_run(
@@ -111,10 +142,12 @@ class RunLauncher:
             )
             options = grant.options
         thread = await self.threads.get(thread_id) if thread_id else None
-        own_metadata = _callers_metadata(options.metadata)
+        own_metadata = (
+            options.metadata if request.thread_metadata is None else request.thread_metadata
+        )
         inherited = thread["metadata"] if thread else {}
         options = _layered(assistant, inherited, options, harmless(headers))
-        stateless = thread_id is None and not keep_thread
+        stateless = thread_id is None and not request.keep_thread
         run = Run(
             run_id=run_id,
             thread_id=thread_id or str(uuid.uuid4()),
@@ -122,7 +155,9 @@ class RunLauncher:
             graph_id=assistant.definition.graph_id,
             options=options,
             stateless=stateless,
-            caller=caller_of(user, headers, request_id),
+            caller=caller_of(user, headers, request.request_id),
+            survives_rollback=request.is_accounted,
+            usage=usage.count() if request.is_accounted else None,
             traceparent=current_traceparent(),
             context_keys=[key for key in context_keys if key in options.context],
         )
@@ -132,37 +167,67 @@ class RunLauncher:
         self.graphs.require_runnable(run.graph_id)
         new = None
         if thread_id is None or create_thread or has_checkpoints:
-            new = NewThread(run.thread_id, own_metadata, ttl=self.default_ttl, listed=not stateless)
+            new = NewThread(
+                run.thread_id,
+                _callers_metadata(own_metadata),
+                ttl=self.default_ttl,
+                listed=not stateless,
+            )
         if grant is None:
-            return Draft(run, new)
+            return PreparedRun(run, new, key=request.key)
         # A thread that is deleted meanwhile must not come back as nobody's.
-        return Draft(run, await grant.claim(new) if new and not thread else None, grant.check)
+        new = await grant.claim(new) if new and not thread else None
+        return PreparedRun(run, new, grant.check, request.key)
 
-    async def launch(self, draft: Draft) -> Admission:
-        """Store the run. If its key has made one before, that becomes the draft's run."""
-        run, key, store = draft.run, draft.key, self.manager.store
+    async def launch(self, prepared: PreparedRun) -> Admission:
+        """Store the run. If its key has made one before, `prepared.run` becomes that one."""
+        run, key, store = prepared.run, prepared.key, self.manager.store
 
         def check(transaction: Transaction, thread: ThreadKey) -> None:
-            if draft.check:
-                draft.check(transaction, thread)
+            if prepared.check:
+                prepared.check(transaction, thread)
             if key:
                 key.claim(transaction, run.run_id)
 
         try:
-            return await self.manager.submit(run, draft.new_thread, also=check)
+            return await self.manager.submit(run, prepared.new_thread, also=check)
         except RepeatedRequestError as repeat:
             try:
-                draft.run, newest = await store.get(None, repeat.run_id)
+                prepared.run, newest = await store.get(None, repeat.run_id)
             except NotFoundError:
                 raise ConflictError(
                     f"This Idempotency-Key has made run {repeat.run_id}, which has been deleted"
                 ) from None
-            first = draft.run.first_seq
+            first = prepared.run.first_seq
             return Admission(newest if first is None else first - 1, None, [], is_repeat=True)
 
-    async def is_repeat(self, draft: Draft) -> bool:
-        database = self.manager.store.database
-        return bool(draft.key and await database.alookup(draft.key.run_made))
+    async def launch_all(self, batch: Sequence[PreparedRun]) -> None:
+        """Launch none if one would be refused, as the runs before it leave its thread."""
+        await self._check_batch(batch)
+        for prepared in batch:
+            await self.launch(prepared)
+
+    async def _check_batch(self, batch: Sequence[PreparedRun]) -> None:
+        store = self.manager.store
+        queued: dict[str, int] = {}
+        for prepared in batch:
+            made = await store.database.alookup(prepared.key.run_made) if prepared.key else None
+            if made:
+                continue
+            thread_id, strategy = prepared.run.thread_id, prepared.run.options.multitask_strategy
+            record = await self.threads.get(thread_id)
+            if record is None and prepared.new_thread is None:
+                raise NotFoundError("Thread", thread_id)
+            is_busy = thread_id in queued or (record and record["status"] == "busy")
+            if is_busy and strategy == "reject":
+                raise ThreadBusyError(thread_id)
+            if thread_id not in queued:
+                queued[thread_id] = await store.queued(thread_id) if is_busy else 0
+            queued[thread_id] += 1
+            if strategy != "enqueue":
+                queued[thread_id] = 1  # it takes the place of those that wait
+            elif store.max_queued and queued[thread_id] > store.max_queued:
+                raise QueueFullError(thread_id, store.max_queued)
 
     async def _gate(self, run: Run) -> bool:
         """Refuse a thread that this mode cannot read. Returns whether it has checkpoints."""
@@ -216,31 +281,3 @@ def _layered(
     }
     fields["metadata"] = _callers_metadata(base.metadata | inherited | options.metadata)
     return RunOptions.model_construct(**fields)
-
-
-async def launch_all(launcher: RunLauncher, drafts: Sequence[Draft], max_queued: int) -> None:
-    """Launch none if one would be refused, as its thread is now and the runs before it leave it."""
-    await _check(launcher, drafts, max_queued)
-    for draft in drafts:
-        await launcher.launch(draft)
-
-
-async def _check(launcher: RunLauncher, drafts: Sequence[Draft], max_queued: int) -> None:
-    queued: dict[str, int] = {}
-    for draft in drafts:
-        if await launcher.is_repeat(draft):
-            continue
-        thread_id = draft.run.thread_id
-        record = await launcher.threads.get(thread_id)
-        if record is None and draft.new_thread is None:
-            raise NotFoundError("Thread", thread_id)
-        is_busy = thread_id in queued or (record and record["status"] == "busy")
-        if is_busy and draft.run.options.multitask_strategy == "reject":
-            raise ThreadBusyError(thread_id)
-        if thread_id not in queued:
-            queued[thread_id] = await launcher.manager.store.queued(thread_id) if is_busy else 0
-        queued[thread_id] += 1
-        if draft.run.options.multitask_strategy != "enqueue":
-            queued[thread_id] = 1  # it takes the place of those that wait
-        elif queued[thread_id] > max_queued:
-            raise QueueFullError(thread_id, max_queued)

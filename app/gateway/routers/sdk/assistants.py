@@ -10,7 +10,7 @@ from langgraph_sdk.schema import AssistantSelectField
 from pydantic import Field, TypeAdapter
 
 from app.gateway import services
-from app.gateway.access import access_of, checks_itself, is_allowed
+from app.gateway.auth.rules import access_of, checks_itself, is_allowed
 from app.gateway.fields import Limit, Offset, SortOrder, selected
 from app.gateway.responses import json_response, page_response
 from app.gateway.routing import make_router

@@ -8,12 +8,11 @@ from typing import Annotated, Any, Literal
 from fastapi import Request, Response
 from pydantic import AfterValidator
 
-from app.gateway.access import access_of, checks_itself, user_of_request
+from app.gateway.auth.rules import access_of, checks_itself, user_of_request
 from app.gateway.fields import Limit, Offset, SortOrder, selected
-from app.gateway.header_settings import settings_from_headers
 from app.gateway.responses import json_response, page_response
 from app.gateway.routing import make_router
-from app.gateway.run_requests import CreateRun
+from app.gateway.run_requests import CreateRun, settings_from_headers
 from app.gateway.services import runtime_of
 from deerflow.errors import NotFoundError
 from deerflow.persistence.columns import now

@@ -4,18 +4,18 @@ from typing import Annotated, Any
 
 from fastapi import Body, Header, Request, Response, WebSocket
 
-from app.gateway.access import awaits_thread, stream_permission
+from app.gateway.auth.middleware import refuse
+from app.gateway.auth.rules import awaits_thread, stream_permission
 from app.gateway.errors import status_of
-from app.gateway.guard import refuse
-from app.gateway.protocol_commands import CommandError, Commands, execute, refusal
-from app.gateway.protocol_socket import ProtocolSocket
-from app.gateway.responses import json_response, sse_frame
-from app.gateway.routing import make_router
-from app.gateway.run_streams import endless_response
+from app.gateway.protocol.channels import ChannelReader, Selection
+from app.gateway.protocol.commands import CommandError, Commands, execute, refusal
+from app.gateway.protocol.websocket import ProtocolSocket
+from app.gateway.responses import json_response
+from app.gateway.routing import make_router, streams
 from app.gateway.services import runtime_of
+from app.gateway.sse import sse_frame, thread_stream
 from deerflow.errors import CheckpointModeMismatchError, DeerflowError, TooManyError
 from deerflow.persistence.events import Event
-from deerflow.runtime.events.channels import ChannelReader, Selection
 from deerflow.runtime.ids import Id
 from deerflow.runtime.runs.following import parse_cursor
 
@@ -38,6 +38,7 @@ async def send_command(request: Request, thread_id: Id, body: Annotated[Any, Bod
 
 @router.post("/stream/events")
 @awaits_thread
+@streams
 async def stream_events(
     request: Request,
     thread_id: Id,
@@ -57,20 +58,19 @@ async def stream_events(
         since = parse_cursor(last_event_id, newest) if last_event_id else body.since
         return await reader.replay_start(since, newest)
 
-    return await endless_response(
-        runtime, thread_id, start, frame, permission=stream_permission(request, thread_id)
-    )
+    permission = stream_permission(request, thread_id)
+    return await thread_stream(runtime, thread_id, start, frame, permission)
 
 
 @router.websocket("/stream/events")
 @awaits_thread
 async def open_socket(socket: WebSocket, thread_id: Id) -> None:
-    slots = runtime_of(socket).streams
+    limit = runtime_of(socket).streams
     try:
-        slots.take()
+        limit.take()
     except TooManyError as error:
         return await refuse(error, socket.scope, socket.receive, socket.send)
     try:
         await ProtocolSocket(socket, thread_id).serve()
     finally:
-        slots.give_back()
+        limit.give_back()

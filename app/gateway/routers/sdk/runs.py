@@ -1,30 +1,37 @@
 """Runs, on a thread or without one."""
 
-import re
+from dataclasses import replace
 from typing import Annotated, Any, Literal, Self, get_args
 from urllib.parse import urlencode
 
-from fastapi import Body, Header, Query, Request, Response
+from fastapi import Body, Request, Response
 from pydantic import model_validator
 from pydantic.alias_generators import to_snake
 
-from app.gateway.access import access_of, check_cancel, checks_itself, is_allowed
-from app.gateway.fields import AS_A_PAGE, Ids, Limit, Offset, selected, thread_path
-from app.gateway.idempotency import key_of
-from app.gateway.responses import LiveResponse, json_response
-from app.gateway.routing import make_router
-from app.gateway.run_requests import CreateRun
-from app.gateway.run_streams import closer, run_result, run_stream
+from app.gateway.auth.rules import access_of, check_cancel, checks_itself, is_allowed
+from app.gateway.fields import (
+    AS_A_PAGE,
+    Ids,
+    LastEventId,
+    Limit,
+    Modes,
+    Offset,
+    listed,
+    selected,
+    thread_path,
+)
+from app.gateway.responses import json_response
+from app.gateway.routing import make_router, streams
+from app.gateway.run_requests import CreateRun, by_client, key_of, run_request
 from app.gateway.services import runtime_of
-from deerflow.errors import InvalidInputError, NotFoundError
+from app.gateway.sse import run_result, run_stream
+from deerflow.errors import NotFoundError
 from deerflow.runtime.assembly import Runtime
 from deerflow.runtime.auth.policy import as_uuid
-from deerflow.runtime.checkpoint_state import savers
 from deerflow.runtime.ids import Id
-from deerflow.runtime.model import Cancel, CancelAction, Run, RunStatus, run_payload
+from deerflow.runtime.model import CancelAction, Run, RunStatus, run_payload
 from deerflow.runtime.options import Fields, StreamMode
 from deerflow.runtime.runs.following import Follower
-from deerflow.runtime.runs.launcher import launch_all
 
 router = make_router("Runs")
 
@@ -40,9 +47,6 @@ _FIELDS = (
     "multitask_strategy",
     "cancel_reason",
 )
-
-LastEventId = Annotated[str | None, Header()]
-Modes = Annotated[list[str] | None, Query()]
 
 
 class BatchRun(CreateRun):
@@ -77,12 +81,14 @@ async def create_run(request: Request, thread_id: Id, body: CreateRun) -> Respon
 
 @router.post("/threads/{thread_id}/runs/wait")
 @checks_itself
+@streams
 async def wait_run(request: Request, thread_id: Id, body: CreateRun) -> Response:
     return await _wait(request, thread_id, body)
 
 
 @router.post("/threads/{thread_id}/runs/stream")
 @checks_itself
+@streams
 async def stream_run(request: Request, thread_id: Id, body: CreateRun) -> Response:
     return await _stream(request, thread_id, body)
 
@@ -95,12 +101,14 @@ async def create_stateless_run(request: Request, body: CreateRun) -> Response:
 
 @router.post("/runs/wait")
 @checks_itself
+@streams
 async def wait_stateless_run(request: Request, body: CreateRun) -> Response:
     return await _wait(request, None, body)
 
 
 @router.post("/runs/stream")
 @checks_itself
+@streams
 async def stream_stateless_run(request: Request, body: CreateRun) -> Response:
     return await _stream(request, None, body)
 
@@ -111,13 +119,12 @@ async def create_runs(
     request: Request, body: Annotated[list[BatchRun], Body(min_length=1), AS_A_PAGE]
 ) -> Response:
     """Create runs in the background. If one is not valid, none is made."""
-    runtime = runtime_of(request)
-    drafts = [await item.unkeyed_draft(request, item.thread_id) for item in body]
-    if key := await key_of(request, None):
-        for index, draft in enumerate(drafts):
-            draft.key = key.part(index)
-    await launch_all(runtime.launcher, drafts, runtime.config.server.max_queued_runs)
-    return json_response([run_payload(draft.run) for draft in drafts])
+    launcher, key, batch = runtime_of(request).launcher, await key_of(request, None), []
+    for index, item in enumerate(body):
+        asked = await run_request(request, item.thread_id, item, with_key=False)
+        batch.append(await launcher.prepare(replace(asked, key=key and key.part(index))))
+    await launcher.launch_all(batch)
+    return json_response([run_payload(prepared.run) for prepared in batch])
 
 
 @router.post("/runs/cancel", status_code=204)
@@ -189,18 +196,19 @@ async def cancel_run(
 
 
 @router.get("/threads/{thread_id}/runs/{run_id}/join")
+@streams
 async def join_run(
     request: Request, thread_id: Id, run_id: Id, cancel_on_disconnect: bool = False
 ) -> Response:
     runtime = runtime_of(request)
     if cancel_on_disconnect:
         await check_cancel(request, thread_id)
-    follower = await Follower.join(runtime.runs, thread_id, run_id, "-1")
-    follower.subscription.eager = False
+    follower = await Follower.join(runtime.runs, thread_id, run_id, streams=False)
     return _result_response(runtime, follower, cancels=cancel_on_disconnect)
 
 
 @router.get("/threads/{thread_id}/runs/{run_id}/stream")
+@streams
 async def join_run_stream(
     request: Request,
     thread_id: Id,
@@ -220,6 +228,7 @@ async def join_run_stream(
 
 @router.get("/runs/{run_id}/stream")
 @checks_itself
+@streams
 async def join_stateless_run_stream(
     request: Request,
     run_id: Id,
@@ -238,62 +247,42 @@ async def join_stateless_run_stream(
     )
 
 
-def by_client(request: Request, action: CancelAction) -> Cancel:
-    if action == "rollback":
-        savers.require(runtime_of(request).checkpointer, action)
-    return Cancel(action=action, reason="Cancelled by a client")
-
-
-def listed(field: str, given: list[str] | None, allowed: tuple[str, ...]) -> list[str]:
-    """Read a list from a query, where clients repeat the key, or send JSON or commas."""
-    names: list[str] = []
-    for value in given or ():
-        names += re.findall(r'[^\s,"\[\]]+', value)
-    for name in names:
-        if name not in allowed:
-            raise InvalidInputError(f"{field}: must be among {', '.join(allowed)}, not {name!r}")
-    return names
-
-
 async def _create(request: Request, thread_id: str | None, body: CreateRun) -> Response:
-    runtime, draft = runtime_of(request), await body.draft(request, thread_id)
-    await runtime.launcher.launch(draft)
-    return json_response(run_payload(draft.run), headers={"Content-Location": _path(draft.run)})
+    launcher = runtime_of(request).launcher
+    prepared = await launcher.prepare(await run_request(request, thread_id, body))
+    await launcher.launch(prepared)
+    run = prepared.run
+    return json_response(run_payload(run), headers={"Content-Location": _path(run)})
 
 
 async def _wait(request: Request, thread_id: str | None, body: CreateRun) -> Response:
-    runtime, draft = runtime_of(request), await body.draft(request, thread_id)
-    follower = await Follower.launch(runtime.launcher, draft, eager=False)
+    runtime, asked = runtime_of(request), await run_request(request, thread_id, body)
+    follower = await runtime.launcher.start(asked, streams=False)
     return _result_response(runtime, follower, cancels=body.on_disconnect == "cancel")
 
 
 async def _stream(request: Request, thread_id: str | None, body: CreateRun) -> Response:
-    runtime, draft = runtime_of(request), await body.draft(request, thread_id)
-    follower = await Follower.launch(runtime.launcher, draft, eager=True)
+    follower = await runtime_of(request).launcher.start(await run_request(request, thread_id, body))
     return _stream_response(request, follower, [], cancels=body.on_disconnect == "cancel")
 
 
 def _result_response(runtime: Runtime, follower: Follower, *, cancels: bool) -> Response:
     path = _path(follower.run)
-    return LiveResponse(
-        run_result(runtime, follower, lambda error: {"__error__": error}),
-        closer(runtime, follower, cancels=cancels),
-        "application/json",
-        {"Content-Location": path, "Location": f"{path}/join"},
+    headers = {"Content-Location": path, "Location": f"{path}/join"}
+    return run_result(
+        runtime, follower, headers, cancels=cancels, failure=lambda error: {"__error__": error}
     )
 
 
 def _stream_response(
     request: Request, follower: Follower, modes: list[str], *, cancels: bool
 ) -> Response:
-    runtime, path = runtime_of(request), _path(follower.run)
-    namespaces = request.query_params.getlist("namespace")
+    path, namespaces = _path(follower.run), request.query_params.getlist("namespace")
     filters = urlencode({"stream_mode": modes, "namespace": namespaces}, doseq=True)
     query = f"?{filters}" if filters else ""
-    return LiveResponse(
-        run_stream(runtime, follower, modes, namespaces=namespaces),
-        closer(runtime, follower, cancels=cancels),
-        headers={"Content-Location": path, "Location": f"{path}/stream{query}"},
+    headers = {"Content-Location": path, "Location": f"{path}/stream{query}"}
+    return run_stream(
+        runtime_of(request), follower, headers, cancels=cancels, modes=modes, namespaces=namespaces
     )
 
 

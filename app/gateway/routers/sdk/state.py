@@ -8,7 +8,7 @@ from langgraph.types import StateSnapshot, StateUpdate
 from pydantic import AfterValidator
 
 from app.gateway import services
-from app.gateway.access import checked_patch, checks_itself, reads_thread
+from app.gateway.auth.rules import checked_patch, checks_itself, reads_thread
 from app.gateway.fields import Limit
 from app.gateway.responses import json_response, read_response
 from app.gateway.routing import make_router

@@ -6,7 +6,7 @@ from fastapi import Request, Response
 from langgraph.store.base import NOT_PROVIDED, BaseStore
 from pydantic import AfterValidator, Field, field_validator
 
-from app.gateway.access import checks_itself, user_of_request
+from app.gateway.auth.rules import checks_itself, user_of_request
 from app.gateway.fields import Offset, StoreLimit
 from app.gateway.responses import json_response
 from app.gateway.routing import make_router

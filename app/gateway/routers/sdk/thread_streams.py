@@ -7,13 +7,11 @@ from typing import get_args
 from fastapi import Request, Response
 from langgraph_sdk.schema import ThreadStreamMode
 
-from app.gateway.access import stream_permission
-from app.gateway.fields import thread_path
-from app.gateway.responses import sse_frame
-from app.gateway.routers.sdk.runs import LastEventId, Modes, listed
-from app.gateway.routing import make_router
-from app.gateway.run_streams import endless_response, frame_of, gap_frame
+from app.gateway.auth.rules import stream_permission
+from app.gateway.fields import LastEventId, Modes, listed, thread_path
+from app.gateway.routing import make_router, streams
 from app.gateway.services import runtime_of
+from app.gateway.sse import LastFrame, frame_of, gap_frame, sse_frame, thread_stream
 from deerflow import jsonio
 from deerflow.errors import DeerflowError, NotFoundError
 from deerflow.persistence.events import Event
@@ -30,6 +28,7 @@ router = make_router("Thread streams")
 
 
 @router.get("/threads/{thread_id}/stream")
+@streams
 async def join_thread_stream(
     request: Request,
     thread_id: Id,
@@ -49,24 +48,16 @@ async def join_thread_stream(
 
     frame = partial(_frame, runtime, thread_id, set(modes))
     location = f"{thread_path(thread_id)}/stream?stream_mode={','.join(modes)}"
-    return await endless_response(
-        runtime,
-        thread_id,
-        start,
-        frame,
-        {"Location": location},
-        permission=stream_permission(request, thread_id),
-    )
+    permission, headers = stream_permission(request, thread_id), {"Location": location}
+    return await thread_stream(runtime, thread_id, start, frame, permission, headers=headers)
 
 
-async def _frame(
-    runtime: Runtime, thread_id: str, modes: Collection[str], event: Event
-) -> bytes | None:
-    data = runtime.runs.store.events.json
+async def _frame(runtime: Runtime, thread_id: str, modes: Collection[str], event: Event) -> bytes:
+    data = runtime.events.json
     follows_runs = "run_modes" in modes or "lifecycle" in modes
     match event.name:
         case names.THREAD_DELETED:
-            return None
+            return LastFrame()
         case names.GAP:  # the start and the end of a run never expire
             return gap_frame("expired") if "run_modes" in modes or "state_update" in modes else b""
         case names.STATE_UPDATED if "state_update" in modes:
@@ -85,7 +76,7 @@ async def _frame(
 
 
 async def _state_frame(runtime: Runtime, thread_id: str, event: Event) -> bytes:
-    checkpoint_id = jsonio.loads(runtime.runs.store.events.json(event))["checkpoint_id"]
+    checkpoint_id = jsonio.loads(runtime.events.json(event))["checkpoint_id"]
     try:
         reader = await runtime.threads.reader(await runtime.threads.get(thread_id))
         state = state_payload(await reader.aget(thread_config(thread_id, checkpoint_id)))

@@ -8,8 +8,8 @@ from fastapi import Header, Request, Response
 from langgraph.types import StateUpdate
 from pydantic import Field, field_validator
 
-from app.gateway import extraction, services
-from app.gateway.access import (
+from app.gateway import services
+from app.gateway.auth.rules import (
     access_of,
     checked_patch,
     checks_itself,
@@ -20,6 +20,7 @@ from app.gateway.access import (
 )
 from app.gateway.fields import Ids, Limit, Offset, SortOrder, TtlBody, selected
 from app.gateway.responses import json_response, page_response, read_response
+from app.gateway.routers.sdk import extraction
 from app.gateway.routing import make_router
 from deerflow import jsonio
 from deerflow.config.app_config import get_app_config

@@ -6,11 +6,13 @@ DELETE, and else to update it. Any other route is refused until it has one of th
 which go under the router's decorator.
 """
 
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterator, Sequence
 from enum import Enum, auto
 from typing import Any, TypeVar
 
+import fastapi.routing
 from starlette.requests import HTTPConnection
+from starlette.routing import BaseRoute
 
 from app.gateway.services import thread_service
 from deerflow.errors import ForbiddenError, NotFoundError
@@ -24,6 +26,10 @@ Endpoint = TypeVar("Endpoint", bound=Callable[..., Any])
 
 #: A key of the ASGI scope, which nothing in a request can set.
 ACCESS_KEY = "deerflow.access"
+#: The routes in a list, with those of included routers. An older FastAPI keeps them flat itself.
+flat_routes: Callable[[Sequence[BaseRoute]], Iterator[Any]] = getattr(
+    fastapi.routing, "iter_route_contexts", iter
+)
 
 
 class Rule(Enum):
@@ -31,7 +37,7 @@ class Rule(Enum):
     PUBLIC = auto()
     #: Any authenticated caller may, since it shows nothing of a tenant's.
     SIGNED_IN = auto()
-    #: The handler asks `access_of`, or makes its runs with `CreateRun.draft`, which does.
+    #: The handler asks `access_of`, or makes its runs with `CreateRun.prepared`, which does.
     CHECKS_ITSELF = auto()
     #: It only reads its thread, whatever its method.
     READS_THREAD = auto()

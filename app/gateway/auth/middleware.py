@@ -16,10 +16,9 @@ from starlette.requests import ClientDisconnect, HTTPConnection, Request
 from starlette.routing import Match
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from app.gateway.access import ACCESS_KEY, Rule, rule_of
-from app.gateway.credentials import Authenticator, authenticator_of
+from app.gateway.auth.credentials import Authenticator, authenticator_of
+from app.gateway.auth.rules import ACCESS_KEY, Rule, flat_routes, rule_of
 from app.gateway.errors import error_response, status_of
-from app.gateway.routing import flat_routes
 from deerflow.config.app_config import get_app_config
 from deerflow.errors import (
     DeerflowError,

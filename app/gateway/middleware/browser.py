@@ -14,7 +14,7 @@ from starlette.middleware.cors import CORSMiddleware
 from starlette.types import ASGIApp, Receive, Scope, Send
 from starlette.websockets import WebSocketClose
 
-from app.gateway.peers import is_direct_and_local
+from app.gateway.middleware.loopback import is_direct_and_local
 from app.gateway.responses import json_response
 from deerflow.config.http import CorsConfig
 

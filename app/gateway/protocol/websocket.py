@@ -10,15 +10,15 @@ from fastapi import WebSocket, WebSocketDisconnect, status
 from pydantic import Field
 from starlette.websockets import WebSocketState
 
-from app.gateway.access import access_of, stream_permission
+from app.gateway.auth.middleware import guard_of
+from app.gateway.auth.rules import access_of, stream_permission
 from app.gateway.bodies import parse_json
-from app.gateway.guard import guard_of
-from app.gateway.protocol_commands import CommandError, Commands, Params, execute, refusal
+from app.gateway.protocol.channels import ChannelReader, Selection
+from app.gateway.protocol.commands import CommandError, Commands, Params, execute, refusal
 from app.gateway.services import runtime_of
 from deerflow import jsonio
 from deerflow.errors import DeerflowError, NotFoundError, TooLargeError
 from deerflow.persistence.events import Event
-from deerflow.runtime.events.channels import ChannelReader, Selection
 from deerflow.runtime.events.log import Subscription
 from deerflow.runtime.events.names import THREAD_DELETED
 from deerflow.runtime.ids import Id
@@ -104,7 +104,7 @@ class ProtocolSocket:
             await access.thread(self._thread_id, "read", may_be_new=True)
 
     async def _relay(self, log: Subscription) -> None:
-        while (events := await log.read()) is not None:
+        async for events in log.batches():
             async with self._sending:
                 for event in events:
                     await self._offer(event, self._selections)
@@ -168,7 +168,7 @@ class ProtocolSocket:
         if len(self._selections) + len(selections) > MAX_SUBSCRIPTIONS:
             raise TooLargeError(f"A connection has at most {MAX_SUBSCRIPTIONS:,} subscriptions")
         await self._runtime.threads.gate(self._thread_id)
-        newest = await self._runtime.runs.store.events.last_seq(self._thread_id)
+        newest = await self._runtime.events.last_seq(self._thread_id)
         start = await self._reader.replay_start(since, newest)
         for selection in selections.values():
             selection.since = start

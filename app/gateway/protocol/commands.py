@@ -9,11 +9,11 @@ from pydantic import Field, StrictInt, ValidationError, model_validator
 from starlette.requests import HTTPConnection
 
 from app.gateway.errors import detail_of
-from app.gateway.run_requests import CreateRun
+from app.gateway.protocol.channels import ChannelReader
+from app.gateway.run_requests import CreateRun, run_request
 from app.gateway.services import runtime_of
 from deerflow import errors
 from deerflow.runtime.checkpoint_state import thread_config
-from deerflow.runtime.events.channels import ChannelReader
 from deerflow.runtime.ids import Id
 from deerflow.runtime.options import Fields
 
@@ -72,10 +72,11 @@ class Commands:
         strategy = params.get("multitask_strategy") or params.get("multitaskStrategy")
         fixed = {"stream_protocol": True, "stream_resumable": True, "multitask_strategy": strategy}
         body = CreateRun.model_validate(defaults | params | fixed)
-        draft = await body.draft(self.connection, self.thread_id)
-        admission = await runtime_of(self.connection).launcher.launch(draft)
+        launcher = runtime_of(self.connection).launcher
+        prepared = await launcher.prepare(await run_request(self.connection, self.thread_id, body))
+        admission = await launcher.launch(prepared)
         meta = {"applied_through_seq": admission.after_seq}
-        return {"result": {"run_id": draft.run.run_id}, "meta": meta}
+        return {"result": {"run_id": prepared.run.run_id}, "meta": meta}
 
     async def respond(self, params: Params) -> dict[str, Any]:
         if "responses" not in params:

@@ -1,0 +1,1 @@
+"""The thread protocol, which the React hooks speak."""
