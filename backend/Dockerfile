@@ -9,6 +9,7 @@ COPY pyproject.toml constraints.txt README.md LICENSE ./
 COPY app app
 COPY deerflow deerflow
 COPY deerflow_cli deerflow_cli
+COPY deerflow_gateway deerflow_gateway
 RUN pip install --constraint constraints.txt '.[postgres]'
 
 # For a project of your own, copy that here, and install its dependencies.

@@ -9,7 +9,7 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 import typer
 import uvicorn
@@ -31,15 +31,20 @@ from deerflow_cli.lifespan import Lifespan
 from deerflow_cli.listener import local_url, url_of
 from deerflow_cli.logs import configure_logging, configure_tracing
 from deerflow_cli.loopback import Loopback
-from deerflow_cli.own_app import own_app_package, prefer_projects_app
 from deerflow_cli.settings import warn
 
-with own_app_package():
+if TYPE_CHECKING:  # which cannot follow the second name
     from app.gateway.application import attach, create_app
     from app.gateway.custom_app import load_custom_app
     from app.gateway.responses import json_response
     from app.gateway.routers.operations import PATHS
     from app.gateway.site import create_site
+else:
+    from deerflow_gateway.application import attach, create_app
+    from deerflow_gateway.custom_app import load_custom_app
+    from deerflow_gateway.responses import json_response
+    from deerflow_gateway.routers.operations import PATHS
+    from deerflow_gateway.site import create_site
 
 #: One that is `reloading` leaves its port to a successor.
 Role = Literal["server", "reloading", "worker"]
@@ -103,7 +108,6 @@ def serve_project(
     address = listener.getsockname()[:2] if listener and role != "worker" else None
     project.describe_server(local_url(*address) if address else None)
     add_import_paths(project)
-    prefer_projects_app()
     with asyncio.Runner(loop_factory=_new_loop) as runner:
         # Each blocking node takes one of these threads.
         threads = max(_MIN_NODE_THREADS, 2 * config.server.max_concurrent_runs)

@@ -1,12 +1,14 @@
 """The router in another application. That application is the example of docs/embedding.md."""
 
 import re
+import subprocess
+import sys
 from types import SimpleNamespace
 
 import pytest
 from fastapi import Depends, FastAPI, HTTPException, Request
 from fastapi.testclient import TestClient
-from servers import ROOT
+from servers import ROOT, clean_environment
 from talking import texts, user
 
 from app.gateway import services
@@ -135,3 +137,20 @@ def test_the_hosts_dependencies_guard_the_routes(api):
     with TestClient(host) as client:
         assert client.post("/api/threads").status_code == 401
         assert client.post("/api/threads", headers={"x-key": "k"}).status_code == 200
+
+
+def test_an_application_with_its_own_app_package_embeds_the_gateway_by_its_second_name(tmp_path):
+    example = re.search(r"```python\n(.*?)```", (ROOT / "docs/embedding.md").read_text(), re.S)[1]
+    (tmp_path / "app").mkdir()
+    (tmp_path / "app" / "__init__.py").touch()
+    (tmp_path / "app" / "main.py").write_text(example)
+    script = """
+from fastapi.testclient import TestClient
+from app.main import api
+with TestClient(api) as http:
+    http.post("/say/t1?text=hello")
+    print(http.get("/api/threads/t1/state").json()["values"]["messages"][-1]["content"])
+"""
+    command = [sys.executable, "-c", script]
+    done = subprocess.run(command, cwd=tmp_path, env=clean_environment(), capture_output=True)
+    assert done.stdout == b"You said: hello\n", done.stderr.decode()

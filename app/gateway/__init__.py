@@ -1,1 +1,1 @@
-"""The HTTP layer: it parses, calls `deerflow`, and renders."""
+"""The HTTP layer. Its imports of itself are relative, as it is also `deerflow_gateway`."""

@@ -3,13 +3,18 @@
 from fastapi import FastAPI
 from starlette.types import Receive, Scope, Send
 
-from app.gateway import services
-from app.gateway.auth.middleware import install_guard
-from app.gateway.auth.rules import flat_routes
-from app.gateway.console import data as console_data
-from app.gateway.console import page as console_page
-from app.gateway.middleware.request_log import RequestLogMiddleware, RequestSpans
-from app.gateway.routers import (
+from deerflow import __version__
+from deerflow.config.http import HttpConfig
+from deerflow.runtime.assembly import Runtime
+from deerflow.turns.feed import Feed
+
+from . import services
+from .auth.middleware import install_guard
+from .auth.rules import flat_routes
+from .console import data as console_data
+from .console import page as console_page
+from .middleware.request_log import RequestLogMiddleware, RequestSpans
+from .routers import (
     api_docs,
     compaction,
     conversion,
@@ -21,12 +26,8 @@ from app.gateway.routers import (
     turn_events,
     turns,
 )
-from app.gateway.routers.sdk import assistants, crons, protocol, runs, state, store, thread_streams
-from app.gateway.routers.sdk import threads as sdk_threads
-from deerflow import __version__
-from deerflow.config.http import HttpConfig
-from deerflow.runtime.assembly import Runtime
-from deerflow.turns.feed import Feed
+from .routers.sdk import assistants, crons, protocol, runs, state, store, thread_streams
+from .routers.sdk import threads as sdk_threads
 
 # The first match wins, and the busiest routes come first.
 _ROUTERS = (

@@ -12,14 +12,15 @@ from starlette.requests import ClientDisconnect
 from starlette.routing import BaseRoute, Match, NoMatchFound
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from app.gateway.auth.middleware import Guard, first_match, guard_of, refuse, user_in
-from app.gateway.auth.rules import Rule, rule_of
 from deerflow.config.files import validate
 from deerflow.config.http import CorsConfig, HttpConfig
 from deerflow.config.project import Project
 from deerflow.errors import ConfigError, DeerflowError, describe
 from deerflow.runtime.auth.users import acting_as
 from deerflow.runtime.importing import import_object
+
+from .auth.middleware import Guard, first_match, guard_of, refuse, user_in
+from .auth.rules import Rule, rule_of
 
 logger = structlog.get_logger(__name__)
 

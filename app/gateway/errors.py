@@ -5,9 +5,10 @@ from collections.abc import Mapping
 from fastapi import Response
 from fastapi.exceptions import RequestValidationError
 
-from app.gateway.responses import json_response
 from deerflow import errors
 from deerflow.config.files import dotted, explain
+
+from .responses import json_response
 
 _STATUSES: dict[type[Exception], int] = {
     errors.ImpossibleRequestError: 400,

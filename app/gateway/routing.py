@@ -10,12 +10,13 @@ from fastapi.exceptions import RequestValidationError
 from fastapi.routing import APIRoute
 from starlette.requests import ClientDisconnect
 
-from app.gateway.bodies import read_json
-from app.gateway.errors import error_response, status_of
-from app.gateway.middleware.request_log import log_fields
-from app.gateway.services import runtime_of
-from app.gateway.sse import LiveResponse
 from deerflow.errors import DeerflowError
+
+from .bodies import read_json
+from .errors import error_response, status_of
+from .middleware.request_log import log_fields
+from .services import runtime_of
+from .sse import LiveResponse
 
 logger = structlog.get_logger(__name__)
 

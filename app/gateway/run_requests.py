@@ -8,10 +8,6 @@ from urllib.parse import unquote
 from pydantic import BeforeValidator, ConfigDict, field_validator, model_validator
 from starlette.requests import HTTPConnection, Request
 
-from app.gateway.auth.rules import access_of, user_of_request
-from app.gateway.fields import thread_path, without_owner
-from app.gateway.middleware.request_log import request_id_of
-from app.gateway.services import runtime_of
 from deerflow import jsonio
 from deerflow.errors import InvalidInputError
 from deerflow.persistence.idempotency import IdempotencyKey
@@ -21,6 +17,11 @@ from deerflow.runtime.ids import Name
 from deerflow.runtime.model import Cancel, CancelAction, Run
 from deerflow.runtime.options import CheckpointAddress, RunOptions, as_list
 from deerflow.runtime.runs.launcher import RunRequest
+
+from .auth.rules import access_of, user_of_request
+from .fields import thread_path, without_owner
+from .middleware.request_log import request_id_of
+from .services import runtime_of
 
 _MAX_KEY_LENGTH = 255
 _GatewayStreamMode = Literal[

@@ -8,14 +8,15 @@ from starlette.responses import RedirectResponse
 from starlette.types import ASGIApp, Receive, Scope, Send
 from starlette.websockets import WebSocketClose
 
-from app.gateway.custom_app import cors_of, embed, guard_custom_app
-from app.gateway.middleware.browser import BrowserGuard
-from app.gateway.middleware.compression import Compression
-from app.gateway.responses import json_response
-from app.gateway.routers import operations
 from deerflow.config.agent_server import cors_with_variables
 from deerflow.config.http import CorsConfig, HttpConfig
 from deerflow.config.server import ServerConfig
+
+from .custom_app import cors_of, embed, guard_custom_app
+from .middleware.browser import BrowserGuard
+from .middleware.compression import Compression
+from .responses import json_response
+from .routers import operations
 
 
 def create_site(

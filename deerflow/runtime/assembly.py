@@ -14,11 +14,11 @@ from deerflow.config.project import Project
 from deerflow.errors import MissingExtraError
 from deerflow.persistence.assistants import AssistantStore
 from deerflow.persistence.database import Database
-from deerflow.persistence.deletions import expire_deletions
 from deerflow.persistence.events import EventStore
 from deerflow.persistence.idempotency import expire_keys
 from deerflow.persistence.ownership import sole_server
 from deerflow.persistence.thread_meta.base import Ttl
+from deerflow.persistence.thread_meta.deletions import expire_deletions
 from deerflow.persistence.thread_meta.sql import SqlThreadMetaStore
 from deerflow.runtime.assistants import AssistantService
 from deerflow.runtime.auth.policy import Policy, load_policy

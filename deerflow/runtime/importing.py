@@ -23,6 +23,17 @@ def add_import_paths(project: Project) -> None:
     paths = [str(path) for path in project.import_paths()]
     sys.path[:] = [*paths, *(path for path in sys.path if path not in paths)]
     importlib.invalidate_caches()
+    _keep_app_apart()
+
+
+def _keep_app_apart() -> None:
+    """Python would merge a project's `app` that has no `__init__.py` with that of our gateway."""
+    spec = None if "app" in sys.modules else importlib.util.find_spec("app")
+    if spec and spec.origin is None:
+        folders = spec.submodule_search_locations or ()
+        if theirs := [f for f in folders if not Path(f).with_name("deerflow_gateway").is_dir()]:
+            spec.submodule_search_locations = theirs
+            sys.modules["app"] = importlib.util.module_from_spec(spec)
 
 
 def import_object(project: Project, path: str) -> Any:

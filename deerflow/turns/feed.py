@@ -18,9 +18,9 @@ import structlog
 
 from deerflow.errors import DatabaseUnavailableError
 from deerflow.persistence.columns import now
-from deerflow.persistence.deletions import Deletion, deletions_since
 from deerflow.persistence.tables import thread_keys, threads
 from deerflow.persistence.thread_keys import ThreadKey
+from deerflow.persistence.thread_meta.deletions import Deletion, deletions_since
 from deerflow.persistence.transaction import Transaction
 from deerflow.runtime.events.log import EventLog
 from deerflow.turns.events import TurnEvent, outside_the_log, turn_event

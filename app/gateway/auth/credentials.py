@@ -14,13 +14,14 @@ from typing import Any
 from pydantic import SecretStr
 from starlette.requests import Request
 
-from app.gateway.bodies import read_json
 from deerflow.config.auth import AuthCacheConfig
 from deerflow.config.http import is_credential
 from deerflow.errors import ConfigError, RefusedByHandlerError, TooLargeError, UnauthenticatedError
 from deerflow.runtime.assembly import Runtime
 from deerflow.runtime.auth.policy import refusal_of, report
 from deerflow.runtime.auth.users import User, acting_as
+
+from ..bodies import read_json
 
 #: Returns the user, or None for a caller who may do anything. Raises for anyone else.
 Authenticator = Callable[[Request], Awaitable[User | None]]

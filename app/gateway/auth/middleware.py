@@ -16,9 +16,6 @@ from starlette.requests import ClientDisconnect, HTTPConnection, Request
 from starlette.routing import Match
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from app.gateway.auth.credentials import Authenticator, authenticator_of
-from app.gateway.auth.rules import ACCESS_KEY, Rule, flat_routes, rule_of
-from app.gateway.errors import error_response, status_of
 from deerflow.config.app_config import get_app_config
 from deerflow.errors import (
     DeerflowError,
@@ -32,6 +29,10 @@ from deerflow.runtime.auth.policy import as_uuid
 from deerflow.runtime.auth.users import IN_PROCESS_KEY, User, acting_as
 from deerflow.runtime.ids import check_id
 from deerflow.runtime.permissions.access import Access, Authorizer
+
+from ..errors import error_response, status_of
+from .credentials import Authenticator, authenticator_of
+from .rules import ACCESS_KEY, Rule, flat_routes, rule_of
 
 logger = structlog.get_logger(__name__)
 

@@ -14,13 +14,14 @@ import fastapi.routing
 from starlette.requests import HTTPConnection
 from starlette.routing import BaseRoute
 
-from app.gateway.services import thread_service
 from deerflow.errors import ForbiddenError, NotFoundError
 from deerflow.persistence.thread_meta.base import NewThread, ThreadQuery
 from deerflow.runtime.auth.users import User
 from deerflow.runtime.permissions.access import Access
 from deerflow.runtime.permissions.streams import StreamPermission
 from deerflow.runtime.threads import Thread
+
+from ..services import thread_service
 
 Endpoint = TypeVar("Endpoint", bound=Callable[..., Any])
 

@@ -6,17 +6,18 @@ from typing import Annotated
 from fastapi import Request, Response
 from pydantic import Field
 
-from app.gateway import services
-from app.gateway.auth.rules import checks_itself, narrowed, signed_in
-from app.gateway.fields import Ids, Limit, Offset
-from app.gateway.responses import json_response
-from app.gateway.routing import make_router
 from deerflow.console import growth, markdown, tree
 from deerflow.console.threads import Catalogue, graph_choices
 from deerflow.persistence.thread_meta.base import ThreadQuery, ThreadStatus
 from deerflow.runtime.checkpoint_state import CheckpointStateAccessor
 from deerflow.runtime.ids import Id, Name
 from deerflow.runtime.options import Fields
+
+from .. import services
+from ..auth.rules import checks_itself, narrowed, signed_in
+from ..fields import Ids, Limit, Offset
+from ..responses import json_response
+from ..routing import make_router
 
 router = make_router("Console", "/api/console")
 

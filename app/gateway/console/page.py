@@ -12,8 +12,8 @@ from fastapi import APIRouter, HTTPException, Request, Response
 from fastapi.responses import HTMLResponse
 from starlette.staticfiles import StaticFiles
 
-from app.gateway.auth.rules import public
-from app.gateway.services import runtime_of
+from ..auth.rules import public
+from ..services import runtime_of
 
 _FOLDER = Path(__file__).parent
 _FILES = StaticFiles(directory=_FOLDER / "static")

@@ -14,9 +14,10 @@ from starlette.middleware.cors import CORSMiddleware
 from starlette.types import ASGIApp, Receive, Scope, Send
 from starlette.websockets import WebSocketClose
 
-from app.gateway.middleware.loopback import is_direct_and_local
-from app.gateway.responses import json_response
 from deerflow.config.http import CorsConfig
+
+from ..responses import json_response
+from .loopback import is_direct_and_local
 
 _LOOPBACK = r"https?://(([a-z0-9-]+\.)*localhost|127(\.\d{1,3}){3}|\[::1\])(:\d+)?"
 _STUDIO = r"https://([a-z0-9-]+\.)?smith\.langchain\.com"

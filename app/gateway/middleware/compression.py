@@ -10,7 +10,7 @@ import zstandard
 from starlette.datastructures import Headers, MutableHeaders
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from app.gateway.middleware.loopback import is_direct_and_local
+from .loopback import is_direct_and_local
 
 #: What is smaller travels in one packet anyway.
 _MIN_BYTES = 1400

@@ -10,7 +10,7 @@ from opentelemetry import propagate, trace
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from app.gateway.responses import json_response
+from ..responses import json_response
 
 logger = structlog.get_logger(__name__)
 

@@ -8,14 +8,15 @@ from fastapi.exceptions import RequestValidationError
 from pydantic import Field, StrictInt, ValidationError, model_validator
 from starlette.requests import HTTPConnection
 
-from app.gateway.errors import detail_of
-from app.gateway.protocol.channels import ChannelReader
-from app.gateway.run_requests import CreateRun, run_request
-from app.gateway.services import runtime_of
 from deerflow import errors
 from deerflow.runtime.checkpoint_state import thread_config
 from deerflow.runtime.ids import Id
 from deerflow.runtime.options import Fields
+
+from ..errors import detail_of
+from ..run_requests import CreateRun, run_request
+from ..services import runtime_of
+from .channels import ChannelReader
 
 Params = dict[str, Any]
 #: Returns the `result` of an answer, and perhaps its `meta`.

@@ -10,12 +10,6 @@ from fastapi import WebSocket, WebSocketDisconnect, status
 from pydantic import Field
 from starlette.websockets import WebSocketState
 
-from app.gateway.auth.middleware import guard_of
-from app.gateway.auth.rules import access_of, stream_permission
-from app.gateway.bodies import parse_json
-from app.gateway.protocol.channels import ChannelReader, Selection
-from app.gateway.protocol.commands import CommandError, Commands, Params, execute, refusal
-from app.gateway.services import runtime_of
 from deerflow import jsonio
 from deerflow.errors import DeerflowError, NotFoundError, TooLargeError
 from deerflow.persistence.events import Event
@@ -23,6 +17,13 @@ from deerflow.runtime.events.log import Subscription
 from deerflow.runtime.events.names import THREAD_DELETED
 from deerflow.runtime.ids import Id
 from deerflow.runtime.options import Fields
+
+from ..auth.middleware import guard_of
+from ..auth.rules import access_of, stream_permission
+from ..bodies import parse_json
+from ..services import runtime_of
+from .channels import ChannelReader, Selection
+from .commands import CommandError, Commands, Params, execute, refusal
 
 logger = structlog.get_logger(__name__)
 

@@ -10,10 +10,11 @@ from fastapi import APIRouter, FastAPI, Request, Response
 from fastapi.openapi.docs import get_swagger_ui_html
 from fastapi.responses import FileResponse, RedirectResponse
 
-from app.gateway.auth.rules import Rule, flat_routes, public, rule_of
-from app.gateway.responses import json_response
 from deerflow.config.auth import OpenApiSecurity
 from deerflow.runtime.assembly import Runtime
+
+from ..auth.rules import Rule, flat_routes, public, rule_of
+from ..responses import json_response
 
 _ASSETS = ("swagger-ui-bundle.js", "swagger-ui.css", "favicon-32x32.png")
 

@@ -3,14 +3,15 @@
 from fastapi import Request, Response
 from pydantic import ConfigDict, Field
 
-from app.gateway import services
-from app.gateway.responses import json_response
-from app.gateway.routing import make_router
 from deerflow.agents.context import estimate
 from deerflow.agents.manual_compaction import Keep, compact_thread
 from deerflow.errors import ImpossibleRequestError
 from deerflow.runtime.ids import Id, Name
 from deerflow.runtime.options import Fields
+
+from .. import services
+from ..responses import json_response
+from ..routing import make_router
 
 router = make_router("Gateway threads", "/api/threads")
 

@@ -2,13 +2,14 @@
 
 from fastapi import Request, Response
 
-from app.gateway import services
-from app.gateway.responses import json_response
-from app.gateway.routing import make_router
 from deerflow.config.app_config import CheckpointMode
 from deerflow.maintenance.conversion import convert_thread
 from deerflow.runtime.ids import Id
 from deerflow.runtime.options import Fields
+
+from .. import services
+from ..responses import json_response
+from ..routing import make_router
 
 router = make_router("Gateway threads", "/api/threads")
 

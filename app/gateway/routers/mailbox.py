@@ -8,12 +8,6 @@ from fastapi import APIRouter, Query, Request, Response, Security
 from fastapi.security import APIKeyHeader
 from pydantic import AfterValidator, ConfigDict, Field, StrictBool
 
-from app.gateway.auth.rules import access_of, checks_itself, is_allowed, public, user_of_request
-from app.gateway.errors import error_response
-from app.gateway.fields import Limit
-from app.gateway.responses import json_response
-from app.gateway.routing import GatewayRoute, make_router
-from app.gateway.services import runtime_of
 from deerflow.errors import DeerflowError, InvalidInputError, NotFoundError
 from deerflow.mailbox import capabilities
 from deerflow.mailbox.granting import require_may_run
@@ -24,6 +18,13 @@ from deerflow.mailbox.sending import Outgoing
 from deerflow.mailbox.service import Mailbox
 from deerflow.runtime.ids import Id
 from deerflow.runtime.options import Fields
+
+from ..auth.rules import access_of, checks_itself, is_allowed, public, user_of_request
+from ..errors import error_response
+from ..fields import Limit
+from ..responses import json_response
+from ..routing import GatewayRoute, make_router
+from ..services import runtime_of
 
 _HEADER = "X-Mailbox-Capability"
 _INBOX_PAGE = 50

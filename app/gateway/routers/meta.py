@@ -2,13 +2,14 @@
 
 from fastapi import Request, Response
 
-from app.gateway.auth.rules import signed_in
-from app.gateway.responses import json_response
-from app.gateway.routing import make_router
-from app.gateway.services import runtime_of
 from deerflow import __version__
 from deerflow.langgraph_private import installed, missing_features
 from deerflow.runtime.worker.langsmith import is_tracing
+
+from ..auth.rules import signed_in
+from ..responses import json_response
+from ..routing import make_router
+from ..services import runtime_of
 
 #: The version of LangChain's Agent Server whose protocol this is. Clients compare against it.
 PROTOCOL_VERSION = "0.16.7"

@@ -3,10 +3,10 @@
 from fastapi import Request, Response
 from starlette.types import Scope
 
-from app.gateway.auth.rules import public, signed_in
-from app.gateway.responses import json_response
-from app.gateway.routing import make_router
-from app.gateway.services import runtime_of
+from ..auth.rules import public, signed_in
+from ..responses import json_response
+from ..routing import make_router
+from ..services import runtime_of
 
 PATHS = ("/ok", "/ready", "/metrics")
 

@@ -4,13 +4,6 @@ from typing import Annotated, Any
 
 from fastapi import Header, Request, Response
 
-from app.gateway.auth.rules import check_cancel, checks_itself, reads_thread
-from app.gateway.fields import Limit, Offset
-from app.gateway.responses import json_response, page_response
-from app.gateway.routing import make_router, streams
-from app.gateway.run_requests import StartRun, by_client, gateway_run_headers, gateway_run_request
-from app.gateway.services import runtime_of
-from app.gateway.sse import run_result, run_stream, sse_frame
 from deerflow.errors import ConflictError
 from deerflow.runtime.assembly import Runtime
 from deerflow.runtime.assistants import default_assistant_id
@@ -18,6 +11,14 @@ from deerflow.runtime.ids import Id
 from deerflow.runtime.model import CancelAction, Run, run_payload
 from deerflow.runtime.runs import usage
 from deerflow.runtime.runs.following import Follower
+
+from ..auth.rules import check_cancel, checks_itself, reads_thread
+from ..fields import Limit, Offset
+from ..responses import json_response, page_response
+from ..routing import make_router, streams
+from ..run_requests import StartRun, by_client, gateway_run_headers, gateway_run_request
+from ..services import runtime_of
+from ..sse import run_result, run_stream, sse_frame
 
 router = make_router("Gateway runs", "/api/threads/{thread_id}/runs")
 

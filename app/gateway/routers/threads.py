@@ -8,23 +8,18 @@ from fastapi import Request, Response
 from langgraph.types import StateSnapshot
 from pydantic import AfterValidator, Field, field_validator
 
-from app.gateway import services
-from app.gateway.auth.rules import (
-    checked_patch,
-    checks_itself,
-    create_own_thread,
-    narrowed,
-    reads_thread,
-)
-from app.gateway.fields import Limit, Offset, without_owner
-from app.gateway.responses import json_response, read_response
-from app.gateway.routing import make_router
 from deerflow.errors import NotFoundError
 from deerflow.persistence.thread_meta.base import NewThread, ThreadQuery, ThreadRecord
 from deerflow.runtime.checkpoint_state import CheckpointStateAccessor, thread_config
 from deerflow.runtime.checkpoint_state.summary import status_of
 from deerflow.runtime.ids import Id, Name
 from deerflow.runtime.options import Fields
+
+from .. import services
+from ..auth.rules import checked_patch, checks_itself, create_own_thread, narrowed, reads_thread
+from ..fields import Limit, Offset, without_owner
+from ..responses import json_response, read_response
+from ..routing import make_router
 
 router = make_router("Gateway threads", "/api/threads")
 

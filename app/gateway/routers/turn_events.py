@@ -5,20 +5,6 @@ from typing import Annotated
 
 from fastapi import Header, Query, Request, Response
 
-from app.gateway.auth.rules import access_of, checks_itself, narrowed, stream_permission
-from app.gateway.fields import Limit
-from app.gateway.responses import json_response
-from app.gateway.routing import make_router, streams
-from app.gateway.services import runtime_of
-from app.gateway.sse import (
-    EVENT_STREAM,
-    LastFrame,
-    LiveResponse,
-    event_stream,
-    patience,
-    sse_frame,
-    thread_stream,
-)
 from deerflow import jsonio
 from deerflow.persistence.columns import now
 from deerflow.persistence.events import Event
@@ -29,6 +15,21 @@ from deerflow.runtime.runs.following import parse_cursor
 from deerflow.turns.audience import Audience
 from deerflow.turns.events import TurnEvent, before_live_turn, outside_the_log, turn_event
 from deerflow.turns.feed import Feed, News
+
+from ..auth.rules import access_of, checks_itself, narrowed, stream_permission
+from ..fields import Limit
+from ..responses import json_response
+from ..routing import make_router, streams
+from ..services import runtime_of
+from ..sse import (
+    EVENT_STREAM,
+    LastFrame,
+    LiveResponse,
+    event_stream,
+    patience,
+    sse_frame,
+    thread_stream,
+)
 
 router = make_router("Turns", "/api")
 

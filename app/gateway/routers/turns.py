@@ -7,17 +7,6 @@ from typing import Annotated, Any
 from fastapi import Query, Request, Response
 from pydantic import BaseModel, Field
 
-from app.gateway.auth.rules import access_of, checked_patch, checks_itself, reads_thread
-from app.gateway.fields import AS_A_PAGE, Limit
-from app.gateway.responses import DEGRADED, json_response
-from app.gateway.routing import make_router
-from app.gateway.run_requests import (
-    StartRun,
-    assistant_of,
-    gateway_run_headers,
-    gateway_run_request,
-)
-from app.gateway.services import runtime_of, thread_service, titles_of
 from deerflow.errors import ConflictError, ImpossibleRequestError, ThreadBusyError
 from deerflow.runtime.checkpoint_state.channels import Graph
 from deerflow.runtime.ids import Id, Name
@@ -30,6 +19,13 @@ from deerflow.turns.notes import add_note
 from deerflow.turns.prompting import Plan, plan_retry, plan_turn, prompt_of, unchanged_since
 from deerflow.turns.reading import MessageReader
 from deerflow.turns.transcript import Transcript
+
+from ..auth.rules import access_of, checked_patch, checks_itself, reads_thread
+from ..fields import AS_A_PAGE, Limit
+from ..responses import DEGRADED, json_response
+from ..routing import make_router
+from ..run_requests import StartRun, assistant_of, gateway_run_headers, gateway_run_request
+from ..services import runtime_of, thread_service, titles_of
 
 router = make_router("Turns", "/api/threads/{thread_id}")
 

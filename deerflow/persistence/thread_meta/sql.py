@@ -7,7 +7,6 @@ import sqlalchemy as sa
 
 from deerflow.persistence.columns import now
 from deerflow.persistence.database import Database
-from deerflow.persistence.deletions import record_deletion
 from deerflow.persistence.erasure import erase_thread
 from deerflow.persistence.journal import Journal, Step
 from deerflow.persistence.tables import threads
@@ -23,6 +22,7 @@ from deerflow.persistence.thread_meta.base import (
     ThreadRecord,
     Ttl,
 )
+from deerflow.persistence.thread_meta.deletions import record_deletion
 from deerflow.persistence.thread_meta.search import Search
 from deerflow.persistence.thread_meta.terms import reindex
 from deerflow.persistence.transaction import Transaction

@@ -9,11 +9,6 @@ from fastapi import Request, Response
 from langgraph_sdk.schema import AssistantSelectField
 from pydantic import Field, TypeAdapter
 
-from app.gateway import services
-from app.gateway.auth.rules import access_of, checks_itself, is_allowed
-from app.gateway.fields import Limit, Offset, SortOrder, selected
-from app.gateway.responses import json_response, page_response
-from app.gateway.routing import make_router
 from deerflow.errors import InvalidInputError, NotFoundError
 from deerflow.langgraph_private import server_runtime
 from deerflow.persistence.assistants import Assistant, Definition
@@ -31,6 +26,12 @@ from deerflow.runtime.permissions.assistants import (
     narrow_assistants,
 )
 from deerflow.runtime.runs.launcher import callers_settings
+
+from ... import services
+from ...auth.rules import access_of, checks_itself, is_allowed
+from ...fields import Limit, Offset, SortOrder, selected
+from ...responses import json_response, page_response
+from ...routing import make_router
 
 router = make_router("Assistants", "/assistants")
 

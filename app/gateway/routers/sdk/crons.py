@@ -8,12 +8,6 @@ from typing import Annotated, Any, Literal
 from fastapi import Request, Response
 from pydantic import AfterValidator
 
-from app.gateway.auth.rules import access_of, checks_itself, user_of_request
-from app.gateway.fields import Limit, Offset, SortOrder, selected
-from app.gateway.responses import json_response, page_response
-from app.gateway.routing import make_router
-from app.gateway.run_requests import CreateRun, settings_from_headers
-from app.gateway.services import runtime_of
 from deerflow.errors import NotFoundError
 from deerflow.persistence.columns import now
 from deerflow.persistence.crons import Cron, CronQuery, CronSortBy
@@ -27,6 +21,13 @@ from deerflow.runtime.permissions.crons import (
     narrow_crons,
     patcher,
 )
+
+from ...auth.rules import access_of, checks_itself, user_of_request
+from ...fields import Limit, Offset, SortOrder, selected
+from ...responses import json_response, page_response
+from ...routing import make_router
+from ...run_requests import CreateRun, settings_from_headers
+from ...services import runtime_of
 
 router = make_router("Crons")
 

@@ -4,20 +4,21 @@ from typing import Annotated, Any
 
 from fastapi import Body, Header, Request, Response, WebSocket
 
-from app.gateway.auth.middleware import refuse
-from app.gateway.auth.rules import awaits_thread, stream_permission
-from app.gateway.errors import status_of
-from app.gateway.protocol.channels import ChannelReader, Selection
-from app.gateway.protocol.commands import CommandError, Commands, execute, refusal
-from app.gateway.protocol.websocket import ProtocolSocket
-from app.gateway.responses import json_response
-from app.gateway.routing import make_router, streams
-from app.gateway.services import runtime_of
-from app.gateway.sse import sse_frame, thread_stream
 from deerflow.errors import CheckpointModeMismatchError, DeerflowError, TooManyError
 from deerflow.persistence.events import Event
 from deerflow.runtime.ids import Id
 from deerflow.runtime.runs.following import parse_cursor
+
+from ...auth.middleware import refuse
+from ...auth.rules import awaits_thread, stream_permission
+from ...errors import status_of
+from ...protocol.channels import ChannelReader, Selection
+from ...protocol.commands import CommandError, Commands, execute, refusal
+from ...protocol.websocket import ProtocolSocket
+from ...responses import json_response
+from ...routing import make_router, streams
+from ...services import runtime_of
+from ...sse import sse_frame, thread_stream
 
 router = make_router("Thread protocol", "/threads/{thread_id}")
 

@@ -8,8 +8,16 @@ from fastapi import Body, Request, Response
 from pydantic import model_validator
 from pydantic.alias_generators import to_snake
 
-from app.gateway.auth.rules import access_of, check_cancel, checks_itself, is_allowed
-from app.gateway.fields import (
+from deerflow.errors import NotFoundError
+from deerflow.runtime.assembly import Runtime
+from deerflow.runtime.auth.policy import as_uuid
+from deerflow.runtime.ids import Id
+from deerflow.runtime.model import CancelAction, Run, RunStatus, run_payload
+from deerflow.runtime.options import Fields, StreamMode
+from deerflow.runtime.runs.following import Follower
+
+from ...auth.rules import access_of, check_cancel, checks_itself, is_allowed
+from ...fields import (
     AS_A_PAGE,
     Ids,
     LastEventId,
@@ -20,18 +28,11 @@ from app.gateway.fields import (
     selected,
     thread_path,
 )
-from app.gateway.responses import json_response
-from app.gateway.routing import make_router, streams
-from app.gateway.run_requests import CreateRun, by_client, key_of, run_request
-from app.gateway.services import runtime_of
-from app.gateway.sse import run_result, run_stream
-from deerflow.errors import NotFoundError
-from deerflow.runtime.assembly import Runtime
-from deerflow.runtime.auth.policy import as_uuid
-from deerflow.runtime.ids import Id
-from deerflow.runtime.model import CancelAction, Run, RunStatus, run_payload
-from deerflow.runtime.options import Fields, StreamMode
-from deerflow.runtime.runs.following import Follower
+from ...responses import json_response
+from ...routing import make_router, streams
+from ...run_requests import CreateRun, by_client, key_of, run_request
+from ...services import runtime_of
+from ...sse import run_result, run_stream
 
 router = make_router("Runs")
 

@@ -7,11 +7,6 @@ from langchain_core.runnables import RunnableConfig
 from langgraph.types import StateSnapshot, StateUpdate
 from pydantic import AfterValidator
 
-from app.gateway import services
-from app.gateway.auth.rules import checked_patch, checks_itself, reads_thread
-from app.gateway.fields import Limit
-from app.gateway.responses import json_response, read_response
-from app.gateway.routing import make_router
 from deerflow.config.app_config import get_app_config
 from deerflow.errors import InvalidInputError
 from deerflow.pacing import Pacer
@@ -19,6 +14,12 @@ from deerflow.runtime.checkpoint_state import CheckpointStateAccessor
 from deerflow.runtime.events.payloads import checkpoint_address, state_payload
 from deerflow.runtime.ids import Id, Name
 from deerflow.runtime.options import CheckpointAddress, Fields
+
+from ... import services
+from ...auth.rules import checked_patch, checks_itself, reads_thread
+from ...fields import Limit
+from ...responses import json_response, read_response
+from ...routing import make_router
 
 router = make_router("Thread state", "/threads/{thread_id}")
 

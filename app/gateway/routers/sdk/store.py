@@ -6,13 +6,14 @@ from fastapi import Request, Response
 from langgraph.store.base import NOT_PROVIDED, BaseStore
 from pydantic import AfterValidator, Field, field_validator
 
-from app.gateway.auth.rules import checks_itself, user_of_request
-from app.gateway.fields import Offset, StoreLimit
-from app.gateway.responses import json_response
-from app.gateway.routing import make_router
 from deerflow.errors import InvalidInputError
 from deerflow.runtime.auth.store import for_user
 from deerflow.runtime.options import Fields
+
+from ...auth.rules import checks_itself, user_of_request
+from ...fields import Offset, StoreLimit
+from ...responses import json_response
+from ...routing import make_router
 
 router = make_router("Store", "/store")
 

@@ -7,11 +7,6 @@ from typing import get_args
 from fastapi import Request, Response
 from langgraph_sdk.schema import ThreadStreamMode
 
-from app.gateway.auth.rules import stream_permission
-from app.gateway.fields import LastEventId, Modes, listed, thread_path
-from app.gateway.routing import make_router, streams
-from app.gateway.services import runtime_of
-from app.gateway.sse import LastFrame, frame_of, gap_frame, sse_frame, thread_stream
 from deerflow import jsonio
 from deerflow.errors import DeerflowError, NotFoundError
 from deerflow.persistence.events import Event
@@ -23,6 +18,12 @@ from deerflow.runtime.events.protocol import INPUT_ANSWERED
 from deerflow.runtime.ids import Id
 from deerflow.runtime.model import error_of
 from deerflow.runtime.runs.following import parse_cursor
+
+from ...auth.rules import stream_permission
+from ...fields import LastEventId, Modes, listed, thread_path
+from ...routing import make_router, streams
+from ...services import runtime_of
+from ...sse import LastFrame, frame_of, gap_frame, sse_frame, thread_stream
 
 router = make_router("Thread streams")
 

@@ -8,20 +8,6 @@ from fastapi import Header, Request, Response
 from langgraph.types import StateUpdate
 from pydantic import Field, field_validator
 
-from app.gateway import services
-from app.gateway.auth.rules import (
-    access_of,
-    checked_patch,
-    checks_itself,
-    create_own_thread,
-    is_allowed,
-    narrowed,
-    reads_thread,
-)
-from app.gateway.fields import Ids, Limit, Offset, SortOrder, TtlBody, selected
-from app.gateway.responses import json_response, page_response, read_response
-from app.gateway.routers.sdk import extraction
-from app.gateway.routing import make_router
 from deerflow import jsonio
 from deerflow.config.app_config import get_app_config
 from deerflow.errors import InvalidInputError, NotFoundError, ThreadBusyError
@@ -38,6 +24,20 @@ from deerflow.runtime.checkpoint_state.messages import with_plain_messages
 from deerflow.runtime.checkpoint_state.summary import interrupts_of
 from deerflow.runtime.ids import Id
 from deerflow.runtime.options import Fields, RunCommand
+
+from ... import extraction, services
+from ...auth.rules import (
+    access_of,
+    checked_patch,
+    checks_itself,
+    create_own_thread,
+    is_allowed,
+    narrowed,
+    reads_thread,
+)
+from ...fields import Ids, Limit, Offset, SortOrder, TtlBody, selected
+from ...responses import json_response, page_response, read_response
+from ...routing import make_router
 
 router = make_router("Threads", "/threads")
 
