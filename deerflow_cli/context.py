@@ -15,7 +15,7 @@ from deerflow.config.project import Project
 from deerflow.errors import ConfigError, GraphUnavailableError, NotFoundError
 from deerflow.langgraph_private import HAS_DELTA_CHANNEL
 from deerflow.maintenance.databases import ReadOnlyDatabase, is_absent
-from deerflow.persistence.assistants import AssistantStore
+from deerflow.persistence.assistants import Assistant, AssistantStore
 from deerflow.persistence.database import Database
 from deerflow.persistence.thread_meta.sql import SqlThreadMetaStore
 from deerflow.runtime.assistants import default_assistant_id
@@ -89,11 +89,11 @@ class CommandContext:
         """Return a service that finds each thread's graph, and reads only."""
         assistants = AssistantStore(database)
 
-        async def lookup_assistant(name: str) -> tuple[str, dict[str, object]]:
+        async def lookup_assistant(name: str) -> Assistant:
             assistant_id = default_assistant_id(name) if name in self.graphs else name
             if not (found := await assistants.get(assistant_id)):
                 raise NotFoundError("Assistant", name)
-            return found.definition.graph_id, {"config": found.definition.config}
+            return found
 
         return ThreadService(
             threads=SqlThreadMetaStore(database),

@@ -66,9 +66,7 @@ def titles_of(request: HasApp) -> Titles:
     return cast(Titles, state.titles)
 
 
-async def build_thread_checkpoint_state_accessor(
-    request: HasApp, *, thread_id: str
-) -> tuple[CheckpointStateAccessor, Thread]:
+async def read_thread(request: HasApp, *, thread_id: str) -> tuple[CheckpointStateAccessor, Thread]:
     """Return a thread, and an accessor for reading it that degrades if its graph is broken."""
     service = thread_service(request)
     thread = await service.get(thread_id)
@@ -97,3 +95,6 @@ async def build_thread_checkpoint_state_mutation_accessor(
     record = await request.app.state.thread_store.get(thread_id)
     service = thread_service(request)
     return StateEditor(service, await service.get(thread_id, record), as_node)
+
+
+build_thread_checkpoint_state_accessor = read_thread  # its name in the first release

@@ -18,7 +18,7 @@ from deerflow.persistence.transaction import Transaction
 from deerflow.runtime.assembly import Runtime
 from deerflow.runtime.checkpoint_state import thread_config
 from deerflow.runtime.graphs.registry import GraphRegistry
-from deerflow.runtime.threads import Thread, ThreadService
+from deerflow.runtime.threads import Thread
 from deerflow.turns.reading import CHANNEL
 from deerflow.turns.titles import TITLE_KEY, Titles
 
@@ -43,7 +43,6 @@ def graph_choices(graphs: GraphRegistry) -> list[Document]:
 @dataclass(frozen=True, slots=True)
 class Catalogue:
     runtime: Runtime
-    threads: ThreadService
     titles: Titles
 
     async def search(self, query: ThreadQuery, text: str) -> tuple[list[Document], int | None]:
@@ -53,7 +52,7 @@ class Catalogue:
         has_more, pacer = True, Pacer()
         while has_more and len(found) < wanted and offset < query.offset + MAX_SCANNED:
             part = replace(query, offset=offset, limit=_SCAN_PAGE if words else wanted)
-            page = await self.threads.threads.search(self._with_title(part))
+            page = await self.runtime.threads.threads.search(self._with_title(part))
             has_more = page.has_more
             for record in page.threads:
                 if len(found) == wanted:
@@ -67,9 +66,11 @@ class Catalogue:
 
     async def overview(self, thread_id: str) -> Document:
         """Describe one thread, and what keeps it from being read or run, without failing on it."""
-        thread = await self.threads.get(thread_id)
+        thread = await self.runtime.threads.get(thread_id)
         query = self._with_title(ThreadQuery(ids=[thread_id], interrupts=True))
-        record = next(iter((await self.threads.threads.search(query)).threads), thread.record)
+        record = next(
+            iter((await self.runtime.threads.threads.search(query)).threads), thread.record
+        )
         (row,) = await self._with_sizes([await self._row(record)])
         asked = (record.get("interrupts") or {}).values()
         return row | {
@@ -84,7 +85,7 @@ class Catalogue:
 
     async def _condition(self, thread: Thread) -> Document:
         facts: Document = {"conflict": None, "degraded": None, "has_messages": None, "next": []}
-        reader, config = await self.threads.reader(thread), thread_config(thread.thread_id)
+        reader, config = await self.runtime.threads.reader(thread), thread_config(thread.thread_id)
         try:
             await reader.agate(config)
         except CheckpointModeMismatchError as error:
@@ -111,14 +112,16 @@ class Catalogue:
     async def _row(self, record: ThreadRecord) -> Document:
         return {
             "thread_id": record["thread_id"],
-            "title": str(await self.titles.in_search(self.threads, record)),
+            "title": str(await self.titles.in_search(self.runtime.threads, record)),
             "status": record["status"],
             "mode": "delta" if record.get("uses_delta") else "full",
             "updated_at": record["updated_at"],
         }
 
     def _with_title(self, query: ThreadQuery) -> ThreadQuery:
-        return replace(query, value_keys=[TITLE_KEY], delta_values=self.threads.mode == "delta")
+        return replace(
+            query, value_keys=[TITLE_KEY], delta_values=self.runtime.threads.mode == "delta"
+        )
 
     async def _with_sizes(self, rows: list[Document]) -> list[Document]:
         def size(transaction: Transaction, thread_id: str) -> int:

@@ -3,18 +3,16 @@
 import asyncio
 from collections.abc import AsyncIterator, Callable, Mapping
 from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager, nullcontext
-from dataclasses import dataclass
 from functools import partial
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, TypeAlias
 
 from langgraph.store.base import BaseStore
 
 from deerflow.config.app_config import AppConfig
 from deerflow.config.project import Project
 from deerflow.errors import MissingExtraError
-from deerflow.persistence.assistants import AssistantStore
+from deerflow.persistence.assistants import Assistant, AssistantStore
 from deerflow.persistence.database import Database
-from deerflow.persistence.events import EventStore
 from deerflow.persistence.idempotency import expire_keys
 from deerflow.persistence.ownership import sole_server
 from deerflow.persistence.thread_meta.base import Ttl
@@ -46,40 +44,35 @@ from deerflow.runtime.worker.attempt import Attempt
 from deerflow.runtime.worker.executor import WorkerServices
 from deerflow.runtime.worker.hooks import RunHooks
 
-
-class Backend(Protocol):
-    @property
-    def log(self) -> EventLog: ...
-
-    def dispatcher(self, begin: Callable[[Run], Execution], limit: int) -> LocalDispatcher:
-        """Make the process's one dispatcher."""
-
-    def keeping_up(self) -> AbstractAsyncContextManager[None]:
-        """Look after what failures, and other processes, leave to the dispatcher and the log."""
-
-    def sharing(
-        self, wakeups: Mapping[WakeupName, asyncio.Event]
-    ) -> AbstractAsyncContextManager[None]:
-        """Carry the wakeups of periodic tasks to the workers, from processes that only answer."""
+if TYPE_CHECKING:
+    from deerflow.runtime.cluster.backend import Cluster
 
 
 class SingleProcess:
+    """The backend on SQLite. `Cluster` has the same methods, for processes that share Postgres."""
+
     def __init__(self, store: SqlRunStore, sweep_seconds: float) -> None:
         self.log = EventLog(store.events)
         self._store = store
         self._sweep_seconds = sweep_seconds
 
     def dispatcher(self, begin: Callable[[Run], Execution], limit: int) -> LocalDispatcher:
+        """Make the process's one dispatcher."""
         self._dispatcher = LocalDispatcher(self._store, begin, limit)
         return self._dispatcher
 
     def keeping_up(self) -> AbstractAsyncContextManager[None]:
+        """Look after what failures, and other processes, leave to the dispatcher and the log."""
         return repeating(self._dispatcher.sweep, self._sweep_seconds)
 
     def sharing(
         self, wakeups: Mapping[WakeupName, asyncio.Event]
     ) -> AbstractAsyncContextManager[None]:
+        """Carry the wakeups of periodic tasks to the workers, from processes that only answer."""
         return nullcontext()
+
+
+Backend: TypeAlias = "SingleProcess | Cluster"
 
 
 @asynccontextmanager
@@ -96,35 +89,70 @@ async def open_backend(config: AppConfig, store: SqlRunStore) -> AsyncIterator[B
         yield backend
 
 
-@dataclass(slots=True)
 class Runtime:
     """Everything that serves one project from one database."""
 
-    config: AppConfig
-    project: Project
-    graphs: GraphRegistry
-    database: Database
-    checkpointer: Saver
-    store: BaseStore
-    thread_store: SqlThreadMetaStore
-    assistants: AssistantService
-    threads: ThreadService
-    runs: RunManager
-    launcher: RunLauncher
-    dispatcher: LocalDispatcher
-    crons: CronService
-    webhooks: Webhooks
-    #: None for a project without `auth`.
-    authorizer: Authorizer | None
-    streams: StreamLimit
-    health: Health
-    metrics: Metrics
-    #: One that is set in a process that only answers is set in the workers.
-    wakeups: dict[WakeupName, asyncio.Event]
+    def __init__(
+        self,
+        config: AppConfig,
+        project: Project,
+        graphs: GraphRegistry,
+        backend: Backend,
+        run_store: SqlRunStore,
+        checkpointer: Saver,
+        store: BaseStore,
+        webhooks: Webhooks,
+        hooks: type[RunHooks],
+    ) -> None:
+        self.config, self.project, self.graphs = config, project, graphs
+        self.checkpointer, self.webhooks = checkpointer, webhooks
+        self.database, self.events = run_store.database, run_store.events
+        server, mode = config.server, config.database.checkpoint_channel_mode
+        self.thread_store = SqlThreadMetaStore(
+            self.database, lambda new: self.events.announce(new, [])
+        )
+        policy = load_policy(project)
+        #: None for a project without `auth`.
+        self.authorizer = Authorizer(policy, self.thread_store, checkpointer) if policy else None
+        self.store, graph_store = _scoped_stores(project, policy, store)
+        self.assistants = AssistantService(AssistantStore(self.database), graphs)
 
-    @property
-    def events(self) -> EventStore:
-        return self.runs.store.events
+        services = WorkerServices(
+            run_store, backend.log, graphs, checkpointer, graph_store, mode, server, hooks
+        )
+        limit = server.max_concurrent_runs if server.worker else 0
+        self.dispatcher: LocalDispatcher = backend.dispatcher(partial(Attempt, services), limit)
+        self.runs = RunManager(run_store, self.dispatcher, backend.log)
+        ttl = project.checkpointer.ttl
+        self.launcher = RunLauncher(
+            self.runs,
+            self.assistants,
+            self.thread_store,
+            graphs,
+            checkpointer,
+            mode,
+            Ttl(ttl=ttl.default_ttl, strategy=ttl.strategy) if ttl.default_ttl else None,
+            self.authorizer,
+        )
+        self.threads = ThreadService(
+            self.thread_store,
+            checkpointer,
+            graph_store,
+            mode,
+            graphs.factory,
+            GraphCache(),
+            lambda: self.runs,
+            self._lookup_assistant,
+        )
+        self.crons = CronService(self.database, self.launcher)
+
+        self.streams, self.health = StreamLimit(server.max_open_streams), Health(self.database)
+        self.metrics = Metrics(run_store, self.health, self.streams)
+        #: One that is set in a process that only answers is set in the workers.
+        self.wakeups: dict[WakeupName, asyncio.Event] = {
+            "crons": self.crons.changed,
+            "webhooks": webhooks.changed,
+        }
 
     async def output(self, follower: Follower) -> bytes:
         """Return the JSON of what a run has returned or, if that is not kept, of its thread's."""
@@ -140,6 +168,12 @@ class Runtime:
             self.dispatcher.drain(seconds), self.runs.log.outlast_followers(seconds)
         )
         self.runs.log.close()
+
+    async def _lookup_assistant(self, name: str) -> Assistant:
+        assistant = await self.assistants.get(name)
+        if self.authorizer and (access := self.authorizer.access(current_user.get())):
+            await access.use_assistant(assistant)  # any client can name one in a thread's metadata
+        return assistant
 
 
 #: A layer above this one. It is called before any run starts, and entered once runs may.
@@ -172,7 +206,7 @@ async def open_runtime(
         webhooks = await enter(open_webhooks(project, run_store))
         if config.server.worker:
             await enter(webhooks.sending(sweep))
-        runtime = _assemble(
+        runtime = Runtime(
             config, project, graphs, backend, run_store, checkpointer, store, webhooks, hooks
         )
         await runtime.assistants.register_graphs()
@@ -193,78 +227,6 @@ async def open_runtime(
             await enter(repeating(expire, interval(ttl.sweep_interval_minutes, sweep)))
         database.compile_queries()
         yield runtime
-
-
-def _assemble(
-    config: AppConfig,
-    project: Project,
-    graphs: GraphRegistry,
-    backend: Backend,
-    run_store: SqlRunStore,
-    checkpointer: Saver,
-    store: BaseStore,
-    webhooks: Webhooks,
-    hooks: type[RunHooks],
-) -> Runtime:
-    mode = config.database.checkpoint_channel_mode
-    database = run_store.database
-    streams, health = StreamLimit(config.server.max_open_streams), Health(database)
-    thread_store = SqlThreadMetaStore(database, lambda new: run_store.events.announce(new, []))
-    policy = load_policy(project)
-    authorizer = Authorizer(policy, thread_store, checkpointer) if policy else None
-    store, graph_store = _scoped_stores(project, policy, store)
-    assistants = AssistantService(AssistantStore(database), graphs)
-    log = backend.log
-    services = WorkerServices(
-        run_store, log, graphs, checkpointer, graph_store, mode, config.server, hooks
-    )
-    limit = config.server.max_concurrent_runs if config.server.worker else 0
-    dispatcher = backend.dispatcher(partial(Attempt, services), limit)
-    runs = RunManager(run_store, dispatcher, log)
-    ttl = project.checkpointer.ttl
-    default_ttl = Ttl(ttl=ttl.default_ttl, strategy=ttl.strategy) if ttl.default_ttl else None
-    launcher = RunLauncher(
-        runs, assistants, thread_store, graphs, checkpointer, mode, default_ttl, authorizer
-    )
-    crons = CronService(database, launcher)
-
-    async def lookup_assistant(name: str) -> tuple[str, dict[str, Any]]:
-        assistant = await assistants.get(name)
-        if authorizer and (access := authorizer.access(current_user.get())):
-            await access.use_assistant(assistant)  # any client can name one in a thread's metadata
-        definition = assistant.definition
-        return definition.graph_id, {"config": definition.config}
-
-    return Runtime(
-        config=config,
-        project=project,
-        graphs=graphs,
-        database=database,
-        checkpointer=checkpointer,
-        store=store,
-        thread_store=thread_store,
-        assistants=assistants,
-        threads=ThreadService(
-            thread_store,
-            checkpointer,
-            graph_store,
-            mode,
-            graphs.factory,
-            GraphCache(),
-            lambda: runs,
-            lookup_assistant,
-        ),
-        runs=runs,
-        launcher=launcher,
-        dispatcher=dispatcher,
-        crons=crons,
-        webhooks=webhooks,
-        authorizer=authorizer,
-        streams=streams,
-        health=health,
-        metrics=Metrics(run_store, health, streams),
-        wakeups={"crons": crons.changed, "webhooks": webhooks.changed},
-    )
 
 
 def _scoped_stores(

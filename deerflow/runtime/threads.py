@@ -24,6 +24,7 @@ from deerflow.errors import (
     describe,
 )
 from deerflow.langgraph_private import server_runtime
+from deerflow.persistence.assistants import Assistant
 from deerflow.persistence.events import Event
 from deerflow.persistence.journal import Journal
 from deerflow.persistence.thread_meta.base import NewThread, ThreadMetaStore, ThreadRecord, Ttl
@@ -40,13 +41,10 @@ from deerflow.runtime.graphs.factories import Factory, GraphCache, build_graph
 from deerflow.runtime.runs.launcher import callers_settings
 from deerflow.runtime.runs.manager import RunManager
 
+logger = structlog.get_logger(__name__)
+
 _STATE_EVENT_SECONDS = 120
 _DELETE_TRIES = 5
-
-#: Tells an assistant's graph id and settings from its id.
-AssistantLookup = Callable[[str], Awaitable[tuple[str, dict[str, Any]]]]
-
-logger = structlog.get_logger(__name__)
 
 
 @dataclass(slots=True)
@@ -100,7 +98,7 @@ class ThreadService:
     graph_cache: GraphCache
     #: Needed for writes only.
     runs: Callable[[], RunManager]
-    lookup_assistant: AssistantLookup | None = None
+    lookup_assistant: Callable[[str], Awaitable[Assistant]] | None = None
 
     async def find(self, thread_id: str, record: ThreadRecord | None = None) -> Thread | None:
         """Return a thread by its row or its checkpoints. `record` is its row, if already read."""
@@ -351,7 +349,8 @@ class ThreadService:
         name, settings = thread.graph_name, thread.record.get("settings") or {}
         if name and self.lookup_assistant and not thread.record.get("graph_id"):
             with suppress(NotFoundError):
-                name, settings = await self.lookup_assistant(name)
+                definition = (await self.lookup_assistant(name)).definition
+                name, settings = definition.graph_id, {"config": definition.config}
         config = dict(settings.get("config") or {})
         ids = {"graph_id": name, "assistant_id": thread.record["assistant_id"]}
         config["configurable"] = callers_settings(config.get("configurable", {})) | ids

@@ -93,8 +93,7 @@ async def render_markdown(body: RenderMarkdown) -> Response:
 
 
 def _catalogue(request: Request) -> Catalogue:
-    threads, titles = services.thread_service(request), services.titles_of(request)
-    return Catalogue(services.runtime_of(request), threads, titles)
+    return Catalogue(services.runtime_of(request), services.titles_of(request))
 
 
 async def _reader(request: Request, thread_id: str) -> CheckpointStateAccessor:

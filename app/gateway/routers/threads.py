@@ -103,9 +103,7 @@ async def search_threads(request: Request, body: SearchThreads) -> Response:
 
 @router.get("/{thread_id}")
 async def get_thread(request: Request, thread_id: Id) -> Response:
-    accessor, thread = await services.build_thread_checkpoint_state_accessor(
-        request, thread_id=thread_id
-    )
+    accessor, thread = await services.read_thread(request, thread_id=thread_id)
     state = await accessor.aget_to_render(thread_config(thread_id))
     payload = _thread(thread.record, await accessor.arender(thread_id, state.values))
     stored = thread.record["status"]
@@ -174,9 +172,7 @@ async def get_history(request: Request, thread_id: Id, body: ReadHistory) -> Res
 
 
 async def _state_response(request: Request, thread_id: str, checkpoint_id: str | None) -> Response:
-    accessor, _ = await services.build_thread_checkpoint_state_accessor(
-        request, thread_id=thread_id
-    )
+    accessor, _ = await services.read_thread(request, thread_id=thread_id)
     state = await accessor.aget(thread_config(thread_id, checkpoint_id))
     if state.created_at is None:
         raise NotFoundError("A checkpoint of thread", thread_id)

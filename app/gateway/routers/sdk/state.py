@@ -104,9 +104,7 @@ async def get_state_by_id(
 @router.post("/state/checkpoint")
 @reads_thread
 async def get_state(request: Request, thread_id: Id, body: ReadState) -> Response:
-    accessor, _ = await services.build_thread_checkpoint_state_accessor(
-        request, thread_id=thread_id
-    )
+    accessor, _ = await services.read_thread(request, thread_id=thread_id)
     state = await accessor.aget_to_render(body.config(thread_id), subgraphs=body.subgraphs)
     return read_response(await render_state(accessor, state, body.select), accessor)
 
@@ -147,9 +145,7 @@ async def get_recent_history(
 @reads_thread
 async def get_history(request: Request, thread_id: Id, body: ReadHistory) -> Response:
     """Return states, newest first. `before` is exclusive."""
-    accessor, _ = await services.build_thread_checkpoint_state_accessor(
-        request, thread_id=thread_id
-    )
+    accessor, _ = await services.read_thread(request, thread_id=thread_id)
     config = body.config(thread_id)
     at = config["configurable"]
     at["checkpoint_ns"] = at["checkpoint_ns"] or body.before.checkpoint_ns

@@ -20,7 +20,6 @@ from deerflow.persistence.thread_meta.base import (
     ThreadStatus,
 )
 from deerflow.runtime.checkpoint_state import thread_config
-from deerflow.runtime.checkpoint_state.messages import with_plain_messages
 from deerflow.runtime.checkpoint_state.summary import interrupts_of
 from deerflow.runtime.ids import Id
 from deerflow.runtime.options import Fields, RunCommand
@@ -62,7 +61,7 @@ class Update(Fields):
 
     def build(self) -> StateUpdate:
         given: Any = self.command.build() if self.command else self.values
-        return StateUpdate(with_plain_messages(given, {}), self.as_node)
+        return StateUpdate(given, self.as_node)
 
 
 class Superstep(Fields):
@@ -177,9 +176,7 @@ async def prune_threads(request: Request, body: PruneThreads) -> Response:
 async def get_thread(request: Request, thread_id: Id, include: str = "") -> Response:
     if include not in ("", "ttl"):
         raise InvalidInputError(f"include: only ttl can be included, not {include!r}")
-    accessor, thread = await services.build_thread_checkpoint_state_accessor(
-        request, thread_id=thread_id
-    )
+    accessor, thread = await services.read_thread(request, thread_id=thread_id)
     state = await accessor.aget_to_render(thread_config(thread_id))
     payload = _thread(thread.record) | {"interrupts": interrupts_of(state)}
     if state.created_at:
