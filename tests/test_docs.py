@@ -26,7 +26,7 @@ def links(page):
 def test_every_link_and_anchor_resolves():
     broken = [
         f"{page.name}: {target.name}#{anchor}"
-        for page in (README, ROOT / "benchmarks/README.md", *MANUAL)
+        for page in (README, ROOT / "CONTRIBUTING.md", ROOT / "benchmarks/README.md", *MANUAL)
         for target, anchor in links(page)
         if not target.exists() or (anchor and anchor not in anchors(target))
     ]
