@@ -115,6 +115,8 @@ class Database:
             return (self.read(work),)
         return await self._postgres.lookup(work) if self._postgres else None
 
+    aglance = atry_inline  # as it was released
+
     async def alookup(self, work: Work[T]) -> T:
         """Like `aread`, for what `atry_inline` takes."""
         found = await self.atry_inline(work)

@@ -125,12 +125,12 @@ class ThreadMetaStore(ABC):
         """Merge top-level metadata keys. Pinning alone does not count as activity."""
 
     @abstractmethod
-    async def summarize(self, thread_id: str, summary: Summary, journal: Journal) -> None:
-        """Record the state after an edit. A store may wait until `journal` is released."""
+    async def summarize(self, thread_id: str, summary: Summary, hold: Journal) -> None:
+        """Record the state after an edit. A store may wait until `hold` is released."""
 
     @abstractmethod
-    async def delete(self, thread_id: str, journal: Journal) -> None:
-        """Delete the thread. A store may wait until `journal` is released."""
+    async def delete(self, thread_id: str, hold: Journal) -> None:
+        """Delete the thread. A store may wait until `hold` is released."""
 
     @abstractmethod
     async def search(self, query: ThreadQuery) -> ThreadPage: ...

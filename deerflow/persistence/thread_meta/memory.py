@@ -64,19 +64,19 @@ class MemoryThreadMetaStore(ThreadMetaStore):
             await self._store.aput(_NAMESPACE, thread_id, item, index=False)
             return _record(item, ThreadQuery())
 
-    async def summarize(self, thread_id: str, summary: Summary, journal: Journal) -> None:
+    async def summarize(self, thread_id: str, summary: Summary, hold: Journal) -> None:
         async with self._lock:
             if item := await self._item(thread_id):
                 item["updated_at"] = item["state_updated_at"] = now().isoformat()
                 item["status"], item["uses_delta"] = summary.status, summary.uses_delta
                 item["interrupts"] = jsonio.loads(jsonio.dumps(summary.interrupts))
                 item["values"] = summary.values and {
-                    key: jsonio.loads(render(template, journal.database.serde))
+                    key: jsonio.loads(render(template, hold.database.serde))
                     for key, template in summary.values.items()
                 }
                 await self._store.aput(_NAMESPACE, thread_id, item, index=False)
 
-    async def delete(self, thread_id: str, journal: Journal) -> None:
+    async def delete(self, thread_id: str, hold: Journal) -> None:
         async with self._lock:
             await self._store.adelete(_NAMESPACE, thread_id)
 

@@ -34,7 +34,7 @@ class SqlThreadMetaStore(ThreadMetaStore):
     ) -> None:
         """`on_create` is told the id of each thread that `create` has made."""
         self._database = database
-        self._on_create = on_create
+        self.on_create = on_create
 
     async def get(self, thread_id: str) -> ThreadRecord | None:
         row = await self._database.alookup(lambda transaction: rows.get(transaction, thread_id))
@@ -48,7 +48,7 @@ class SqlThreadMetaStore(ThreadMetaStore):
 
         record, is_new = await self._database.awrite(work)
         if is_new:
-            self._on_create(thread.thread_id)
+            self.on_create(thread.thread_id)
         return record, is_new
 
     async def update(
@@ -65,26 +65,26 @@ class SqlThreadMetaStore(ThreadMetaStore):
 
         return await self._database.awrite(work)
 
-    async def summarize(self, thread_id: str, summary: Summary, journal: Journal) -> None:
+    async def summarize(self, thread_id: str, summary: Summary, hold: Journal) -> None:
         def step(transaction: Transaction, thread: ThreadKey) -> None:
             if row := rows.get(transaction, thread_id):
-                changes = rows.summary_changes(transaction, thread, journal.space, summary)
+                changes = rows.summary_changes(transaction, thread, hold.space, summary)
                 if row["status"] != "busy":  # a run may have been queued during the edit
                     changes["status"] = summary.status
                 rows.update(transaction, row, changes)
 
-        await self._do(step, thread_id, journal)
+        await self._do(step, thread_id, hold)
 
-    async def delete(self, thread_id: str, journal: Journal) -> None:
+    async def delete(self, thread_id: str, hold: Journal) -> None:
         def step(transaction: Transaction, thread: ThreadKey) -> None:
             if row := rows.get(transaction, thread_id):
                 reindex(transaction, thread.key, row["metadata"], {})
                 if row["listed"]:
                     record_deletion(transaction, thread_id, row["metadata"])
             erase_thread(self._database, transaction, thread)
-            transaction.on_commit(lambda: journal.events.announce(thread_id, None))
+            transaction.on_commit(lambda: hold.events.announce(thread_id, None))
 
-        await self._do(step, thread_id, journal)
+        await self._do(step, thread_id, hold)
 
     async def search(self, query: ThreadQuery) -> ThreadPage:
         return await self._database.aread(lambda t: Search(self._database, t, query).page())
@@ -103,18 +103,18 @@ class SqlThreadMetaStore(ThreadMetaStore):
         found = await self._database.aread(lambda t: t.execute(query).mappings().all())
         return [rows.to_record(dict(row)) for row in found]
 
-    async def stop_expiry(self, thread_id: str, journal: Journal) -> None:
+    async def stop_expiry(self, thread_id: str, hold: Journal) -> None:
         """Let the thread be until its next activity starts its time to live again."""
 
         def step(transaction: Transaction, _: ThreadKey) -> None:
             if row := rows.get(transaction, thread_id):
                 rows.update(transaction, row, {"expires_at": None}, touch=False)
 
-        await self._do(step, thread_id, journal)
+        await self._do(step, thread_id, hold)
 
-    async def _do(self, step: Step, thread_id: str, journal: Journal) -> None:
+    async def _do(self, step: Step, thread_id: str, hold: Journal) -> None:
         """Do `step` in one transaction with the hold's other writes, if they share a database."""
-        if journal.database is self._database:
-            journal.at_close(step)
+        if hold.database is self._database:
+            hold.at_close(step)
         else:
             await self._database.awrite(lambda t: step(t, lock_thread(t, thread_id)))

@@ -258,6 +258,8 @@ class CheckpointStateAccessor:
                 values = await replay_channels(self._graph.channels, channels, saved, inner)
                 await inner.keep_values(config, values)
 
+    asettle = amaterialize  # as it was released
+
     async def arender(self, thread_id: str, values: Any) -> Any:
         """Return `values`, which this accessor has read, ready for `jsonio.dumps`."""
         inner = self.checkpointer

@@ -81,9 +81,9 @@ class SqlRunStore:
 
         return await self.database.awrite(work)
 
-    async def end(self, run: Run, ending: Ending, journal: Journal) -> bool:
+    async def end(self, run: Run, ending: Ending, hold: Journal) -> bool:
         """Store the rest of the journal and the ending together, and release the thread."""
-        return await self._close(journal, lambda changes: changes.end(run, ending))
+        return await self._close(hold, lambda changes: changes.end(run, ending))
 
     async def cancel(
         self, thread_id: str, cancel: Cancel, which: Callable[[Run], bool]
@@ -122,9 +122,9 @@ class SqlRunStore:
 
         return await self.database.awrite(work)
 
-    async def release(self, journal: Journal) -> bool:
+    async def release(self, hold: Journal) -> bool:
         """End an edit. Returns whether a run has been queued meanwhile."""
-        return await self._close(journal, Transitions.has_live_run)
+        return await self._close(hold, Transitions.has_live_run)
 
     async def get(self, thread_id: str | None, run_id: str) -> tuple[Run, int]:
         """Return a run, and the number of its thread's newest event at that moment."""
@@ -191,7 +191,7 @@ class SqlRunStore:
         thread.set_mail_due(transaction, due)
         transaction.on_commit(self.on_mail_due)
 
-    async def _close(self, journal: Journal, change: Callable[[Transitions], bool]) -> bool:
+    async def _close(self, hold: Journal, change: Callable[[Transitions], bool]) -> bool:
         def last(transaction: Transaction, thread: ThreadKey) -> bool:
             if thread.mail_due_at:
                 self.set_mail_due(transaction, thread, now())
@@ -199,4 +199,4 @@ class SqlRunStore:
                 self.holds.coordinator.hand_over(transaction, thread.thread_id)
             return has_more
 
-        return await journal.close(last)
+        return await hold.close(last)
