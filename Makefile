@@ -5,13 +5,25 @@ BIN := .venv/bin
 PIP := $(if $(shell command -v uv),uv pip,$(BIN)/python -m pip)
 INSTALL := VIRTUAL_ENV=.venv $(PIP) install --constraint constraints.txt
 
-.PHONY: run test bench chaos lint format constraints
+.PHONY: run test coverage soak bench chaos lint format constraints
 
 run: .venv/run-installed ## Serve the example project. Add flags with ARGS="--port 8000".
 	$(BIN)/deerflow serve $(ARGS)
 
 test: .venv/dev-installed ## Run the tests. With POSTGRES_URL set, also those on Postgres.
 	$(BIN)/python -m pytest --numprocesses 2 --dist loadfile $(ARGS)
+
+coverage: .venv/dev-installed ## Run the tests, and list the lines that none of them ran.
+	$(BIN)/coverage erase
+	$(BIN)/coverage run -m pytest --numprocesses 2 --dist loadfile --timeout 300 $(ARGS)
+	$(BIN)/coverage combine --quiet
+	$(BIN)/coverage report
+
+SEED ?= 2
+soak: .venv/dev-installed ## Search at length for wrong state and server errors. SEED=3 searches elsewhere.
+	MODES_SEQUENCES=100 MODES_SEED=$(SEED) FUZZ_EXAMPLES=30 FUZZ_SEED=$(SEED) \
+	$(BIN)/python -m pytest --numprocesses 2 --timeout 0 $(ARGS) \
+		tests/runtime/test_modes_machine.py tests/gateway/test_fuzzing.py
 
 bench: .venv/dev-installed ## Measure this server and its peers. See benchmarks/README.md.
 	$(BIN)/python -m benchmarks $(ARGS)

@@ -6,8 +6,8 @@ from contextlib import ExitStack, contextmanager
 
 import pytest
 import sqlalchemy as sa
-from fake_model import FakeModel
-from servers import Server
+from support.fake_model import FakeModel
+from support.servers import Server
 
 from deerflow.persistence.database import parse_url
 

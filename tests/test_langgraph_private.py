@@ -15,7 +15,7 @@ from langgraph.graph import START, MessagesState, StateGraph, add_messages
 from langgraph.prebuilt import ToolNode
 from langgraph.store.memory import InMemoryStore
 from langgraph.types import Command, Overwrite, interrupt
-from twin_graphs import chain, delta
+from support.twin_graphs import chain, delta
 
 from deerflow import langgraph_private as private
 
