@@ -10,6 +10,7 @@ from langgraph.channels import DeltaChannel
 from langgraph.func import entrypoint
 from langgraph.graph import START, StateGraph, add_messages
 from langgraph.types import interrupt
+from pydantic import BaseModel
 from support.in_process import Gateway, without_logs
 
 
@@ -49,7 +50,24 @@ def line(node, state=State):
     return StateGraph(state).add_node("node", node).add_edge(START, "node")
 
 
+class Model(BaseModel):
+    count: int = 0
+
+
+def payment():
+    def propose(_):
+        return {"messages": [AIMessage("pay?", id="p")], "note": "pending", "count": 1}
+
+    def pay(_):
+        said = [AIMessage("asked", id="p"), AIMessage(f"paid {interrupt('sure?')}")]
+        return {"messages": said, "note": "done"}
+
+    return StateGraph(State).add_sequence([propose, pay]).add_edge(START, "propose")
+
+
 GRAPHS = {
+    "payment": payment(),
+    "model": line(lambda _: {"count": len(interrupt("sure?"))}, Model),
     "ask": line(ask),
     "echo": line(echo),
     "root": line(lambda _: [AIMessage(interrupt("sure?"))], Annotated[list, add_messages]),
@@ -187,6 +205,61 @@ def test_an_input_beside_a_command_where_nothing_is_interrupted(within):
         for given, name in [("text", "input"), ({"count": 1}, "count")]:
             failed = await wait(gateway, "d", input=given, command={"update": {"count": 1}})
             assert name in failed["__error__"]["message"]
+
+    within(scenario)
+
+
+def test_an_answer_that_is_sent_again_with_its_old_state_starts_nothing(within):
+    async def scenario(gateway):
+        paused = await wait(gateway, "a", "payment", input=say("hi"))
+        for _ in range(3):
+            after = await wait(gateway, "a", "payment", input=paused, command=YES)
+            assert (texts(after), after["note"]) == (["hi", "asked", "paid yes"], "done")
+        after = await wait(gateway, "a", "payment", input=say("more"), command=YES)
+        assert (texts(after)[-1], after["note"]) == ("more", "pending")
+
+    within(scenario)
+
+
+def test_a_resume_that_sends_the_first_input_again_undoes_nothing(within):
+    async def scenario(gateway):
+        await wait(gateway, "a", "payment", input=FIRST | {"tab": 1})
+        after = await wait(gateway, "a", "payment", input=FIRST | {"tab": 2}, command=YES)
+        assert [after[key] for key in ("count", "log", "tab")] == [3, [1], 2]
+
+    within(scenario)
+
+
+def test_a_write_that_the_state_refuses_leaves_the_thread_waiting(within):
+    refused = [
+        ("ask", {"history": [{"role": "reasoning", "content": "x"}]}, "history"),
+        ("ask", {"messages": [{"foo": 1}]}, "messages"),
+        ("ask", {"log": "x"}, "log"),
+        ("model", {"count": "many"}, "count"),
+    ]
+
+    async def scenario(gateway):
+        for graph, values, key in refused:
+            await wait(gateway, key, graph, input=FIRST)
+            before = await gateway.json(f"/threads/{key}/state")
+            for body in ({"input": values, "command": YES}, {"command": YES | {"update": values}}):
+                failed = await wait(gateway, key, graph, **body)
+                assert f"The state's {key} refuses this" in failed["__error__"]["message"]
+                assert await gateway.json(f"/threads/{key}/state") == before
+            after = await wait(gateway, key, graph, command=YES)
+            assert after == {"count": 3} or texts(after) == ["book it", "heard yes"]
+
+    within(scenario)
+
+
+def test_a_second_update_of_a_key_in_one_step_leaves_the_thread_waiting(within):
+    async def scenario(gateway):
+        await wait(gateway, "a", input=say("1") | {"note": "twice"})
+        await wait(gateway, "a", command=YES | {"update": {"tab": 1}})
+        failed = await wait(gateway, "a", command=YES | {"update": {"tab": 2}})
+        assert "an earlier command has set tab" in failed["__error__"]["message"]
+        after = await wait(gateway, "a", command=YES | {"update": {"tab": 1}})
+        assert (texts(after), after["tab"]) == (["1", "heard yes yes"], 1)
 
     within(scenario)
 

@@ -224,3 +224,11 @@ def test_a_runs_settings_reach_no_checkpoint_and_no_event(server):
     states = server.sdk.threads.get_history(thread_id)
     assert "MARKER" not in str([parts, states])
     assert states[1]["metadata"]["topic"] == "both"
+
+
+def test_nor_does_a_setting_that_a_node_overrides_for_its_subgraph(server):
+    thread_id = server.sdk.threads.create()["thread_id"]
+    server.sdk.runs.wait(thread_id, "overriding", input={"how": ""}, context={"account": "MARKER"})
+    state = server.sdk.threads.get_state(thread_id, subgraphs=True)
+    assert state["tasks"][0]["state"]["metadata"]["step"] == 0
+    assert "MARKER" not in str(state)

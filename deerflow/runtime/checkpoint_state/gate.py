@@ -30,7 +30,6 @@ from deerflow.langgraph_private import (
     DELTA_MODE,
     HAS_DELTA_CHANNEL,
     HIDES_ANSWERED_INTERRUPTS,
-    MISSING,
     DeltaChannel,
     DeltaChannelHistory,
     DeltaSnapshot,
@@ -263,7 +262,7 @@ def _address(config: RunnableConfig) -> RunnableConfig:
     at, metadata = config["configurable"], without_marker(config.get("metadata") or {})
     if COPIES_CONFIGURABLE:
         given = ("thread_id", "graph_id", *at.get(GIVEN_METADATA_KEY, ()))
-        metadata = {k: v for k, v in metadata.items() if k in given or at.get(k, MISSING) != v}
+        metadata = {k: v for k, v in metadata.items() if k in given or k not in at}
     return {
         "configurable": {"checkpoint_ns": ""}
         | {key: at[key] for key in _ADDRESS_KEYS if key in at},

@@ -4,29 +4,37 @@ LangGraph takes only one of them. Chat clients send their whole state again with
 part of `input` that the thread does not have yet becomes a part of the command's update.
 """
 
+from copy import copy, deepcopy
 from dataclasses import replace
 from typing import Any
 
 import structlog
-from langchain_core.messages import BaseMessage, convert_to_messages
 from langchain_core.runnables import RunnableConfig
-from langgraph.channels import EphemeralValue, LastValue, UntrackedValue
+from langgraph.channels import BinaryOperatorAggregate, EphemeralValue, LastValue, UntrackedValue
+from langgraph.constants import START
 from langgraph.types import Command
+from pydantic import BaseModel, ValidationError
 
-from deerflow import jsonio
 from deerflow.checkpoint.records import NULL_TASK_ID
-from deerflow.errors import NOT_A_MESSAGE, InvalidInputError
-from deerflow.langgraph_private import holds_messages
+from deerflow.errors import InvalidInputError, describe
+from deerflow.langgraph_private import MISSING, DeltaChannel, holds_messages
 from deerflow.persistence.thread_meta.base import ROOT_KEY
 from deerflow.runtime.checkpoint_state import CheckpointStateAccessor, thread_config
 from deerflow.runtime.checkpoint_state.channels import Graph
 from deerflow.runtime.checkpoint_state.messages import with_plain_messages
 from deerflow.runtime.model import Run
 from deerflow.runtime.worker.invocation import run_config
+from deerflow.runtime.worker.resent import (
+    Writes,
+    appends,
+    as_json,
+    has_new_prompt,
+    input_keys,
+    listed,
+    unsent_writes,
+)
 
 logger = structlog.get_logger(__name__)
-
-Writes = list[tuple[str, Any]]
 
 _WITHOUT_REDUCER = (LastValue, EphemeralValue, UntrackedValue)
 
@@ -37,32 +45,97 @@ async def graph_input(accessor: CheckpointStateAccessor, run: Run) -> Any:
     if options.command is None:
         return given
     command: Command[Any] = with_plain_messages(options.command.build(), graph.channels)
-    if not given:
+    if not (given or command.update):
         return command
     if not hasattr(graph, "builder"):
-        logger.warning("`input` beside `command` is unused, as the graph has no state keys")
+        if given:
+            logger.warning("`input` beside `command` is unused, as the graph has no state keys")
         return command
     reader, config = accessor.reading(run.thread_id), _starting_point(run)
     state = await reader.aget(config)
-    values = {ROOT_KEY: state.values} if ROOT_KEY in graph.channels else state.values
-    news = _news(graph, _writes(graph, given, "input"), values)
     is_empty = not state.tasks and (state.metadata or {}).get("step", -1) < 0
-    if not (news or is_empty):
-        return command
+    has_root = ROOT_KEY in graph.channels and not is_empty
+    values = {ROOT_KEY: state.values} if has_root else state.values or {}
     update = _writes(graph, command.update or {}, "command.update")
+    news = unsent_writes(graph, _writes(graph, given or {}, "input"), values)
     for key, _ in update:
         if isinstance(graph.channels.get(key), _WITHOUT_REDUCER):
             news.pop(key, None)
-    if not (state.tasks or command.goto or options.strict_resume):
-        return _as_input(graph, news, update)  # nothing waits for an answer, so the graph starts
-    if is_empty and command.goto:
+    if news and state.tasks:
+        first = await _latest_input(reader, run.thread_id)
+        sent = dict(_writes(graph, given, "input"))
+        news = {key: new for key, new in news.items() if (key, sent[key]) not in first}
+    goes_on = state.tasks or command.goto or options.strict_resume
+    if given and (news or is_empty) and not goes_on:
+        # Nothing waits for an answer, so the graph starts, unless this is an answer sent twice.
+        if is_empty or command.resume is None or has_new_prompt(news, values):
+            return _as_input(graph, news, update)
+        logger.warning("`input` beside `resume` is unused, as nothing is interrupted")
+        news = {}
+    if given and is_empty and command.goto:
         # On an empty thread LangGraph would apply an update twice.
         await accessor.amerge(run_config(run), news, as_node="input")
         return command
-    if not options.command.only_ends and (taken := news.keys() & await _taken(reader, config)):
-        logger.warning("`input` cannot set a key twice in one step", keys=sorted(taken))
-        news = {key: value for key, value in news.items() if key not in taken}
-    return replace(command, update=[*news.items(), *update])
+    if not options.command.only_ends and (taken := await _taken(reader, config)):
+        if twice := news.keys() & taken:
+            logger.warning("`input` cannot set a key twice in one step", keys=sorted(twice))
+            news = {key: value for key, value in news.items() if key not in twice}
+        if not options.checkpoint:
+            update = _without_repeats(update, taken, values)
+    writes = [*news.items(), *update]
+    _check_writes(graph, writes, values)
+    is_void = not (writes or command.goto) and command.resume is None
+    return None if is_void else replace(command, update=writes)
+
+
+def _without_repeats(update: Writes, taken: set[str], values: dict[str, Any]) -> Writes:
+    for key, value in update:
+        if key in taken and as_json(value) != as_json(values.get(key)):
+            raise InvalidInputError(
+                f"command.update: an earlier command has set {key} in this step, and a key without "
+                "a reducer takes one write in a step. Send a state update first."
+            )
+    return [(key, value) for key, value in update if key not in taken]
+
+
+def _check_writes(graph: Any, writes: Writes, values: dict[str, Any]) -> None:
+    """Try `writes` on a copy of the state.
+
+    LangGraph stores a command's writes before it applies them, so one that a reducer or the state's
+    schema refuses would fail every later read and run.
+    """
+    merged = dict(values)
+    for key in dict.fromkeys(key for key, _ in writes):
+        channel, written = graph.channels.get(key), [value for at, value in writes if at == key]
+        if not isinstance(channel, LastValue | BinaryOperatorAggregate | DeltaChannel):
+            continue
+        try:
+            # A reducer may edit what it is given. One for messages edits at most their list.
+            copied = copy if holds_messages(channel) else deepcopy
+            has_value = key in values and not isinstance(channel, LastValue)
+            trial = channel.from_checkpoint(copied(values[key]) if has_value else MISSING)
+            trial.update(deepcopy(written))
+            merged[key] = trial.get()
+        except Exception as error:  # the graph's own reducer may raise anything
+            raise InvalidInputError(f"The state's {key} refuses this: {describe(error)}") from error
+    schema = graph.builder.state_schema
+    if isinstance(schema, type) and issubclass(schema, BaseModel):
+        try:
+            schema(**merged)
+        except ValidationError as error:
+            problems = {each["loc"][:1]: each["msg"] for each in error.errors()}
+            for key, _ in writes:
+                if cause := problems.get((key,)):
+                    raise InvalidInputError(f"The state's {key} refuses this: {cause}") from error
+
+
+async def _latest_input(reader: CheckpointStateAccessor, thread_id: str) -> Writes:
+    """Return the writes that the graph was last started with. Some clients send them again."""
+    inputs = reader.checkpointer.alist(
+        thread_config(thread_id), filter={"source": "input"}, limit=1
+    )
+    found = [as_json(saved.checkpoint["channel_values"].get(START)) async for saved in inputs]
+    return [*found[0].items()] if found and isinstance(found[0], dict) else []
 
 
 def _starting_point(run: Run) -> RunnableConfig:
@@ -95,100 +168,16 @@ def _writes(graph: Graph, values: Any, field: str) -> Writes:
     return list(values.items())
 
 
-def _input_keys(graph: Any) -> Any:
-    return graph.builder.schemas[graph.builder.input_schema]
-
-
 def _as_input(graph: Graph, news: dict[str, Any], update: Writes) -> Any:
     """Return one input that has the command's update too."""
     merged = dict(news)
     for key, value in update:
         channel = graph.channels.get(key)
-        is_joinable = key not in merged or holds_messages(channel) or _appends(channel, merged[key])
-        if key not in _input_keys(graph) or not is_joinable:
+        is_joinable = key not in merged or holds_messages(channel) or appends(channel, merged[key])
+        if key not in input_keys(graph) or not is_joinable:
             raise InvalidInputError(
                 f"command.update: nothing is interrupted, so the graph starts from `input`, and "
                 f"{key} cannot be added to that. Send a state update first."
             )
-        merged[key] = [*_listed(merged[key]), *_listed(value)] if key in merged else value
+        merged[key] = [*listed(merged[key]), *listed(value)] if key in merged else value
     return merged.get(ROOT_KEY, merged)
-
-
-def _news(graph: Graph, writes: Writes, values: dict[str, Any]) -> dict[str, Any]:
-    """Return what would change `values`. As in any input, only the input schema's keys count."""
-    news: dict[str, Any] = {}
-    for key, value in writes:
-        if key not in _input_keys(graph):
-            continue
-        if key not in values:
-            news[key] = value
-        elif value != (stored := jsonio.loads(jsonio.dumps(values[key]))):
-            if not (stored and _appends(graph.channels[key], values[key])):
-                news[key] = value
-            elif rest := _unsent(value, values[key], stored):
-                news[key] = rest
-    return news
-
-
-def _listed(value: Any) -> list[Any]:
-    return value if isinstance(value, list) else [value]
-
-
-def _appends(channel: Any, items: Any) -> bool:
-    """Whether `channel` keeps the list `items` when it is written to."""
-    if not isinstance(items, list):
-        return False
-    try:
-        trial = channel.from_checkpoint(list(items))
-        trial.update([[]])
-        return len(trial.get()) == len(items)
-    except Exception:  # noqa: BLE001 - a reducer that takes no list may raise anything
-        return False
-
-
-def _unsent(value: Any, items: list[Any], as_json: list[Any]) -> Any:
-    """Return the part of a write that is not a repetition of the stored `items`."""
-    if isinstance(value, list) and value[: len(as_json)] == as_json:
-        return value[len(as_json) :]
-    if isinstance(value, list) and value == as_json[: len(value)]:
-        return []
-    if not any(isinstance(item, BaseMessage) for item in items):
-        return value
-    try:
-        stored, sent = convert_to_messages(items), convert_to_messages(_listed(value))
-    except NOT_A_MESSAGE:
-        return value  # for the reducer to judge
-    by_id = {message.id: message for message in stored if message.id}
-    repeated = _repeated(sent, stored)
-    return [
-        item
-        for index, (item, message) in enumerate(zip(_listed(value), sent, strict=True))
-        if not (
-            message.id in by_id and _gist(message) == _gist(by_id[message.id])
-            if message.id
-            else index < repeated
-        )
-    ]
-
-
-def _repeated(sent: list[BaseMessage], stored: list[BaseMessage]) -> int:
-    """Count the first messages that retell the conversation from its start, or repeat its end.
-
-    That tells a resent message without an id from a new one that says the same, such as "yes".
-    A retelling may leave out messages, as a client that shows no tool calls does.
-    """
-    told, known = list(map(_gist, sent)), list(map(_gist, stored))
-    sizes = range(min(len(told), len(known)), 0, -1)
-    count = next((size for size in sizes if told[:size] == known[-size:]), 0)
-    opening = next((gist for gist in known if gist[0] != "system"), None)
-    if told[0] in (known[0], opening):
-        ahead = iter(known)
-        count = max(count, next((i for i, gist in enumerate(told) if gist not in ahead), len(told)))
-    return count
-
-
-def _gist(message: BaseMessage) -> tuple[Any, ...]:
-    """What survives a client's own message format, which drops reasoning and metadata."""
-    calls = [(call["name"], call["args"]) for call in getattr(message, "tool_calls", ())]
-    said = message.text if message.type == "ai" else message.content_blocks
-    return message.type, said, calls

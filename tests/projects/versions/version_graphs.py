@@ -87,3 +87,12 @@ async def listen(state):
 
 waiting = only(Box, wait_for_ever)
 listening = only(Box, listen)
+
+nested = only(Box, lambda _: {"seen": interrupt("nested?")})
+
+
+def override(state, config):
+    return nested.invoke(state, config | {"configurable": config["configurable"] | {"account": 1}})
+
+
+overriding = only(Box, override)
