@@ -49,6 +49,8 @@ class Settings:
         config, project = self.config, self.project
         if self.is_default and self.file != _SHARED_CONFIG and _SHARED_CONFIG.is_file():
             yield from _left_alone(self.file)
+        if self.is_default and self.file == _SHARED_CONFIG:
+            yield from _maybe_theirs(config)
         for problem in unknown_keys(config):
             yield Finding(
                 "typo" if "did you mean" in problem else "warning", f"{self.file}: {problem}"
@@ -172,6 +174,14 @@ def _left_alone(file: Path | None) -> Iterator[Finding]:
     if found.settings:
         text += f" The server does not use its {', '.join(dict.fromkeys(found.settings))}."
     yield Finding("warning" if found.is_similar else "note", f"{text} {_IF_OURS}")
+
+
+def _maybe_theirs(config: AppConfig) -> Iterator[Finding]:
+    """Name the settings that would do harm, if nothing shows that the file is the server's."""
+    found = survey(_SHARED_CONFIG)
+    keys = [key for key in ("database.url", "server.host") if key in found.common]
+    if not found.specific and (used := [key for key in keys if not config.source_of(key)]):
+        yield Finding("note", f"{_SHARED_CONFIG} sets {' and '.join(used)}. {_IF_THEIRS}")
 
 
 def _foreign_parts(found: Survey) -> str:

@@ -34,6 +34,7 @@ _COMMON = frozenset(
         "telemetry.otlp_endpoint",
     }
 )
+_OTHER_DATABASE = re.compile("(mysql|mariadb|mongodb|mssql|oracle|redis)[+:]")
 _FIRST_WORD = re.compile(r"^[ \t]*([^\s:#`-][^\s:]*)", re.MULTILINE)
 
 
@@ -90,7 +91,7 @@ def _meant(name: str, names: set[str]) -> str | None:
     if name in names:
         return name
     for known in sorted(names):
-        is_close = difflib.SequenceMatcher(None, name.lower(), known).ratio() >= 0.8
+        is_close = difflib.SequenceMatcher(None, name.lower(), known).ratio() >= 0.75
         if (is_close or sorted(name) == sorted(known)) and name != f"{known}s":
             return known
     return None
@@ -104,7 +105,10 @@ def _survey_section(
     meant = {key: _meant(key, names) for key in keys if not key.startswith(COMMENT_KEYS)}
     unknown = [written for written, name in meant.items() if name is None]
     if not place or 2 * len(unknown) >= len(meant):  # else the section is ours, with a stray key
-        found.foreign += [f"the key {dotted((*place, written))}" for written in unknown]
+        for written in unknown:
+            near = difflib.get_close_matches(written, names, 1)
+            hint = f" (did you mean {dotted((*place, *near))}?)" if near else ""
+            found.foreign.append(f"the key {dotted((*place, written))}{hint}")
     for written, name in meant.items():
         if name is None:
             continue
@@ -114,6 +118,8 @@ def _survey_section(
             found.foreign.append(f"a custom tag at {label}")
         elif key == ("log", "format") and re.search(r"[%{]", str(value)):
             found.foreign.append(f"a format string at {label}")
+        elif key == ("database", "url") and _OTHER_DATABASE.match(str(value)):
+            found.foreign.append(f"another kind of database at {label}")
         elif key in _SETTINGS and isinstance(value, dict):
             found.foreign.append(f"keys under {label}")
         elif key in _SETTINGS:

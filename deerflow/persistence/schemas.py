@@ -21,6 +21,7 @@ _VISIBLE = sa.text(
     "SELECT nspname, has_table_privilege(c.oid, 'SELECT') FROM pg_class c "
     "JOIN pg_namespace n ON n.oid = relnamespace WHERE c.oid = to_regclass(:table)"
 )
+_MAY_CREATE = sa.text("SELECT has_database_privilege(current_database(), 'CREATE')")
 _IS_UNMARKED = sa.text(
     "SELECT obj_description(c.oid, 'pg_class') IS NULL FROM pg_class c "
     "JOIN pg_namespace n ON n.oid = relnamespace WHERE nspname = :schema AND relname = :table"
@@ -71,8 +72,16 @@ def take_turns(connection: sa.Connection, home: str) -> None:
 
 
 def ensure_schema(connection: sa.Connection, name: str) -> None:
-    if not sa.inspect(connection).has_schema(name):  # IF NOT EXISTS takes the right to create
-        connection.execute(sa.schema.CreateSchema(name))
+    if sa.inspect(connection).has_schema(name):  # IF NOT EXISTS takes the right to create
+        return
+    if name.startswith("pg_"):
+        raise ConfigError(f"Cannot create the schema {name}: Postgres keeps pg_ for its own")
+    if not connection.scalar(_MAY_CREATE):
+        raise ConfigError(
+            f"The schema {name} is missing, and the role lacks CREATE on the database. Grant that, "
+            "or create the schema with the role as its owner."
+        )
+    connection.execute(sa.schema.CreateSchema(name))
 
 
 def queue_schema(home: str) -> str:

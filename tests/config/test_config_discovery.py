@@ -33,6 +33,7 @@ THEIRS = {
     "other keys in a section": "database: {host: db, port: 5432, user: app}",
     "half of a section": "database: {url: 'postgresql://app@db/app', pool_size: 5}",
     "common settings": "server: {host: 0.0.0.0, port: 80}\ndatabase: {url: x}\nprompts: {}",
+    "another database": "model: {name: a, base_url: b, seed: 1}\ndatabase: {url: 'mysql://db/app'}",
     "plurals": "models: {name: a}\nserver: {port: 80, workers: 4}",
     "keys for a value": "project: {name: shop}",
     "a project's name": "project: shop\nversion: 1",
@@ -96,6 +97,21 @@ def test_ours_is_read_and_each_stray_key_is_named(settings_of, text, warnings):
     settings, findings = settings_of(text)
     assert settings.file == Path("config.yaml")
     assert [each.text for each in findings] == [f"config.yaml: unknown key {w}" for w in warnings]
+
+
+def test_a_shortened_key_does_not_cost_the_database(settings_of):
+    settings, [finding] = settings_of("database: {url: 'sqlite:///a.db', checkpoint_mode: delta}")
+    assert (settings.config.database.url.endswith("a.db"), finding.level) == (True, "typo")
+
+
+def test_a_key_that_may_be_either_ones_gets_a_suggestion(settings_of):
+    _, [finding] = settings_of("database: {uri: 'sqlite:///a.db'}")
+    assert "the key database.uri (did you mean database.url?)" in finding.text
+
+
+def test_a_database_and_a_host_from_a_file_that_may_be_the_projects_are_named(settings_of):
+    _, [finding] = settings_of("database: {url: 'sqlite:///app.db'}\nserver: {host: 0.0.0.0}")
+    assert finding.text.startswith("config.yaml sets database.url and server.host. If config.yaml")
 
 
 def test_the_example_is_ours_also_with_stray_keys(settings_of):

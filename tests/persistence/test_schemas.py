@@ -13,7 +13,7 @@ from support.command_helpers import command
 from support.servers import Server
 from support.talking import new_thread, transcript
 
-from deerflow.errors import ConfigError, DatabaseUnavailableError
+from deerflow.errors import ConfigError
 from deerflow.maintenance.changes import thread_ids
 from deerflow.maintenance.databases import ReadOnlyDatabase
 from deerflow.persistence.database import Database
@@ -91,7 +91,7 @@ def test_a_role_that_may_not_read_the_tables_in_sight_gets_its_own(public, role)
     sql(public, f"CREATE SCHEMA AUTHORIZATION {name}")
     with Database(url) as database:
         assert database.read(thread_ids) == []
-        with pytest.raises(DatabaseUnavailableError, match="permission denied for database"):
+        with pytest.raises(ConfigError, match=f"{queue_schema(name)} is missing.*lacks CREATE"):
             database.write(Queue.install)
         sql(public, f"CREATE SCHEMA {queue_schema(name)} AUTHORIZATION {name}")
         database.write(Queue.install)
@@ -130,3 +130,8 @@ def test_a_queue_that_procrastinate_cannot_use_is_refused_with_the_remedy(public
     assert opened(public)[0] == ["old"]
     for table in ("jobs", "workers"):
         assert sql(public, f"SELECT id FROM deerflow_queue.procrastinate_{table}") == []
+
+
+def test_a_reserved_name_is_refused(public):
+    with pytest.raises(ConfigError, match="Cannot create the schema pg_x"):
+        opened(f"{public}?schema=pg_x")
