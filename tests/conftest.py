@@ -1,27 +1,12 @@
 """Fixtures for every area. Tests on Postgres run when POSTGRES_URL names a server."""
 
 import os
-import uuid
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack
 
 import pytest
-import sqlalchemy as sa
+from support.databases import new_postgres_database
 from support.fake_model import FakeModel
 from support.servers import Server
-
-from deerflow.persistence.database import parse_url
-
-
-@contextmanager
-def new_postgres_database():
-    if not (url := os.environ.get("POSTGRES_URL")):
-        pytest.skip("POSTGRES_URL is not set")
-    name = f"test_{uuid.uuid4().hex}"
-    engine = sa.create_engine(parse_url(url), isolation_level="AUTOCOMMIT", poolclass=sa.NullPool)
-    with engine.connect() as connection:
-        connection.exec_driver_sql(f"CREATE DATABASE {name}")
-        yield sa.make_url(url).set(database=name).render_as_string(hide_password=False)
-        connection.exec_driver_sql(f"DROP DATABASE {name} WITH (FORCE)")
 
 
 @pytest.fixture

@@ -25,7 +25,9 @@ TALK = [(role, f"{role} {n} ö") for n in range(8) for role in ("user", "ai")]
 
 
 def agent_on(api, *more, text=False, max_retries=0, policy=None, **options):
-    model = ChatOpenAI(model="m", base_url=api.url, api_key="k", max_retries=max_retries)
+    # The client is cached, and would keep connections open beyond the event loop of their test.
+    closing = {"default_headers": {"Connection": "close"}, "max_retries": max_retries}
+    model = ChatOpenAI(model="m", base_url=api.url, api_key="k", **closing)
     retry = RetryMiddleware(policy or RetryConfig(initial_delay_ms=1))
     middleware = [CompactionMiddleware(4000, retry=retry), ToolCallRepairMiddleware(), retry, *more]
     model = TextToolsModel(model=model) if text else model

@@ -7,7 +7,6 @@ from contextlib import closing
 
 import pytest
 import sqlalchemy as sa
-from conftest import new_postgres_database
 from langgraph.checkpoint.sqlite import SqliteSaver
 from langgraph.graph import START, MessagesState, StateGraph
 from langgraph.types import Command
@@ -27,6 +26,7 @@ from support.command_helpers import (
     states,
     stock,
 )
+from support.databases import new_postgres_database
 from support.tenants import Tenant
 
 from benchmarks.project.corpus import prose

@@ -7,9 +7,9 @@ import sys
 from contextlib import ExitStack
 
 import pytest
-from conftest import new_postgres_database
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from support.databases import new_postgres_database
 from support.servers import Server, eventually
 from support.talking import Latch, new_thread, texts, user
 from websockets.exceptions import ConnectionClosedError, InvalidStatus

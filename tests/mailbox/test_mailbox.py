@@ -4,7 +4,7 @@ import re
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from conftest import new_postgres_database
+from support.databases import new_postgres_database
 from support.mailing import Box, let_waker_pass, mail_server, ok, paired, refusal
 from support.servers import eventually
 

@@ -4,10 +4,10 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from conftest import new_postgres_database
 from procrastinate.schema import SchemaManager
 from support import clusters
 from support.clusters import TURN, cut_connections, sql, together
+from support.databases import new_postgres_database
 from support.servers import Server, Worker, deerflow, eventually
 from support.talking import new_thread, refusal, texts, transcript, user
 

@@ -7,9 +7,9 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import sqlalchemy as sa
-from conftest import new_postgres_database
 from support import clusters
 from support.clusters import TURN, cut_connections, frozen, sql, together
+from support.databases import new_postgres_database
 from support.servers import Server, eventually
 from support.talking import new_thread, refusal, texts, transcript, user
 
@@ -68,7 +68,7 @@ def test_a_frozen_process_loses_its_holds_and_cannot_write_when_it_wakes(one, ot
             assert texts(other.sdk.runs.join(thread, run)) == TURN
             history = other.sdk.threads.get_history(thread, limit=100)
         assert answer.result().status_code == 409
-    eventually(lambda: "has lost its thread" in one.log)
+    eventually(lambda: "has lost its thread" in one.log and "lease had run out" in one.log)
     assert one.sdk.threads.get_history(thread, limit=100) == history
     assert transcript(one.sdk, edited) == [*TURN, "edit"]
     assert texts(one.sdk.runs.wait(thread, "work", input=user("hi"))) == TURN * 2

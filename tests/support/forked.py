@@ -1,5 +1,6 @@
 """Commands and servers in processes of their own, forked from one that has done the imports."""
 
+import gc
 import multiprocessing
 import os
 import sys
@@ -27,7 +28,13 @@ _context.set_forkserver_preload(
         "deerflow_cli.serve",
         "deerflow_cli.jobs",
         "deerflow_cli.doctor",
+        "alembic.command",
+        "langchain.agents",
+        "langchain_openai",
         "langgraph.checkpoint.postgres",
+        "numpy",
+        "openai.resources.chat",
+        "procrastinate",
         "sqlalchemy.dialects.postgresql",
     ]
 )
@@ -86,8 +93,12 @@ class Forked:
         return self._files[0].read_text()
 
     @property
+    def stderr(self):
+        return self._files[1].read_text()
+
+    @property
     def output(self):
-        return self.stdout + self._files[1].read_text()
+        return self.stdout + self.stderr
 
     def wait(self):
         self.process.join(100)
@@ -98,6 +109,7 @@ class Forked:
 def _run(arguments, cwd, environment, files):
     from deerflow_cli.main import main
 
+    gc.freeze()  # or a collection would copy every page of the parent's
     os.chdir(cwd)
     os.environ.clear()
     os.environ.update(environment)

@@ -12,7 +12,7 @@ import httpx
 from langgraph_sdk import get_sync_client
 
 from support.forked import ROOT as ROOT
-from support.forked import Process, clean_environment
+from support.forked import Forked, Process, clean_environment
 
 _DEERFLOW = ["-P", "-m", "deerflow_cli"]
 #: The interpreter of servers and commands. Another one lets the tests try other versions.
@@ -20,15 +20,19 @@ PYTHON = os.environ.get("SERVER_PYTHON", sys.executable)
 PROJECTS = ROOT / "tests/projects"
 
 
-def deerflow(*arguments, cwd, env=None, timeout=100, python=PYTHON):
-    """Run a command to its end."""
+def deerflow(*arguments, cwd, env=None, python=PYTHON):
+    """Run a command to its end. One that needs other imports gets a new interpreter."""
+    if python == sys.executable and "PYTHONPATH" not in (env or {}):
+        with Forked(*arguments, cwd=cwd, env=env) as command:
+            status = command.wait()
+            return subprocess.CompletedProcess(arguments, status, command.stdout, command.stderr)
     return subprocess.run(
         [python, *_DEERFLOW, *map(str, arguments)],
         cwd=cwd,
         env=clean_environment(env),
         capture_output=True,
         text=True,
-        timeout=timeout,
+        timeout=100,
     )
 
 

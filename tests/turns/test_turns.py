@@ -5,8 +5,8 @@ import uuid
 from contextlib import ExitStack
 
 import pytest
-from conftest import new_postgres_database
 from support.conversations import Chat, listening
+from support.databases import new_postgres_database
 from support.fake_model import Fail, Say
 from support.servers import Server, eventually
 from support.streams import Thread, data_of, is_ending, through
