@@ -1,9 +1,9 @@
 """What a route says about who may call it, and what a handler asks about its caller.
 
-With authentication on, `guard.py` closes every route. One with `{thread_id}` in its path needs no
-mark: its caller must be allowed to read that thread for a GET or a WebSocket, to delete it for a
-DELETE, and else to update it. Any other route is refused until it has one of the marks below,
-which go under the router's decorator.
+With authentication on, `middleware.py` closes every route. One with `{thread_id}` in its path
+needs no mark: its caller must be allowed to read that thread for a GET or a WebSocket, to delete
+it for a DELETE, and else to update it. Any other route is refused until it has one of the marks
+below, which go under the router's decorator.
 """
 
 from collections.abc import Awaitable, Callable, Iterator, Sequence
@@ -38,7 +38,7 @@ class Rule(Enum):
     PUBLIC = auto()
     #: Any authenticated caller may, since it shows nothing of a tenant's.
     SIGNED_IN = auto()
-    #: The handler asks `access_of`, or makes its runs with `CreateRun.prepared`, which does.
+    #: The handler asks `access_of`, or makes its runs with `run_request`, which does.
     CHECKS_ITSELF = auto()
     #: It only reads its thread, whatever its method.
     READS_THREAD = auto()
