@@ -4,6 +4,7 @@ import json
 import signal
 import socket
 import sys
+import time
 from contextlib import ExitStack
 
 import pytest
@@ -247,7 +248,8 @@ def test_a_restart_does_not_give_a_run_its_time_again(serve, tmp_path):
     server, latch = serve("core"), Latch(tmp_path)
     thread = new_thread(server.sdk)
     run = latch.hold(server.sdk, thread, durability="sync")
-    server.env = {"DEERFLOW_SERVER_MAX_RUN_SECONDS": "0.2"}  # less than a restart takes
+    server.env = {"DEERFLOW_SERVER_MAX_RUN_SECONDS": "0.2"}
+    time.sleep(0.2)  # so that the run has used up its time
     server.restart(signal.SIGKILL)
     eventually(lambda: server.sdk.runs.get(thread, run)["status"] == "timeout")
     assert latch.visits == 1
