@@ -250,6 +250,7 @@ CURRENT_FORMAT = 4
 
 #: The first byte of a msgpack extension, and how far its content is from there.
 _EXTENSION_HEADS = {b"\xc7": 3, b"\xc8": 4, b"\xc9": 6}
+_MESSAGES_PACKAGE = "langchain_core.messages."
 
 
 def writes_sort_key(task_path: str, task_id: str, index: int) -> tuple[str, str, int]:
@@ -272,6 +273,27 @@ def without_answers(saved: CheckpointTuple) -> CheckpointTuple:
     return saved._replace(pending_writes=kept)
 
 
+def model_fields(code: int | None, structure: Any) -> dict[str, Any] | None:
+    """Return the `model_dump` in the content of a msgpack extension, if it is a model's."""
+    match structure:
+        case [str(), str(), dict() as fields, *_] if code == _EXT_PYDANTIC_V2:
+            return fields
+    return None
+
+
+def is_stock_message(structure: list[Any]) -> bool:
+    """Whether the content of a model's extension names one of LangChain's own message classes."""
+    return bool(structure[0].startswith(_MESSAGES_PACKAGE))
+
+
+def ignores_content(shell: bytes, content: Any) -> bool:
+    """Whether the serialized model `shell`, if it had this content, would load it as it is."""
+    start = _EXTENSION_HEADS.get(shell[:1], 0)
+    # The module is the first string in an array, and a string's head has one byte or two.
+    is_stock = _MESSAGES_PACKAGE.encode() in shell[start + 2 : start + 3 + len(_MESSAGES_PACKAGE)]
+    return is_stock and (type(content) is str or {str, dict}.issuperset(map(type, content)))
+
+
 def message_fields(kind: str, data: bytes) -> dict[str, Any] | None:
     """Return the `model_dump` that the serializer stored, if it is all plain data of a message."""
     start = _EXTENSION_HEADS.get(data[:1]) if kind == "msgpack" else None
@@ -281,7 +303,7 @@ def message_fields(kind: str, data: bytes) -> dict[str, Any] | None:
         module, _, fields, *_ = ormsgpack.unpackb(data[start:], option=ormsgpack.OPT_NON_STR_KEYS)
     except ormsgpack.MsgpackDecodeError:  # it holds another object
         return None
-    return fields if module.startswith("langchain_core.messages.") else None
+    return fields if module.startswith(_MESSAGES_PACKAGE) else None
 
 
 def with_graph_allowlist(graph: Pregel[Any, Any, Any, Any], saver: SaverT) -> SaverT:

@@ -17,8 +17,9 @@ from deerflow.checkpoint.records import CheckpointRecord, Delta, Place, Saved
 from deerflow.errors import DamagedDataError
 from deerflow.langgraph_private import COUNTERS_KEY, TranscriptWrite
 from deerflow.persistence.values.decoding import build
-from deerflow.persistence.values.encoding import Encoder, sequence
+from deerflow.persistence.values.encoding import Encoder
 from deerflow.persistence.values.nodes import Kind, Node, Ref, items_of
+from deerflow.persistence.values.ropes import sequence
 
 _FIELDS = ("v", "ts", "channel_versions", "versions_seen", "updated_channels")
 _STEP_METADATA = ("source", "step", "parents", COUNTERS_KEY)
@@ -73,6 +74,11 @@ class Draft:
     def is_copy(self) -> bool:
         """Whether this may be a copy of a sibling, as `update_state(as_node="__copy__")` makes."""
         return self.metadata.get("source") == "fork" and not self.new_versions
+
+    def needs_siblings(self, parent: Saved | None) -> bool:
+        """Whether it is a copy that has a channel in another version than its parent has."""
+        versions = parent.record.versions if parent else {}
+        return self.is_copy and not self.checkpoint["channel_versions"].items() <= versions.items()
 
     def complete(
         self,

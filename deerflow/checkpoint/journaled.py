@@ -29,6 +29,8 @@ class _Recent:
         self._lock = threading.Lock()
         self._saved: dict[Place, Saved] = {}
         self._latest: dict[str, Place | None] = {}
+        #: The newest checkpoint of each graph that may still be running. These are never dropped.
+        self._heads: dict[str, Saved] = {}
         #: Writes on checkpoints that are not here. LangGraph may put writes before a checkpoint.
         self._early: dict[Place, list[WriteBatch]] = {}
         self.written_namespaces: set[str] = set()
@@ -36,7 +38,7 @@ class _Recent:
     def get(self, place: Place) -> tuple[bool, Saved | None]:
         """Return whether the answer is known, and the answer."""
         exact = place if place.checkpoint_id else self._latest.get(place.ns, place)
-        saved = self._saved.get(exact) if exact else None
+        saved = self._find(exact) if exact else None
         return exact is None or saved is not None, saved
 
     def add(self, asked: Place, saved: Saved | None) -> Saved | None:
@@ -44,7 +46,11 @@ class _Recent:
             if saved is not None:
                 place = saved.record.place
                 saved.batches += self._early.pop(place, ())  # merging ignores any repeats
-                saved = self._saved.setdefault(place, saved)
+                saved = self._saved[place] = self._find(place) or saved
+                if not asked.checkpoint_id:
+                    if not place.ns:  # the root's step is over, and so are those of its subgraphs
+                        self._heads = {}
+                    self._heads[place.ns] = saved
                 if len(self._saved) > _MAX_RECENT:
                     del self._saved[next(iter(self._saved))]
             if not asked.checkpoint_id:
@@ -53,12 +59,16 @@ class _Recent:
 
     def add_writes(self, place: Place, batch: WriteBatch) -> None:
         with self._lock:
-            saved = self._saved.get(place)
+            saved = self._find(place)
             (saved.batches if saved else self._early.setdefault(place, [])).append(batch)
 
     def clear(self) -> None:
         with self._lock:
-            self._saved, self._latest, self._early = {}, {}, {}
+            self._saved, self._latest, self._heads, self._early = {}, {}, {}, {}
+
+    def _find(self, place: Place) -> Saved | None:
+        head = self._heads.get(place.ns)
+        return head if head and head.record.place == place else self._saved.get(place)
 
 
 class JournaledSaver(SqlSaver):
@@ -202,11 +212,14 @@ class JournaledSaver(SqlSaver):
         place = draft.parent
         if not self._holds(place):
             return await super()._astore_checkpoint(draft)
-        if draft.is_copy or (place.checkpoint_id and not self._recent.get(place)[0]):
-            await self.database.offload(partial(self._queue_checkpoint, draft))
-        else:
+        # LangGraph hands over the next checkpoint when this returns, and runs on meanwhile. So any
+        # wait here would let a later step's edits into that checkpoint.
+        known, parent = self._recent.get(place) if place.checkpoint_id else (True, None)
+        if known and not draft.needs_siblings(parent):
             self._queue_checkpoint(draft)
-        return await self._journal.aflush() if self._must_wait() else None
+        else:
+            await self.database.offload(partial(self._queue_checkpoint, draft))
+        return await self._journal.aflush() if self._wait or self._journal.is_broken else None
 
     def _store_writes(self, config: RunnableConfig, batch: WriteBatch) -> None:
         if not self._holds(Place.of(config)):
@@ -229,7 +242,9 @@ class JournaledSaver(SqlSaver):
         encoder = Encoder(self.workspace(place.thread_id))
         record = draft.complete(encoder, parent, partial(self._children, place))
         self._recent.written_namespaces.add(place.ns)
-        self._journal.add_row(rows.checkpoint_row(record))
+        row = rows.checkpoint_row(record)
+        self._journal.space.note_current(place.ns, row.record.nodes)
+        self._journal.add_row(row)
         self._recent.add(place.at(None), Saved(record))
 
     def _queue_writes(self, config: RunnableConfig, batch: WriteBatch) -> None:

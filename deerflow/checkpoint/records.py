@@ -22,11 +22,11 @@ from deerflow.langgraph_private import (
     DeltaChannelHistory,
     writes_sort_key,
 )
+from deerflow.persistence.values.copies import clone
 from deerflow.persistence.values.decoding import build, decode
 from deerflow.persistence.values.encoding import Encoder
 from deerflow.persistence.values.ids import short
 from deerflow.persistence.values.nodes import Node, Ref, items_of
-from deerflow.persistence.values.tracking import clone
 from deerflow.persistence.values.workspace import Workspace
 
 #: The task of the writes that a `Command` makes.

@@ -113,6 +113,7 @@ class Found:
     def load(self) -> Saved:
         transaction, thread, place = self.transaction, self.thread, self.record.place
         at = {"thread_key": thread.key, "ns": place.ns, "checkpoint_id": place.checkpoint_id}
+        self.space.note_current(place.ns, self.nodes)
         with _naming(place):
             load(transaction, thread, self.space, self.nodes)
             stored = transaction.fetch(_WRITES, at) if self.has_writes else []

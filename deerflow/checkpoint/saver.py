@@ -28,7 +28,7 @@ from deerflow.persistence.journal import Step, insert_rows
 from deerflow.persistence.tables import threads
 from deerflow.persistence.thread_keys import ThreadKey, lock_existing_thread, lock_thread
 from deerflow.persistence.transaction import Transaction
-from deerflow.persistence.values.encoding import Encoder, encode_soon
+from deerflow.persistence.values.encoding import Encoder
 from deerflow.persistence.values.workspace import Workspace
 
 T = TypeVar("T")
@@ -276,10 +276,9 @@ class SqlSaver(BaseCheckpointSaver[str]):
         metadata: CheckpointMetadata,
         new_versions: ChannelVersions,
     ) -> RunnableConfig:
-        draft = await encode_soon(
-            self.workspace(Place.of(config).thread_id),
-            lambda encoder: Draft.encode(encoder, config, checkpoint, metadata, new_versions),
-        )
+        # Before the first `await`, where the graph's next step may begin to edit the values.
+        encoder = Encoder(self.workspace(Place.of(config).thread_id))
+        draft = Draft.encode(encoder, config, checkpoint, metadata, new_versions)
         await self._astore_checkpoint(draft)
         return draft.parent.at(checkpoint["id"]).config()
 
@@ -300,11 +299,8 @@ class SqlSaver(BaseCheckpointSaver[str]):
         task_id: str,
         task_path: str = "",
     ) -> None:
-        batch = await encode_soon(
-            self.workspace(Place.of(config).thread_id),
-            lambda encoder: WriteBatch.encode(encoder, writes, task_id, task_path),
-        )
-        await self._astore_writes(config, batch)
+        encoder = Encoder(self.workspace(Place.of(config).thread_id))
+        await self._astore_writes(config, WriteBatch.encode(encoder, writes, task_id, task_path))
 
     def _store_checkpoint(self, draft: Draft) -> None:
         self.database.write(partial(self._insert_checkpoint, draft))
@@ -324,7 +320,9 @@ class SqlSaver(BaseCheckpointSaver[str]):
         parent = rows.read(transaction, spaces, place) if place.checkpoint_id else None
         siblings = partial(rows.children, transaction, spaces, place)
         record = draft.complete(Encoder(self.workspace(place.thread_id)), parent, siblings)
-        insert_rows(transaction, thread, spaces[place.thread_id], [rows.checkpoint_row(record)])
+        space, row = spaces[place.thread_id], rows.checkpoint_row(record)
+        space.note_current(place.ns, row.record.nodes)
+        insert_rows(transaction, thread, space, [row])
 
     def _insert_writes(
         self, config: RunnableConfig, batch: WriteBatch, transaction: Transaction

@@ -7,11 +7,13 @@ messages faithfully also carries the claim, and a snapshot is free once no marke
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
+from langchain_core.messages import BaseMessage
 from langgraph.checkpoint.serde.base import SerializerProtocol
 
 from deerflow.checkpoint.records import CheckpointRecord
+from deerflow.langgraph_private import unwrapped
 from deerflow.persistence.values.decoding import build
-from deerflow.persistence.values.nodes import Kind, Node, Ref
+from deerflow.persistence.values.nodes import Kind, Node, Ref, bytes_of, pack
 
 _CHANNEL = "messages"
 #: In a marker's `additional_kwargs["deerflow"]`, as `deerflow.turns.messages` writes it.
@@ -29,7 +31,7 @@ def snapshots_of(
     waiting = list(kept)
     while waiting:
         for node in _unseen_nodes(waiting.pop(), seen):
-            if (named := _named_by(node, serde)) and named not in found:
+            for named in set(_named_by(node, serde)) - found:
                 found.add(named)
                 waiting += filter(None, [read(named)])
     return found
@@ -46,14 +48,25 @@ def _unseen_nodes(record: CheckpointRecord, seen: set[bytes]) -> Iterator[Node]:
             yield node
 
 
-def _named_by(node: Node, serde: SerializerProtocol) -> str | None:
-    marks: Any = None
+def _named_by(node: Node, serde: SerializerProtocol) -> Iterator[str]:
     match node.parts:
-        case [Kind.LEAF | Kind.MESSAGE, kind, data, *_]:
+        case [Kind.LEAF | Kind.MESSAGE, kind, *_]:
             # Another serializer may have encrypted it. Then only decoding tells.
-            if kind != "msgpack" or _KEY.encode() in data:
-                marks = getattr(build(node, serde), "additional_kwargs", {}).get("deerflow")
-        case [Kind.DICT, _, _, items] if _KEY in items:  # a graph that keeps messages as dicts
-            marks = build(node, serde)
-    named = marks.get(_KEY) if isinstance(marks, dict) else None
-    return named if isinstance(named, str) and named.isprintable() else None
+            may_name = kind != "msgpack" or _KEY.encode() in bytes_of(node)
+        case [Kind.DICT | Kind.PACKED, *_]:
+            may_name = _KEY.encode() in pack(node.parts)[0]
+        case _:
+            may_name = False
+    return _names_in(build(node, serde) if may_name else None)
+
+
+def _names_in(value: Any) -> Iterator[str]:
+    value = unwrapped(value)
+    if isinstance(value, BaseMessage):
+        value = value.additional_kwargs
+    if isinstance(value, dict):
+        if isinstance(named := value.get(_KEY), str) and named.isprintable():
+            yield named
+        value = [*value.values()]
+    for part in value if isinstance(value, list) else ():
+        yield from _names_in(part)

@@ -132,5 +132,5 @@ def _sent_to(found: rows.Found, refs: Iterable[Ref]) -> Iterable[str]:
     for node in nodes:
         if node.parts[0] == Kind.SEND:
             yield node.parts[1]
-        elif node.parts[0] == Kind.LIST:
+        elif node.parts[0] in (Kind.LIST, Kind.ROPE, Kind.CHUNK):
             yield from _sent_to(found, node.children)

@@ -1,15 +1,17 @@
 """Putting whole values in the place of a checkpoint's unmerged writes."""
 
+from contextlib import suppress
 from dataclasses import replace
 
 from langgraph.pregel import Pregel
+from pydantic import BaseModel
 
 from deerflow.checkpoint.records import CheckpointRecord, Saved, damaged
 from deerflow.errors import DeerflowError, GraphUnavailableError, describe
 from deerflow.langgraph_private import COUNTERS_KEY, DeltaSnapshot, replay_channels
 from deerflow.maintenance.history import History, HistorySaver, differs
+from deerflow.persistence.values.classes import serialize
 from deerflow.persistence.values.decoding import decode
-from deerflow.persistence.values.tracking import same, view
 from deerflow.runtime.checkpoint_state.channels import Graph
 from deerflow.runtime.checkpoint_state.gate import unmerged_channels
 
@@ -77,11 +79,14 @@ def count_only_unmerged(saved: Saved) -> None:
 
 def _same(history: History, stored: object, value: object) -> bool:
     """Equal bytes also do: a tuple loads as a list, and a NaN or an array equals nothing."""
-    if same(_fields(stored), _fields(value)):
-        return True
-    return history.serde.dumps_typed(stored) == history.serde.dumps_typed(value)
+    with suppress(ValueError):  # an array refuses to be true or false
+        if _fields(stored) == _fields(value):
+            return True
+    return serialize(history.serde, stored) == serialize(history.serde, value)
 
 
 def _fields(value: object) -> object:
     """A message's own equality overlooks its id."""
-    return [*map(view, value)] if isinstance(value, list) else value
+    if not isinstance(value, list):
+        return value
+    return [(vars(x), x.model_extra) if isinstance(x, BaseModel) else x for x in value]

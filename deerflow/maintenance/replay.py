@@ -5,8 +5,8 @@ from collections.abc import Iterable
 from deerflow.checkpoint.records import CheckpointRecord, Delta, damaged
 from deerflow.maintenance.history import History, differs
 from deerflow.maintenance.stock import StockThread
-from deerflow.persistence.values.encoding import sequence
 from deerflow.persistence.values.nodes import Kind, Node, Ref, items_of
+from deerflow.persistence.values.ropes import sequence
 
 
 def inherited(history: History, record: CheckpointRecord, channel: str) -> Delta | None:

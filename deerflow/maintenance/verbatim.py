@@ -11,10 +11,9 @@ from langgraph.checkpoint.serde.base import SerializerProtocol
 from langgraph.types import Overwrite, Send
 
 from deerflow.langgraph_private import DELTA_MODE, EXT_DELTA_SNAPSHOT, DeltaSnapshot
-from deerflow.persistence.values.decoding import build, pairs_of
-from deerflow.persistence.values.nodes import Kind, Node, Ref, items_of, unpack
-
-_MSGPACK = "msgpack"
+from deerflow.persistence.values.decoding import build
+from deerflow.persistence.values.nodes import Kind, Node, Ref, bytes_of, items_of, pairs_of, unpack
+from deerflow.persistence.values.packing import MSGPACK, packed
 
 
 class Verbatim:
@@ -29,7 +28,7 @@ class Verbatim:
         return self._serde.dumps_typed(obj)
 
     def loads_typed(self, data: tuple[str, bytes]) -> Any:
-        if data[0] == _MSGPACK:
+        if data[0] == MSGPACK:
             return unpack(data[1], ormsgpack.Ext)
         return self._serde.loads_typed(data)
 
@@ -39,7 +38,7 @@ class Verbatim:
     def opened(self, value: Any) -> Any:
         """Unpack the objects in `value` that the encoder splits, if they pack to the same bytes."""
         kind, data = self.dumps_typed(value)
-        return unpack(data, self._open) if kind == _MSGPACK else value
+        return unpack(data, self._open) if kind == MSGPACK else value
 
     def packed(self, ref: Ref) -> Any:
         """Return what serializes as the value of `ref` does."""
@@ -58,14 +57,13 @@ class Verbatim:
                 return Overwrite(self.packed(value))
             case [Kind.SEND, node, arg]:
                 return Send(node, self.packed(arg))
-            case [Kind.LEAF, kind, data]:
-                return self.loads_typed((kind, data))
-            case [Kind.MESSAGE, _, shell, content]:
-                code, data = _extension(shell)
-                parts = unpack(data, ormsgpack.Ext)
-                parts[2]["content"] = self.packed(content)
-                self._packed[ref] = ormsgpack.Ext(code, self.dumps_typed(parts)[1])
+            case [Kind.LEAF, kind, _]:
+                return self.loads_typed((kind, bytes_of(ref)))
+            case [Kind.MESSAGE, "msgpack", *_]:
+                self._packed[ref] = self.loads_typed((MSGPACK, packed(ref)))
                 return self._packed[ref]
+            case [Kind.PACKED, *_]:
+                return self.loads_typed((MSGPACK, packed(ref)))
         return build(ref, self._serde)
 
     def _open(self, code: int, data: bytes) -> Any:
@@ -74,19 +72,14 @@ class Verbatim:
         if code == EXT_DELTA_SNAPSHOT:
             DELTA_MODE.require()
             return DeltaSnapshot(unpack(data, self._open))
-        packed = ormsgpack.Ext(code, data)
+        whole = ormsgpack.Ext(code, data)
         match unpack(data, ormsgpack.Ext):
-            case ["langgraph.types", "Send", [node, arg]] if self.same(Send(node, arg), packed):
+            case ["langgraph.types", "Send", [node, arg]] if self.same(Send(node, arg), whole):
                 return Send(node, self.opened(arg))
-            case ["langgraph.types", "Overwrite", {"value": v}] if self.same(Overwrite(v), packed):
+            case ["langgraph.types", "Overwrite", {"value": v}] if self.same(Overwrite(v), whole):
                 return Overwrite(self.opened(v))
             case [str(module), *_] if module.startswith("langchain_core.messages."):
-                message = self._serde.loads_typed(self.dumps_typed(packed))
-                self._messages[data] = message if self.same(message, packed) else packed
+                message = self._serde.loads_typed(self.dumps_typed(whole))
+                self._messages[data] = message if self.same(message, whole) else whole
                 return self._messages[data]
-        return packed
-
-
-def _extension(data: bytes) -> tuple[int, bytes]:
-    found: tuple[int, bytes] = unpack(data, lambda code, content: (code, content))
-    return found
+        return whole

@@ -6,7 +6,7 @@ from concurrent.futures import Future
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
-from deerflow.errors import HoldLostError
+from deerflow.errors import DatabaseUnavailableError, HoldLostError
 from deerflow.persistence.database import settled
 from deerflow.persistence.events import Event, EventStore
 from deerflow.persistence.retrying import until_stored
@@ -69,7 +69,7 @@ class Journal:
         self.space = self.database.spaces[thread_id]
         #: Called, on any thread, when a row is queued. The journal's owner decides when to flush.
         self.on_row: Callable[[], None] = lambda: None
-        self._failed = False
+        self._failure: BaseException | None = None
         self._lock = threading.Lock()
         self._queued = _Batch()
         self._closing: list[Step] = []
@@ -81,7 +81,15 @@ class Journal:
     def is_behind(self) -> bool:
         """Whether the writer should wait for a flush: the last one failed, or much is queued."""
         queued = self._queued
-        return self._failed or len(queued.rows) + len(queued.events) > _MAX_BACKLOG
+        return bool(self._failure) or len(queued.rows) + len(queued.events) > _MAX_BACKLOG
+
+    @property
+    def is_broken(self) -> bool:
+        """Whether the last flush failed with an error that `aflush` would not wait out."""
+        failure = self._failure
+        return bool(failure) and not (
+            self._patient and isinstance(failure, DatabaseUnavailableError)
+        )
 
     @property
     def has_events(self) -> bool:
@@ -171,8 +179,7 @@ class Journal:
 
         def done(write: "Future[None]") -> None:
             take()  # the write may have failed before `work` ran
-            failure = write.exception()
-            self._failed = failure is not None
+            failure = self._failure = write.exception()
             if failure:
                 self._requeue(batch)
             with self._lock:

@@ -217,6 +217,7 @@ async def open_runtime(
         await enter(backend.sharing(runtime.wakeups))
         for layer in above:
             await enter(layer)
+        await enter(repeating(partial(asyncio.to_thread, database.spaces.expire), 60))
         if config.server.worker:
             await enter(runtime.crons.scheduling(sweep))
             await enter(repeating(run_store.events.expire, sweep))

@@ -149,7 +149,8 @@ class Metrics:
         spaces, found = self._database.spaces, self._statistics
         yield _gauge("draining", "Whether the process is stopping.", self._health.draining)
         yield _gauge("open_streams", "Streams, waits and WebSockets.", self._streams.taken)
-        yield _gauge("cache_bytes", "Estimated memory of the cached threads.", spaces.size)
+        cached = spaces.size + (spaces.oversized.size if spaces.oversized else 0)
+        yield _gauge("cache_bytes", "Estimated memory of the cached threads.", cached)
         yield _gauge("cache_limit_bytes", "The most that the cache holds.", spaces.max_bytes)
         yield CounterMetricFamily(
             "deerflow_cache_evictions", "Threads pushed out of the cache.", spaces.evictions

@@ -15,7 +15,7 @@ from deerflow.persistence.journal import Journal
 from deerflow.persistence.thread_keys import ThreadKey
 from deerflow.persistence.transaction import Transaction
 from deerflow.persistence.values.decoding import build
-from deerflow.persistence.values.nodes import Kind, Node
+from deerflow.persistence.values.nodes import Kind, Node, items_of
 from deerflow.persistence.values.templates import render
 from deerflow.runtime.checkpoint_state import CheckpointStateAccessor, thread_config
 from deerflow.runtime.checkpoint_state.channels import Graph
@@ -149,7 +149,7 @@ class TurnHooks(RunHooks):
         template, serde = values.get(CHANNEL, [b"[]"]), self.journal.database.serde
         match [part for part in template if part != b""]:
             case [Node() as node] if node.parts[0] == Kind.LIST:
-                last = [build(ref, serde) for ref in node.parts[3][-1:]]
+                last = [build(ref, serde) for ref in items_of(node)[-1:]]
             case _:
                 last = items_in({CHANNEL: jsonio.loads(render(template, serde))})[-1:]
         return lack_of_answer(as_message(last[0])) if last else "there are no messages"

@@ -1,17 +1,27 @@
 """From nodes back to a graph's value."""
 
 from collections.abc import Hashable
+from contextlib import suppress
 from typing import Any
 
 from langgraph.checkpoint.serde.base import SerializerProtocol
 from langgraph.types import Overwrite, Send
 
 from deerflow.errors import DamagedDataError
-from deerflow.langgraph_private import DeltaSnapshot
-from deerflow.persistence.values import tracking
-from deerflow.persistence.values.nodes import Kind, Node, Ref, items_of
-from deerflow.persistence.values.space import DELTA_BYTES
-from deerflow.persistence.values.tracking import Tracked, TrackedList, UntrackableError
+from deerflow.langgraph_private import DeltaSnapshot, ignores_content
+from deerflow.persistence.values import copies, tracking
+from deerflow.persistence.values.nodes import (
+    CACHED_BYTES,
+    Kind,
+    Node,
+    Ref,
+    bytes_of,
+    items_of,
+    pairs_of,
+    text_of,
+)
+from deerflow.persistence.values.packing import MSGPACK, packed
+from deerflow.persistence.values.tracking import NEVER_CHANGES, Tracked, TrackedList
 from deerflow.persistence.values.workspace import SHORT_LIST, Workspace
 
 
@@ -19,12 +29,21 @@ def build(ref: Ref, serde: SerializerProtocol) -> Any:
     """Return the value of `ref`, in objects that nobody else has."""
     if not isinstance(ref, Node):
         return ref
+    decoded = ref.decoded
+    if decoded is not None and decoded[0] is serde:
+        return copies.clone(decoded[1])
     kind, *fields = ref.parts
     match kind:
         case Kind.TEXT:
-            return fields[0]
-        case Kind.LEAF | Kind.MESSAGE:
-            return _deserialize(ref, serde)
+            return text_of(ref)
+        case Kind.LEAF:
+            return _deserialize(ref, serde, fields[0], bytes_of(ref))
+        case Kind.MESSAGE:
+            return _message(ref, serde)
+        case Kind.PACKED if fields[0] is None:
+            return _filled(fields[1], serde)
+        case Kind.PACKED:
+            return _deserialize(ref, serde, MSGPACK, packed(ref))
         case Kind.LIST:
             return [build(item, serde) for item in items_of(ref)]
         case Kind.DICT:
@@ -38,10 +57,10 @@ def build(ref: Ref, serde: SerializerProtocol) -> Any:
     raise DamagedDataError(f"an object is of the unknown kind {kind}")
 
 
-def decode(workspace: Workspace, ref: Ref, slot: tuple[Hashable, ...]) -> Any:
+def decode(workspace: Workspace, ref: Ref, slot: tuple[Hashable, Hashable]) -> Any:
     """Like `build`, for a value that will come back to be encoded or rendered.
 
-    `slot` says where the value lives, and ends with its channel or key.
+    `slot` says where the value lives: a namespace, and the name that it is encoded under.
     """
     if not isinstance(ref, Node):
         return ref
@@ -51,17 +70,15 @@ def decode(workspace: Workspace, ref: Ref, slot: tuple[Hashable, ...]) -> Any:
         case Kind.LIST:
             return [_decode_item(workspace, item, remember=True).item for item in items_of(ref)]
         case Kind.DICT:
-            return {key: decode(workspace, item, (*slot, key)) for key, item in pairs_of(ref)}
+            return {
+                key: decode(workspace, item, (slot[0], (slot[1], key)))
+                for key, item in pairs_of(ref)
+            }
         case Kind.SNAPSHOT:
             return DeltaSnapshot(decode(workspace, ref.parts[1], slot))
-        case Kind.TEXT if len(ref.parts[1]) >= DELTA_BYTES:
-            workspace.space.note_version(slot[-1], ref)
+        case Kind.TEXT:
+            workspace.space.note_version(slot[1], ref)
     return _decode_item(workspace, ref, remember=True).item
-
-
-def pairs_of(node: Node) -> list[tuple[Any, Ref]]:
-    items = items_of(node)
-    return list(zip(items[::2], items[1::2], strict=True))
 
 
 def _decode_list(workspace: Workspace, node: Node, slot: Hashable) -> list[Any]:
@@ -84,30 +101,44 @@ def _decode_list(workspace: Workspace, node: Node, slot: Hashable) -> list[Any]:
 
 def _decode_item(workspace: Workspace, ref: Ref, *, remember: bool) -> Tracked:
     if not isinstance(ref, Node):
-        return Tracked(ref, None, None, ref)
+        return Tracked(ref, NEVER_CHANGES, ref)
     item = build(ref, workspace.serde)
-    decoded = ref.decoded
-    if decoded is not None and decoded[0] is workspace.serde:
-        shadow = tracking.view(decoded[1])
-    else:
-        shadow = tracking.shadow_of(item)
-    tracked = Tracked(item, tracking.view(item), shadow, ref)
+    tracked = Tracked(item, tracking.watch(item), ref)
     if remember:
-        workspace.remember(tracked)
+        workspace.remember(tracked, len(item) if type(item) in (str, bytes) else 0)
     return tracked
 
 
-def _deserialize(node: Node, serde: SerializerProtocol) -> Any:
-    decoded = node.decoded
-    if decoded is not None and decoded[0] is serde:
-        return tracking.clone(decoded[1])
-    value = serde.loads_typed((node.parts[1], node.parts[2]))
-    if node.parts[0] == Kind.MESSAGE:
-        # A message whose class cannot be imported comes back as a dict.
-        fields = value if isinstance(value, dict) else value.__dict__
-        fields["content"] = build(node.parts[3], serde)
-    try:
-        node.decoded = serde, tracking.freeze(value)
-    except UntrackableError:
-        node.decoded = None
+def _filled(outline: Any, serde: SerializerProtocol) -> Any:
+    if type(outline) is list:
+        return [_filled(part, serde) for part in outline]
+    if type(outline) is dict:
+        return {key: _filled(part, serde) for key, part in outline.items()}
+    return build(outline, serde)
+
+
+def _deserialize(node: Node, serde: SerializerProtocol, kind: str, data: bytes) -> Any:
+    value = serde.loads_typed((kind, data))
+    if len(data) <= CACHED_BYTES:
+        _cache(node, serde, value)
     return value
+
+
+def _message(node: Node, serde: SerializerProtocol) -> Any:
+    """Where no validator would notice, a message is built empty, and shares its node's text."""
+    _, kind, shell, inner = node.parts
+    content = build(inner, serde)
+    if kind == MSGPACK and not ignores_content(shell, content):
+        with suppress(TypeError):  # format 0001 may have pickled a part of the content
+            return _deserialize(node, serde, MSGPACK, packed(node))
+    message = serde.loads_typed((kind, shell))
+    # A message whose class is not allowed comes back as a dict.
+    (message if isinstance(message, dict) else message.__dict__)["content"] = content
+    if content is inner.parts[-1]:
+        _cache(node, serde, message)
+    return message
+
+
+def _cache(node: Node, serde: SerializerProtocol, value: Any) -> None:
+    with suppress(copies.UncopyableError, RecursionError):
+        node.decoded = serde, copies.freeze(value)

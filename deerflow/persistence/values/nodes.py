@@ -10,6 +10,8 @@ import ormsgpack
 INLINE_BYTES = 64
 DIGEST_BYTES = 16
 BY_DIGEST, IN_PLACE = 1, 2  # msgpack extension types
+#: The decoded copy and the JSON of a node are cached up to this size. More is soon made again.
+CACHED_BYTES = 16 * 1024
 _OPTIONS = ormsgpack.OPT_NON_STR_KEYS | ormsgpack.OPT_REPLACE_SURROGATES
 
 
@@ -27,12 +29,26 @@ class Kind:
     SNAPSHOT: Final = 5  # the value of a DeltaChannel
     OVERWRITE: Final = 6  # the value
     SEND: Final = 7  # the node's name, and its input
+    PACKED: Final = 8  # a MessagePack extension type or None, and its content with nodes in it
+    # Either of these may stand for the string, the bytes or the items of the first four kinds.
+    ROPE: Final = 9  # the length of each child, and the children
+    CHUNK: Final = 10  # some bytes, or some items
 
 
 class Node:
     """One part of a value. Equal content has an equal `address`."""
 
-    __slots__ = ("address", "children", "decoded", "inline", "json", "like", "parts", "whole")
+    __slots__ = (
+        "address",
+        "children",
+        "cost",
+        "decoded",
+        "inline",
+        "json",
+        "like",
+        "parts",
+        "whole",
+    )
 
     def __init__(self, address: bytes, inline: bool) -> None:
         #: The hash of the node's bytes; for an inline node, the bytes themselves.
@@ -43,8 +59,10 @@ class Node:
         self.children: tuple[Node, ...] = ()
         #: Whether this node and all below it are in memory.
         self.whole = False
-        #: An earlier node that this one may compress well against.
-        self.like: Node | None = None
+        #: About how many bytes it takes in memory, with its JSON and its decoded copies.
+        self.cost = 0
+        #: Earlier nodes that this one may compress well against.
+        self.like: tuple[Node, ...] = ()
         #: A serializer and what it made of this node. Only copies of that are ever handed out.
         self.decoded: tuple[object, Any] | None = None
         self.json: bytes | None = None
@@ -98,10 +116,11 @@ def prefix_length(length: int) -> int:
     """Return how many items a sequence of this length leaves to its prefix node.
 
     Clearing the lowest set bit, as a Fenwick tree does, makes the split depend on nothing but
-    the length. Sequences that start alike therefore share nodes wherever they occur, an append
-    writes O(log n) references on average, and a read follows at most log n links.
+    the length. Sequences that start alike therefore share nodes wherever they occur, and an append
+    writes a few references. Whole multiples of 64 items are left to a rope, where an edit or an
+    insertion anywhere changes little.
     """
-    return 0 if length <= 8 else length & (length - 1)
+    return 0 if length <= 8 or length % 64 == 0 else length & (length - 1)
 
 
 def segments(node: Node | None) -> Iterator[Node]:
@@ -115,5 +134,31 @@ def items_of(node: Node) -> list[Ref]:
     """Return the items of a LIST, or the keys and values of a DICT in turn."""
     items: list[Ref] = []
     for segment in reversed(list(segments(node))):
-        items += segment.parts[3]
+        own = segment.parts[3]
+        for chunk in (own,) if type(own) is list else _chunks(own):
+            items += chunk
     return items
+
+
+def pairs_of(node: Node) -> list[tuple[Any, Ref]]:
+    items = items_of(node)
+    return list(zip(items[::2], items[1::2], strict=True))
+
+
+def text_of(node: Node) -> str:
+    text: str | Node = node.parts[1]
+    return text if isinstance(text, str) else b"".join(_chunks(text)).decode()
+
+
+def bytes_of(node: Node) -> bytes:
+    """Return the serializer's bytes in a LEAF or a MESSAGE."""
+    data: bytes | Node = node.parts[2]
+    return data if isinstance(data, bytes) else b"".join(_chunks(data))
+
+
+def _chunks(node: Node) -> Iterator[Any]:
+    if node.parts[0] == Kind.CHUNK:
+        yield node.parts[1]
+    else:
+        for child in node.children:
+            yield from _chunks(child)

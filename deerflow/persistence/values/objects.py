@@ -22,6 +22,11 @@ _DELETE = sa.delete(objects).where(
     objects.c.thread_key == sa.bindparam("thread"),
     objects.c.digest.in_(sa.bindparam("digests", expanding=True)),
 )
+_STORE_WHOLE = (
+    sa.update(objects)
+    .where(objects.c.thread_key == sa.bindparam("thread"), objects.c.digest == sa.bindparam("this"))
+    .values(base=None)
+)
 _INSERT = Prepared(Upsert(objects, ["thread_key", "digest"]))
 
 
@@ -54,13 +59,13 @@ class _NewObjects:
             return
         body = nodes.pack(node.parts)[0]
         base, data, depth = None, compress(body), 0
-        like, node.like = node.like, None
-        if like is not None:
+        candidates, node.like, to_beat = node.like, (), len(data) // 2
+        for like in candidates:
             known = self.depths.get(like.address, self.stored.get(like.address, MAX_DELTA_DEPTH))
             if known < MAX_DELTA_DEPTH:
                 delta = compress(body, nodes.pack(like.parts)[0])
-                if len(delta) < len(data) // 2:
-                    base, data, depth = like.address, delta, known + 1
+                if len(delta) < to_beat:
+                    base, data, depth, to_beat = like.address, delta, known + 1, len(delta)
         self.depths[address] = depth
         row = {"thread_key": self.thread_key, "digest": address, "base": base, "data": data}
         self.rows.append(row)
@@ -86,20 +91,20 @@ def open_record(transaction: Transaction, thread: ThreadKey, space: Space, data:
     return structure
 
 
-def reachable(transaction: Transaction, thread: ThreadKey, records: Iterable[bytes]) -> set[bytes]:
-    """Return the objects that are needed to read the stored `records`."""
+def _reachable(
+    transaction: Transaction, thread: ThreadKey, records: Iterable[bytes]
+) -> dict[bytes, bytes | None]:
+    """Return the objects that the stored `records` refer to, each with its base."""
     level = {digest for data in records for digest in nodes.digests_in(decompress(data))}
-    followed: set[bytes] = set()
-    needed: set[bytes] = set()
+    found: dict[bytes, bytes | None] = {}
     while level:
-        followed |= level
         below: set[bytes] = set()
         for batch in batches(level):
             reader = ObjectReader(transaction, thread)
             below.update(child for body in reader.read(batch) for child in nodes.digests_in(body))
-            needed |= reader.depths.keys()  # a base is needed for its bytes, but not its children
-        level = below - followed
-    return needed
+            found |= {digest: reader.bases.get(digest) for digest in batch}
+        level = below.difference(found)
+    return found
 
 
 def collect_garbage(transaction: Transaction, thread: ThreadKey) -> None:
@@ -112,7 +117,13 @@ def collect_garbage(transaction: Transaction, thread: ThreadKey) -> None:
         ).scalars()
     ]
     present = sa.select(objects.c.digest).where(objects.c.thread_key == thread.key)
-    garbage = set(transaction.execute(present).scalars()) - reachable(transaction, thread, records)
+    needed = _reachable(transaction, thread, records)
+    garbage = set(transaction.execute(present).scalars()).difference(needed)
+    # Text that was removed must not live on as the base of the text that replaced it.
+    for batch in batches([digest for digest, base in needed.items() if base in garbage]):
+        for digest, body in zip(batch, ObjectReader(transaction, thread).read(batch), strict=True):
+            at = {"thread": thread.key, "this": digest}
+            transaction.execute(_STORE_WHOLE, at | {"data": compress(body)})
     for batch in batches(garbage):
         transaction.execute(_DELETE, {"thread": thread.key, "digests": batch})
     thread.renew_epoch(transaction)

@@ -18,6 +18,8 @@ _BATCH = 128
 _SCANNED_PER_WANTED = 4
 #: A scan may read objects in vain, so it leaves out the large ones.
 _SCANNED_BYTES = 4096
+#: A reader keeps this much of what it has read, and no large object at all.
+_KEPT_BYTES, _LARGE_BYTES = 16 * 2**20, 64 * 1024
 
 _OF_THREAD = objects.c.thread_key == sa.bindparam("thread")
 _ROWS = sa.select(objects.c.digest, objects.c.base, objects.c.data).where(_OF_THREAD)
@@ -44,24 +46,38 @@ class ObjectReader:
         self._thread = thread
         self._rows: dict[bytes, Sequence[bytes]] = {}
         self._bodies: dict[bytes, bytes] = {}
+        self._kept_bytes = 0
         self._has_scanned = False
         #: The depth of the delta of each object that has been read, bases included.
         self.depths: dict[bytes, int] = {}
+        #: What each of those that is a delta is compressed against.
+        self.bases: dict[bytes, bytes] = {}
 
-    def read(self, digests: Sequence[bytes]) -> list[bytes]:
-        """Return the bytes of each object."""
+    def read(self, digests: Sequence[bytes]) -> Iterator[bytes]:
+        """Yield the bytes of each object."""
         if len(digests) > 2 * _BATCH and not self._has_scanned:
             self._scan_if_few(_SCANNED_PER_WANTED * len(digests))
+        start, size = 0, _BATCH
+        while start < len(digests):
+            yield from self._read(digests[start : start + size])
+            start += size
+            # Small objects come in ever larger batches, whose bases share their queries.
+            size = _BATCH if self._kept_bytes > _KEPT_BYTES else 2 * size
+            if self._kept_bytes > _KEPT_BYTES:
+                self._rows = {k: r for k, r in self._rows.items() if k not in self._bodies}
+                self._bodies, self._kept_bytes = {}, 0
+
+    def _read(self, digests: Sequence[bytes]) -> Iterator[bytes]:
         rows, seen, wanted = self._rows, set[bytes](), set(digests)
         while wanted:
             self._fetch(wanted.difference(rows))
             seen |= wanted
             wanted = {base for digest in wanted if (base := rows[digest][1])} - seen
-        for digest in seen.difference(self._bodies):
-            _, base, data = rows[digest]
-            if base is None:
-                self._accept(digest, decompress(data), 0)
-        return [self._bodies.get(digest) or self._from_bases(digest) for digest in digests]
+        for digest in digests:
+            body = self._bodies.get(digest) or self._from_bases(digest)
+            if len(body) > _LARGE_BYTES:
+                del self._bodies[digest]
+            yield body
 
     def fill(self, space: Space, nodes: Iterable[Node]) -> None:
         """Give the nodes their parts. Their children are left as they are."""
@@ -91,13 +107,18 @@ class ObjectReader:
     def _from_bases(self, digest: bytes) -> bytes:
         chain = []
         while digest not in self._bodies:
-            if digest in chain:
+            _, base, data = self._rows[digest]
+            if base is None:
+                self._accept(digest, decompress(data), 0)
+            elif digest in chain:
                 raise DamagedDataError(f"object {digest.hex()} is stored against itself")
-            chain.append(digest)
-            digest = self._rows[digest][1]
+            else:
+                chain.append(digest)
+                digest = base
         for step in reversed(chain):
             body = decompress(self._rows[step][2], self._bodies[digest])
             self._accept(step, body, self.depths[digest] + 1)
+            self.bases[step] = digest
             digest = step
         return self._bodies[digest]
 
@@ -105,6 +126,7 @@ class ObjectReader:
         if digest_of(body) != digest:
             raise DamagedDataError(f"object {digest.hex()} does not match its hash")
         self._bodies[digest], self.depths[digest] = body, depth
+        self._kept_bytes += len(body)
 
 
 def batches(digests: Collection[bytes]) -> Iterator[list[bytes]]:

@@ -13,9 +13,17 @@ from langgraph.checkpoint.serde.jsonplus import JsonPlusSerializer
 from deerflow import jsonio
 from deerflow.errors import UnserializableError
 from deerflow.langgraph_private import message_fields
-from deerflow.persistence.values.decoding import build, pairs_of
+from deerflow.persistence.values.decoding import build
 from deerflow.persistence.values.encoding import Encoder
-from deerflow.persistence.values.nodes import Kind, Node, Ref, items_of
+from deerflow.persistence.values.nodes import (
+    CACHED_BYTES,
+    Kind,
+    Node,
+    Ref,
+    bytes_of,
+    items_of,
+    pairs_of,
+)
 from deerflow.persistence.values.workspace import SHORT_LIST
 
 #: Pieces of JSON, and the nodes whose JSON goes between them.
@@ -48,7 +56,7 @@ def _cut(encoder: Encoder, holes: list[Node], part: Any, name: str, depth: int) 
         return [_cut(encoder, holes, part[0], name, inner)]  # a model's input is a batch of one
     if (kind is str and len(part) >= _SHARED_TEXT) or (kind is list and _is_state(part)):
         try:
-            ref = encoder.encode(part, name)
+            ref = encoder.encode(part, name, is_state=False)
         except UnserializableError:
             return part  # a stream may carry what no checkpoint could
         if isinstance(ref, Node):
@@ -88,16 +96,18 @@ def _add_json(pieces: list[bytes], ref: Ref, serde: SerializerProtocol) -> None:
 
 def _item_json(ref: Ref, serde: SerializerProtocol) -> bytes:
     if not isinstance(ref, Node):
-        return _compact(ref)
+        return _compact(jsonio.dumps(ref))
     if ref.json is None:
         value = _as_stored(ref, serde) or (ref.decoded[1] if ref.decoded else build(ref, serde))
-        ref.json = _compact(value)
+        if len(data := jsonio.dumps(value)) > CACHED_BYTES:
+            return data
+        ref.json = _compact(data)
     return ref.json
 
 
-def _compact(value: Any) -> bytes:
+def _compact(data: bytes) -> bytes:
     """orjson's buffer takes kilobytes however short its content, so what is kept is a copy."""
-    return bytes(memoryview(jsonio.dumps(value)))
+    return bytes(memoryview(data))
 
 
 def _as_stored(node: Node, serde: SerializerProtocol) -> dict[str, Any] | None:
@@ -105,7 +115,7 @@ def _as_stored(node: Node, serde: SerializerProtocol) -> dict[str, Any] | None:
     kind, *stored = node.parts
     if kind not in (Kind.MESSAGE, Kind.LEAF) or type(serde) is not JsonPlusSerializer:
         return None
-    fields = message_fields(stored[0], stored[1])
+    fields = message_fields(stored[0], bytes_of(node))
     if not fields or _gains_tool_calls(fields):
         return None
     if kind == Kind.MESSAGE:

@@ -1,118 +1,147 @@
 """Knowing cheaply that an object still is what was stored.
 
-Graphs change objects in place, deep inside. So an object is remembered beside a private copy,
-its shadow, and counts as unchanged only while the two are equal. The copy shares the object's
-strings, and a list of objects is compared in one call, so this costs far less than encoding.
+Graphs change objects in place, deep inside, and an edit may compare equal: a dict in another
+order, a time in another zone, `False` for `0`. So nothing is compared with `==`. An object counts
+as unchanged only while each container in it holds the very same objects, in the same order.
 """
 
-from dataclasses import dataclass
-from datetime import date, datetime, time, timedelta
-from decimal import Decimal
-from functools import cache
-from itertools import compress, count
-from operator import is_not
+import dataclasses
+import re
+from collections import Counter, OrderedDict, defaultdict, deque
+from collections.abc import Iterable, Iterator, Sequence
+from datetime import tzinfo
+from enum import Enum
+from functools import lru_cache
+from itertools import chain, compress, count
+from operator import is_, is_not
+from pathlib import PurePath
 from typing import Any, NamedTuple
-from uuid import UUID
 
 from pydantic import BaseModel
 
+from deerflow.persistence.values.copies import IMMUTABLE, is_plain_model
 from deerflow.persistence.values.nodes import Node, Ref
 
-_IMMUTABLE = frozenset(
-    {str, int, float, bool, bytes, type(None), date, datetime, time, timedelta, Decimal, UUID}
-)
-_EMPTY: dict[type, Any] = {dict: {}, list: []}
-_set = object.__setattr__
+#: The items of a list are checked this many at a time, with no Python code run for each.
+_BLOCK = 64
+_OTHER_DICTS = (defaultdict, OrderedDict, Counter)
+_MODEL_STATE = ("__dict__", "__pydantic_extra__", "__pydantic_private__")
+
+#: A class, after that of the nearest object around it, if there is one.
+Placement = tuple[type | None, type]
 
 
-class UntrackableError(Exception):
-    """The value holds an object whose changes cannot be seen by comparing copies."""
+class Watch(NamedTuple):
+    """The containers in a value, and what they held at one time."""
+
+    empty: Sequence[Any] = ()
+    #: The others, as live views: lists and sets, and the keys and the values of dicts.
+    views: Sequence[Any] = ()
+    lengths: tuple[int, ...] = ()
+    contents: Sequence[Any] = ()
+
+    def holds(self) -> bool:
+        """Whether nothing has changed."""
+        empty, views, lengths, contents = self
+        try:
+            return (
+                not any(empty)
+                and tuple(map(len, views)) == lengths
+                and all(map(is_, chain.from_iterable(views), contents))
+            )
+        except (RuntimeError, AttributeError):  # a node on another thread is editing it
+            return False
 
 
-@cache
-def _is_plain_model(kind: type) -> bool:
-    """Whether instances keep all their state in two dicts that are never replaced."""
-    return (
-        issubclass(kind, BaseModel)
-        and not kind.__private_attributes__
-        and not kind.model_config.get("validate_assignment")
-        and not kind.__pydantic_root_model__
-    )
+NEVER_CHANGES = Watch()
+_MAY_HAVE_CHANGED = Watch(empty=(True,))
 
 
-def _has_own_equality(kind: Any) -> bool:
-    return kind.__eq__ is not BaseModel.__eq__
-
-
-def clone(value: Any) -> Any:
-    """Return a deep copy that shares only what is immutable."""
-    return _copy(value, None, inner=False)
-
-
-def freeze(value: Any) -> Any:
-    """Like `clone`, for a copy that nobody will change.
-
-    Such copies share their empty dicts and lists. Comparing is bound by memory, and most of a
-    message's containers are empty.
-    """
-    return _copy(value, _EMPTY, inner=False)
-
-
-def _copy(value: Any, empty: dict[type, Any] | None, *, inner: bool = True) -> Any:
-    kind: type = type(value)
-    if kind is dict:
-        if not value:
-            return empty[dict] if empty else {}
-        return {k: v if type(v) in _IMMUTABLE else _copy(v, empty) for k, v in value.items()}
-    if kind is list:
-        if not value:
-            return empty[list] if empty else []
-        return [v if type(v) in _IMMUTABLE else _copy(v, empty) for v in value]
-    if kind in _IMMUTABLE:
-        return value
-    if kind is tuple:
-        return tuple(_copy(v, empty) for v in value)
-    # An inner model is compared by its `__eq__`, and a custom one may overlook a field.
-    if not _is_plain_model(kind) or (inner and _has_own_equality(kind)):
-        raise UntrackableError
-    copy: Any = object.__new__(kind)
-    _set(copy, "__dict__", _copy(value.__dict__, empty))
-    _set(copy, "__pydantic_extra__", _copy(value.__pydantic_extra__, empty))
-    _set(copy, "__pydantic_fields_set__", set(value.__pydantic_fields_set__))
-    _set(copy, "__pydantic_private__", None)
-    return copy
-
-
-def view(value: Any) -> Any:
-    """Return what to compare of `value`: a model's own dicts compare without running Python."""
-    kind: type = type(value)
-    if _is_plain_model(kind):
-        return value.__dict__, value.__pydantic_extra__
-    return value
-
-
-def shadow_of(value: Any) -> Any:
-    """Return something that equals `view(value)` for as long as `value` is left alone."""
+def watch(value: Any, classes: set[Placement] | None = None) -> Watch:
+    """Begin to watch `value`. The classes in it that are not plain data are added to `classes`."""
+    if type(value) in IMMUTABLE:
+        return NEVER_CHANGES
+    walk = _Walk(set() if classes is None else classes)
     try:
-        return view(freeze(value))
-    except (UntrackableError, RecursionError):
-        return _Unequal()
+        walk.visit(value, None)
+    except (RuntimeError, AttributeError):  # it contains itself, or lacks a field
+        return _MAY_HAVE_CHANGED
+    return Watch(tuple(walk.empty), tuple(walk.views), tuple(walk.lengths), tuple(walk.contents))
 
 
-class _Unequal:
-    """The shadow of what cannot be tracked."""
+class _Walk:
+    __slots__ = ("classes", "contents", "empty", "lengths", "views")
 
-    __slots__ = ()
+    def __init__(self, classes: set[Placement]) -> None:
+        self.classes = classes
+        self.empty: list[Any] = []
+        self.views: list[Any] = []
+        self.lengths: list[int] = []
+        self.contents: list[Any] = []
 
-    def __eq__(self, other: object) -> bool:
-        return False
+    def visit(self, value: Any, owner: type | None) -> None:
+        kind: type = type(value)
+        if kind is dict or kind in _OTHER_DICTS:
+            self._add(value, owner)
+            self._add(value.values(), owner)
+        elif kind is list or kind is set or kind is deque:
+            return self._add(value, owner)
+        elif is_plain_model(kind):
+            self._add(value.__dict__.values(), kind)
+            if (extra := value.__pydantic_extra__) is not None:
+                self._visit_all((extra,), kind)
+        elif isinstance(value, tuple | frozenset):
+            self._visit_all(value, owner)
+        elif isinstance(value, Enum | PurePath | tzinfo | re.Pattern):
+            return None
+        elif (names := _attributes_of(kind)) is not None:
+            self._add(_Attributes(value, names), kind)
+        else:
+            self.empty += _MAY_HAVE_CHANGED.empty
+        if kind is not dict and kind is not tuple and kind is not frozenset:
+            self.classes.add((owner, kind))
+        return None
+
+    def _add(self, view: Any, owner: type | None) -> None:
+        held = tuple(view)
+        self.views.append(view)
+        self.lengths.append(len(held))
+        self.contents += held
+        self._visit_all(held, owner)
+
+    def _visit_all(self, parts: Iterable[Any], owner: type | None) -> None:
+        for part in parts:
+            if (kind := type(part)) in IMMUTABLE:
+                continue
+            if (kind is dict or kind is list) and not part:
+                self.empty.append(part)
+            else:
+                self.visit(part, owner)
 
 
-def same(live: Any, shadow: Any) -> bool:
-    try:
-        return bool(shadow == live)
-    except Exception:  # noqa: BLE001 - an array, or anything else put there, may refuse `==`
-        return False
+@lru_cache(maxsize=1024)
+def _attributes_of(kind: type) -> tuple[str, ...] | None:
+    """Return the attributes that hold all the state of an instance, if that is known."""
+    if issubclass(kind, BaseModel):
+        return _MODEL_STATE
+    if dataclasses.is_dataclass(kind):
+        return tuple(field.name for field in dataclasses.fields(kind))
+    return None
+
+
+class _Attributes:
+    """A live view of some attributes of an object."""
+
+    __slots__ = ("_names", "_owner")
+
+    def __init__(self, owner: object, names: tuple[str, ...]) -> None:
+        self._owner, self._names = owner, names
+
+    def __len__(self) -> int:
+        return len(self._names)
+
+    def __iter__(self) -> Iterator[Any]:
+        return map(self._owner.__getattribute__, self._names)
 
 
 def identical_prefix(left: list[Any], right: list[Any]) -> int:
@@ -121,23 +150,23 @@ def identical_prefix(left: list[Any], right: list[Any]) -> int:
 
 
 class Tracked(NamedTuple):
-    """An object, and the reference that it had when `shadow` was taken."""
+    """An object, and the reference that it had when `watch` began."""
 
     item: Any
-    live: Any
-    shadow: Any
+    watch: Watch
     ref: Ref
 
 
-@dataclass(frozen=True, slots=True)
+@dataclasses.dataclass(frozen=True, slots=True)
 class TrackedList:
     """A list of `Tracked`, by column, with the node of the whole. Its lists are never changed."""
 
     node: Node
     items: list[Any]
-    live: list[Any]
-    shadows: list[Any]
+    watches: list[Watch]
     refs: list[Ref]
+    #: One watch for each `_BLOCK` items, and one for the rest.
+    blocks: list[Watch]
 
     @classmethod
     def join(
@@ -146,16 +175,21 @@ class TrackedList:
         """Return the first `keep` items of `head`, followed by `tail`."""
         columns: list[list[Any]] = [[], [], [], []]
         if head is not None:
-            columns = [head.items[:keep], head.live[:keep], head.shadows[:keep], head.refs[:keep]]
+            blocks = head.blocks[: keep // _BLOCK]
+            columns = [head.items[:keep], head.watches[:keep], head.refs[:keep], blocks]
         for column, added in zip(columns, zip(*tail, strict=True), strict=False):
             column += added
+        _, watches, _, blocks = columns
+        for start in range(len(blocks) * _BLOCK, len(watches), _BLOCK):
+            parts = zip(*watches[start : start + _BLOCK], strict=True)
+            blocks.append(Watch._make(tuple(chain.from_iterable(part)) for part in parts))
         return cls(node, *columns)
 
     def unchanged(self, length: int) -> int:
         """Return how many of the first `length` items come before any that was edited."""
-        live, shadows = self.live, self.shadows
-        if length < len(live):
-            live, shadows = live[:length], shadows[:length]
-        if same(live, shadows):
-            return length
-        return next((i for i in range(length) if not same(live[i], shadows[i])), length)
+        for start, block in zip(range(0, length, _BLOCK), self.blocks, strict=False):
+            if not block.holds():
+                for index in range(start, min(start + _BLOCK, length)):
+                    if not self.watches[index].holds():
+                        return index
+        return length

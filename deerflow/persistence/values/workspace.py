@@ -9,6 +9,9 @@ from deerflow.persistence.values.tracking import Tracked, TrackedList
 
 #: Lists up to this length are handled item by item.
 SHORT_LIST = 8
+#: A long run meets ever new objects. Past this size, and twice its thread's, they are forgotten.
+_REMEMBERED_BYTES = 16 * 2**20
+_BYTES_PER_OBJECT, _BYTES_PER_REFERENCE = 500, 40
 
 Mirrors = dict[Hashable, TrackedList]
 
@@ -41,7 +44,7 @@ class Workspace:
         self._lists: dict[int, TrackedList] = {}
         self._items: dict[int, Tracked] = {}
         self._unindexed: dict[int, TrackedList] = {}
-        self._generation = space.generation
+        self._size = 0
 
     @property
     def is_warm(self) -> bool:
@@ -56,14 +59,15 @@ class Workspace:
         """Objects that a graph may change are lent once, so that no two loads share them."""
         return self._offered.get(slot) if self._read_only else self._offered.pop(slot, None)
 
-    def remember(self, tracked: Tracked) -> None:
-        if self._generation != self.space.generation:  # the space has outgrown its budget
-            self._generation = self.space.generation
-            self._lists, self._items, self._unindexed = {}, {}, {}
+    def remember(self, tracked: Tracked, size: int) -> None:
+        """`size` is that of the object's text or bytes."""
+        self._grow(size + _BYTES_PER_OBJECT + _BYTES_PER_REFERENCE * len(tracked.watch.contents))
         self._items[id(tracked.item)] = tracked
 
     def remember_list(self, tracked: TrackedList) -> None:
         first = id(tracked.items[0])
+        if first not in self._lists:
+            self._grow(_BYTES_PER_REFERENCE * len(tracked.items))
         self._lists[first] = self._unindexed[first] = tracked
 
     def list_starting_with(self, item: object) -> TrackedList | None:
@@ -76,5 +80,10 @@ class Workspace:
         """Make the items of remembered lists known to `find`, for a list that was rearranged."""
         lists, self._unindexed = self._unindexed, {}
         for known in list(lists.values()):
-            rows = map(Tracked, known.items, known.live, known.shadows, known.refs)
+            rows = map(Tracked, known.items, known.watches, known.refs)
             self._items = dict(zip(map(id, known.items), rows, strict=True)) | self._items
+
+    def _grow(self, size: int) -> None:
+        self._size += size
+        if self._size > max(_REMEMBERED_BYTES, 2 * self.space.size):
+            self._lists, self._items, self._unindexed, self._size = {}, {}, {}, size

@@ -52,7 +52,7 @@ class Attempt:
             self._executor.materialize() if ending.status == "pending" else self._conclude(ending)
         )
         try:
-            await self._executor.finish(ending)
+            self._executor.finish(ending)
             return await self._end(ending)
         except HoldLostError:
             logger.warning("run has lost its thread, so its ending is dropped")

@@ -152,11 +152,11 @@ class GraphExecutor:
                 ending.status, ending.error = "error", error_of(error)
         return await self._call_hook(self._hooks.before_commit, ending)
 
-    async def finish(self, ending: Ending) -> None:
+    def finish(self, ending: Ending) -> None:
         """Queue the closing events, and leave them to the transaction that ends the run."""
         self._recorder.close()
         for name, payload in self._translator.finish(ending, self._state):
-            await self._recorder.record_last(name, payload)
+            self._recorder.record_last(name, payload)
 
     def _emit(self, type: str, data: Mapping[str, Any]) -> None:
         self._hooks.on_event(data)
@@ -253,5 +253,5 @@ async def conclude(
         run.usage = await usage_of(reader, state, run.run_id)
     if ending.error is None:
         workspace = workspace_for(reader.checkpointer, journal)
-        await recorder.record_last(RUN_RESULT, output_of(reader.graph, state), workspace)
+        recorder.record_last(RUN_RESULT, output_of(reader.graph, state), workspace)
     return state

@@ -10,7 +10,7 @@ from typing import Any
 
 from deerflow.persistence.events import Event
 from deerflow.persistence.journal import Journal
-from deerflow.persistence.values.encoding import encode_soon
+from deerflow.persistence.values.encoding import Encoder
 from deerflow.persistence.values.templates import Template, make_template
 from deerflow.persistence.values.workspace import Workspace
 from deerflow.runtime.events.log import EventLog
@@ -46,7 +46,7 @@ class Recorder:
 
     async def record(self, name: str, payload: Any) -> None:
         """Queue an event. A payload that is `bytes` is its JSON."""
-        await self.record_last(name, payload)
+        self.record_last(name, payload)
         if self._journal.is_behind:
             await self._journal.aflush()
         elif not self._log.is_watched(self._journal.thread_id):
@@ -56,14 +56,11 @@ class Recorder:
         else:
             self._flush_within(self._flushed + _PACE_SECONDS - time.monotonic())
 
-    async def record_last(
-        self, name: str, payload: Any, workspace: Workspace | None = None
-    ) -> None:
+    def record_last(self, name: str, payload: Any, workspace: Workspace | None = None) -> None:
         """Queue an event and flush nothing. `workspace` is the one that has read the payload."""
         data: Template = [payload]
         if not isinstance(payload, bytes):
-            workspace = workspace or self._workspace
-            data = await encode_soon(workspace, lambda encoder: make_template(encoder, payload))
+            data = make_template(Encoder(workspace or self._workspace), payload)
         self.add(name, data)
 
     def add(self, name: str, data: Template) -> None:
