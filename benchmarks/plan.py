@@ -11,10 +11,10 @@ from functools import partial
 from benchmarks.heats import Heat
 from benchmarks.lab import Lab
 from benchmarks.results import BARE, FLOOR, MODES, OURS, OURS_DELTA, OURS_POSTGRES, PEERS, Results
-from benchmarks.scenarios import cold, gaps, growth, long, search, short
+from benchmarks.scenarios import cold, gaps, growth, long, search, shapes, short
 from benchmarks.timing import Figures
 
-SCENARIOS = ("short", "long", "size", "cold", "gaps", "search", "growth")
+SCENARIOS = ("short", "long", "size", "cold", "gaps", "search", "growth", "shapes")
 _LONG_GRAPHS = ("coder", "chat", "chat_delta")
 _GROWTH_GRAPHS = ("subgraph", "agent", "chat_delta", "chat")  # the slowest first
 #: Its checkpoints do not hold its messages, so the bare server cannot run it.
@@ -59,6 +59,9 @@ def all_jobs(lab: Lab) -> Iterator[Job]:
     for graph in _GROWTH_GRAPHS:
         for name in MODES if graph == _STORED_AS_WRITES else (BARE, *MODES):
             yield Job("growth", name, graph, partial(growth.on_server, lab, name, graph))
+    for shape in shapes.SHAPES:
+        yield Job("shapes", OURS, shape, partial(shapes.of_state, lab, shape))
+    yield Job("shapes", OURS, "images", partial(shapes.of_images, lab))
 
 
 async def run_jobs(lab: Lab, jobs: list[Job], results: Results, save: Callable[[], None]) -> None:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from functools import partial
 
 from benchmarks.results import BARE, FLOOR, MODES, OURS, OURS_DELTA, OURS_POSTGRES, PEERS, Results
 
@@ -21,6 +22,19 @@ _GROWING = {
     "chat_delta": "`chat_delta`",
     "subgraph": "`chat` as a subgraph node",
     "agent": "`create_agent`",
+}
+_TEXT_SHAPES = {
+    "chat": "`chat`",
+    "string": "A string that grows",
+    "subgraph": "`chat` as a subgraph node",
+    "model_subgraph": "The same, with Pydantic state",
+    "dataclass_subgraph": "The same, with dataclass state",
+    "model_history": "A model that holds the history",
+}
+_FILE_SHAPES = {
+    "files": "8 files of 100 kB, edited in turn",
+    "large_file": "A file of 3 MB",
+    "lines": "A file of 300 kB, as a list of lines",
 }
 _SEARCHES = {
     "user": "by metadata that 20 threads have",
@@ -77,6 +91,19 @@ def render(results: Results) -> str:
             "The whole database after a clean stop, against the thread's text.",
             ["Graph", "Mode", "Turns", "Text", "Database", *_VERDICT],
             _size_growth_rows(results),
+        ),
+        _table(
+            "Shapes of state",
+            "The growth of the database, against the text or for each edit. The stream carries no "
+            "state.",
+            ["Shape", "Turns", "CPU a turn", "Peak memory", "Database", "Target", "Result"],
+            _shape_rows(results),
+        ),
+        _table(
+            "Images",
+            "Short turns on a thread of 1 MB images. The ratio is of CPU time, to the first row.",
+            ["Images", "CPU a turn", "Process has grown by", "Of that, in these turns", *_VERDICT],
+            _image_rows(results),
         ),
         _table(
             "Cold threads",
@@ -178,6 +205,28 @@ def _size_growth_rows(results: Results) -> Iterator[Row]:
             yield [label, mode, _show(turns, "turns"), *pair]
 
 
+def _shape_rows(results: Results) -> Iterator[Row]:
+    for shape, label in (_TEXT_SHAPES | _FILE_SHAPES).items():
+        get = partial(results.get, f"shapes/{OURS}/{shape}")
+        for turns in results.settings.get("shape_turns", ()):
+            size = _ratio(get(f"stored_{turns}_bytes"), get(f"text_{turns}_bytes"))
+            unit, goal = "text", _at_most(4, " the text")
+            if shape in _FILE_SHAPES:
+                size, unit, goal = get(f"turn_{turns}_kb"), "kb", Goal("at most 16 kB", most=16)
+            costs = _show(get(f"cpu_{turns}_ms")), _show(get(f"peak_{turns}_mb"), "mb")
+            yield [label, f"{turns:,}", *costs, _show(size, unit), *goal.judge(size)]
+
+
+def _image_rows(results: Results) -> Iterator[Row]:
+    get = partial(results.get, f"shapes/{OURS}/images")
+    sizes = results.settings.get("image_megabytes", ())
+    for size, goal in zip(sizes, [Goal(), _at_most(3), Goal()], strict=False):
+        cpu = get(f"cpu_{size}_ms")
+        memory = (_show(get(f"{figure}_{size}_mb"), "mb") for figure in ("grown", "drift"))
+        ratio = _ratio(cpu, get(f"cpu_{sizes[0]}_ms"))
+        yield [f"{size} MB", _show(cpu), *memory, _times(ratio), *goal.judge(ratio)]
+
+
 def _cold_rows(results: Results) -> Iterator[Row]:
     rotation = f"{results.settings['copies']} threads in rotation"
     warm_turn = f"turn_{results.settings['turns']}_ms"
@@ -250,6 +299,8 @@ def _show(value: Figure, figure: str = "ms") -> str:
             return f"{_number(value)} ms"
         case "mb":
             return f"{value:,.0f} MB"
+        case "kb":
+            return f"{_number(value)} kB"
         case "bytes":
             return f"{_number(value / 1e6)} MB"
         case "text":

@@ -5,11 +5,12 @@ import os
 import re
 import shutil
 import signal
+import sqlite3
 import subprocess
 import sys
 import time
 from abc import ABC, abstractmethod
-from contextlib import suppress
+from contextlib import closing, suppress
 from pathlib import Path
 
 import aiohttp
@@ -99,6 +100,9 @@ class Server(ABC):
         status = "".join(Path(f"/proc/{p.pid}/status").read_text() for p in self._tree())
         return sum(map(int, re.findall(r"VmHWM:\s+(\d+)", status))) * 1024 / 1e6
 
+    def resident_mb(self) -> float:
+        return float(sum(process.memory_info().rss for process in self._tree()) / 1e6)
+
     def _tree(self) -> list[psutil.Process]:
         assert self._process
         root = psutil.Process(self._process.pid)
@@ -137,6 +141,15 @@ class Deerflow(Server):
         if self.postgres:
             return self.postgres.size()
         return sum(file.stat().st_size for file in self.folder.glob("threads.db*"))
+
+    def used_bytes(self) -> int:
+        """Return the size of the SQLite pages that are in use. The server may be running."""
+        with closing(sqlite3.connect(self.folder / "threads.db")) as database:
+            pages, free, size = (
+                database.execute(f"PRAGMA {name}").fetchone()[0]
+                for name in ("page_count", "freelist_count", "page_size")
+            )
+        return int((pages - free) * size)
 
 
 class DeerflowDelta(Deerflow):

@@ -23,6 +23,10 @@ class Settings:
     growth_turns: int = 1000
     growth_pairs: int = 40
     growth_size_turns: int = 3000
+    shape_turns: tuple[int, ...] = (100, 1000)
+    #: The turns before each of those points that are measured.
+    shape_window: int = 40
+    image_megabytes: tuple[int, ...] = (4, 40, 400)
     copies: int = 200
     restarts: int = 7
     few_threads: int = 1000
@@ -45,6 +49,9 @@ QUICK = Settings(
     growth_turns=40,
     growth_pairs=10,
     growth_size_turns=60,
+    shape_turns=(16, 32),
+    shape_window=8,
+    image_megabytes=(1, 4),
     copies=20,
     restarts=1,
     few_threads=500,

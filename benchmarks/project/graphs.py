@@ -33,7 +33,7 @@ class DeltaChat(TypedDict):
 
 async def answer(state: dict[str, Any]) -> Update:
     messages = state["messages"]
-    return {"messages": [AIMessage(corpus.reply(messages[-1].content, len(messages)))]}
+    return {"messages": [AIMessage(corpus.reply(messages[-1].text, len(messages)))]}
 
 
 chat = single_node(Chat, answer)
