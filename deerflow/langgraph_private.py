@@ -16,7 +16,14 @@ from typing import TYPE_CHECKING, Any, Generic, Literal, NoReturn, TypeVar, cast
 
 import httpx
 import ormsgpack
-from langchain_core.messages import BaseMessage, convert_to_messages
+from langchain_core.messages import (
+    AIMessage,
+    BaseMessage,
+    HumanMessage,
+    SystemMessage,
+    ToolMessage,
+    convert_to_messages,
+)
 from langchain_core.runnables import RunnableConfig
 from langgraph.channels import BaseChannel, BinaryOperatorAggregate
 from langgraph.checkpoint.base import BaseCheckpointSaver, CheckpointTuple
@@ -251,6 +258,14 @@ CURRENT_FORMAT = 4
 #: The first byte of a msgpack extension, and how far its content is from there.
 _EXTENSION_HEADS = {b"\xc7": 3, b"\xc8": 4, b"\xc9": 6}
 _MESSAGES_PACKAGE = "langchain_core.messages."
+_MESSAGE_CLASSES = {
+    "human": HumanMessage,
+    "ai": AIMessage,
+    "system": SystemMessage,
+    "tool": ToolMessage,
+}
+#: Where a serialized model has its fields: after its module and the name of its class.
+MODEL_FIELDS = 2
 
 
 def writes_sort_key(task_path: str, task_id: str, index: int) -> tuple[str, str, int]:
@@ -279,6 +294,12 @@ def model_fields(code: int | None, structure: Any) -> dict[str, Any] | None:
         case [str(), str(), dict() as fields, *_] if code == _EXT_PYDANTIC_V2:
             return fields
     return None
+
+
+def dumped_message(fields: dict[str, Any]) -> tuple[int, list[Any]]:
+    """Return the extension type and the content that a message with these fields would have."""
+    kind = _MESSAGE_CLASSES.get(fields["type"], BaseMessage)
+    return _EXT_PYDANTIC_V2, [kind.__module__, kind.__name__, fields, "model_validate_json"]
 
 
 def is_stock_message(structure: list[Any]) -> bool:

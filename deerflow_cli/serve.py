@@ -1,7 +1,6 @@
 """`deerflow serve` and `deerflow worker`."""
 
 import asyncio
-import gc
 import os
 import socket
 import sys
@@ -26,6 +25,7 @@ from deerflow.runtime.graphs.registry import GraphRegistry
 from deerflow.runtime.importing import add_import_paths
 from deerflow.runtime.version_check import check_versions
 from deerflow.turns.hooks import TurnHooks
+from deerflow_cli.collector import tune_collector
 from deerflow_cli.connections import BoundedHttp, allow_open_files
 from deerflow_cli.lifespan import Lifespan
 from deerflow_cli.listener import local_url, url_of
@@ -70,12 +70,7 @@ class _Server(uvicorn.Server):
         self.lifespan.state = self._state
         await super().startup(sockets)
         if self.started:
-            # What the imports made never becomes garbage, so the collector need not look at it.
-            gc.collect()
-            gc.freeze()
-            # Young objects are looked at in small steps, as every stream waits meanwhile. Old ones
-            # seldom are: most belong to the cache.
-            gc.set_threshold(4000, 0, 60)
+            tune_collector(self._runtime.database.spaces)
             _announce(self._runtime, sockets[0] if sockets else None, self._role)
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:

@@ -62,7 +62,7 @@ class Verbatim:
             case [Kind.MESSAGE, "msgpack", *_]:
                 self._packed[ref] = self.loads_typed((MSGPACK, packed(ref)))
                 return self._packed[ref]
-            case [Kind.PACKED, *_]:
+            case [Kind.PACKED | Kind.DUMPS, *_]:
                 return self.loads_typed((MSGPACK, packed(ref)))
         return build(ref, self._serde)
 

@@ -42,7 +42,7 @@ def build(ref: Ref, serde: SerializerProtocol) -> Any:
             return _message(ref, serde)
         case Kind.PACKED if fields[0] is None:
             return _filled(fields[1], serde)
-        case Kind.PACKED:
+        case Kind.PACKED | Kind.DUMPS:
             return _deserialize(ref, serde, MSGPACK, packed(ref))
         case Kind.LIST:
             return [build(item, serde) for item in items_of(ref)]

@@ -30,9 +30,10 @@ class Kind:
     OVERWRITE: Final = 6  # the value
     SEND: Final = 7  # the node's name, and its input
     PACKED: Final = 8  # a MessagePack extension type or None, and its content with nodes in it
+    DUMPS: Final = 9  # a LIST of messages, which stand for the dicts of their fields
     # Either of these may stand for the string, the bytes or the items of the first four kinds.
-    ROPE: Final = 9  # the length of each child, and the children
-    CHUNK: Final = 10  # some bytes, or some items
+    ROPE: Final = 10  # the length of each child, and the children
+    CHUNK: Final = 11  # some bytes, or some items
 
 
 class Node:

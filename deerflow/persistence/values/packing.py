@@ -5,11 +5,11 @@ the split is made in its MessagePack, which needs no class and cannot change the
 """
 
 from collections.abc import Hashable
-from typing import Any
+from typing import Any, cast
 
 import ormsgpack
 
-from deerflow.langgraph_private import is_stock_message, model_fields
+from deerflow.langgraph_private import MODEL_FIELDS, dumped_message, is_stock_message, model_fields
 from deerflow.persistence.values.nodes import (
     Kind,
     Node,
@@ -99,6 +99,11 @@ class _Splitter:
                 return part
         elif kind is not _Extension and not part:
             return part
+        elif kind is list and all(map(_is_dumped_message, part)):
+            # A model's dump has its messages as dicts. The thread is likely to have them already.
+            self._holes += 1
+            messages: list[Ref] = [self._node(each, None, depth, is_dump=True) for each in part]
+            return space.make([Kind.DUMPS, sequence(space, Kind.LIST, messages, name)])
         elif kind is list and len(part) <= _INLINE_ITEMS and level < _INLINE_DEPTH:
             return [self._outline(each, name, depth + 1, level + 1) for each in part]
         elif kind is dict and level < _INLINE_DEPTH and not _is_long_dict(part):
@@ -124,12 +129,20 @@ class _Splitter:
             return item  # type: ignore[no-any-return]
         if kind is bytes:
             return leaf_node(space, "bytes", item, name)
-        # A model that holds a history is serialized whole at each step, with mostly the same items.
-        data = _object(None, item)
-        known: dict[bytes, Node] = space.derived.setdefault("serialized", {})
+        return self._node(item, name, depth)
+
+    def _node(self, item: Any, name: Hashable, depth: int, *, is_dump: bool = False) -> Node:
+        """A model that holds a history is serialized at each step, with mostly the same items."""
+        data = _pack(item)
+        known: dict[bytes, Node] = self._space.derived.setdefault(("serialized", is_dump), {})
         if (node := known.get(digest := digest_of(data))) is None:
-            node = known[digest] = serialized_node(space, MSGPACK, data, name, depth + 1)
+            data = _object(*dumped_message(item)) if is_dump else data
+            node = known[digest] = serialized_node(self._space, MSGPACK, data, name, depth + 1)
         return node
+
+
+def _is_dumped_message(part: Any) -> bool:
+    return type(part) is dict and "additional_kwargs" in part and type(part.get("type")) is str
 
 
 def _is_long_dict(part: dict[Any, Any]) -> bool:
@@ -138,7 +151,7 @@ def _is_long_dict(part: dict[Any, Any]) -> bool:
 
 def packed(ref: Ref) -> bytes:
     """Return the MessagePack that `ref` was split from."""
-    return _object(None, ref)
+    return _pack(ref)
 
 
 def _object(code: int | None, structure: Any) -> bytes:
@@ -166,9 +179,20 @@ def _one_level(part: Node | _Extension) -> Any:
             return unpack(bytes_of(part), ormsgpack.Ext)
         case [Kind.LEAF, "bytes" | "bytearray", _]:
             return bytes_of(part)
-        case [Kind.MESSAGE, "msgpack", shell, content]:
-            message = unpack(shell, _Extension)
-            structure = unpack(message.data, ormsgpack.Ext)
-            (model_fields(message.code, structure) or {})["content"] = content
-            return ormsgpack.Ext(message.code, _pack(structure))
+        case [Kind.MESSAGE, "msgpack", *_]:
+            code, structure = _model(part)
+            return ormsgpack.Ext(code, _pack(structure))
+        case [Kind.DUMPS, messages]:
+            return [_model(cast(Node, message))[1][MODEL_FIELDS] for message in items_of(messages)]
     raise TypeError("the node is no MessagePack")
+
+
+def _model(node: Node) -> tuple[int, Any]:
+    """Return the extension type of a serialized model, and its content."""
+    if node.parts[0] == Kind.PACKED:
+        return node.parts[1], node.parts[2]
+    extension = unpack(bytes_of(node), _Extension)
+    structure = unpack(extension.data, ormsgpack.Ext)
+    if node.parts[0] == Kind.MESSAGE:
+        structure[MODEL_FIELDS]["content"] = node.parts[3]
+    return extension.code, structure

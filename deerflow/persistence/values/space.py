@@ -7,7 +7,7 @@ knowledge of which nodes the database has can go stale, and that is tied to the 
 import threading
 import time
 from collections import OrderedDict
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from functools import partial
 from typing import Any
 from weakref import WeakValueDictionary
@@ -50,7 +50,7 @@ class Space:
         self.trimmed_size = 0
         #: Things derived from the nodes, such as decoded lists. They may be dropped at any time.
         self.derived: dict[object, Any] = {}
-        self._cache = cache
+        self.cache = cache
         self._nodes: dict[bytes | tuple[bytes], Node] = {}
         #: The newest node with each name, each beginning and each ending, by the hash of that.
         self._latest: dict[int, Node] = {}
@@ -80,7 +80,7 @@ class Space:
             if keys := keys + _ends(parts, len(body)):
                 node.like = tuple(dict.fromkeys(filter(None, map(self._latest.get, keys))))
             node.cost = _cost(parts[0], len(body))
-            self._cache.grow(self, node.cost)
+            self.cache.grow(self, node.cost)
         for key in keys:
             self._latest[key] = node
         return node
@@ -111,7 +111,7 @@ class Space:
                 for key in _ends(parts, len(body)):
                     self._latest[key] = node
             found.clear()
-        self._cache.grow(self, cost)
+        self.cache.grow(self, cost)
 
     def trim(self) -> None:
         """Forget the nodes of the past. Those still in use stay valid."""
@@ -172,6 +172,8 @@ class SpaceCache:
         #: These and the evicted ones that a run still uses. A thread has one space at a time.
         self._alive: WeakValueDictionary[str, Space] = WeakValueDictionary()
         self._lock = threading.Lock()
+        #: Told, on any thread, the size of each large thing that the cache will not keep.
+        self.on_garbage: Callable[[int], None] = lambda _: None
 
     def __getitem__(self, thread_id: str) -> Space:
         with self._lock:
@@ -190,6 +192,7 @@ class SpaceCache:
             space.size += amount
             if space.size > max(self.max_bytes // 2, 2 * space.trimmed_size):
                 space.trim()
+                self.on_garbage(before + amount - space.size)
             if self._spaces.get(space.thread_id) is not space:
                 return
             self.size += space.size - before
@@ -230,4 +233,6 @@ class SpaceCache:
             self.oversized = None
         elif self._spaces.pop(space.thread_id, None):
             self.size -= space.size
+        if space.size > self.max_bytes // 8:
+            self.on_garbage(space.size)
         space.derived = {}  # which refers to the space, and would keep it until a full collection

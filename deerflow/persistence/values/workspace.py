@@ -4,6 +4,7 @@ from collections.abc import Hashable
 
 from langgraph.checkpoint.serde.base import SerializerProtocol
 
+from deerflow.persistence.values.nodes import CACHED_BYTES
 from deerflow.persistence.values.space import Space
 from deerflow.persistence.values.tracking import Tracked, TrackedList
 
@@ -63,6 +64,8 @@ class Workspace:
         """`size` is that of the object's text or bytes."""
         self._grow(size + _BYTES_PER_OBJECT + _BYTES_PER_REFERENCE * len(tracked.watch.contents))
         self._items[id(tracked.item)] = tracked
+        if size > CACHED_BYTES:
+            self.space.cache.on_garbage(size)
 
     def remember_list(self, tracked: TrackedList) -> None:
         first = id(tracked.items[0])
