@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from functools import cache
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 from langchain_core.runnables import RunnableConfig
 from langgraph.checkpoint.base import (
@@ -18,7 +18,7 @@ from deerflow.errors import DamagedDataError
 from deerflow.langgraph_private import COUNTERS_KEY, TranscriptWrite
 from deerflow.persistence.values.decoding import build
 from deerflow.persistence.values.encoding import Encoder
-from deerflow.persistence.values.nodes import Kind, Node, Ref, items_of
+from deerflow.persistence.values.nodes import Kind, Node, Ref, items_of, unwrapped_ref
 from deerflow.persistence.values.ropes import sequence
 
 _FIELDS = ("v", "ts", "channel_versions", "versions_seen", "updated_channels")
@@ -29,11 +29,21 @@ _STEP_METADATA = ("source", "step", "parents", COUNTERS_KEY)
 class Merged:
     """What a channel may hand over in place of its value: the writes that it has merged."""
 
-    #: Stored only if the parent has nothing for the writes to build on.
+    #: Stored only if the writes would not rebuild it from what the parent has.
     value: Any
     writes: tuple[Any, ...]
+    #: The value that the writes were merged into. A node may have edited it in place.
+    base: Any
     #: Whether `writes` follow the parent's. If not, they begin at the last whole value.
     continues: bool
+
+
+class _EncodedMerged(NamedTuple):
+    base: Ref
+    value: Ref
+    writes: list[Ref]
+    continues: bool
+    began_empty: bool
 
 
 @dataclass(slots=True)
@@ -48,7 +58,7 @@ class Draft:
     metadata: dict[str, Any]
     new_versions: ChannelVersions
     encoded: dict[str, Ref]
-    encoded_writes: dict[str, list[Ref]]
+    merged: dict[str, _EncodedMerged]
 
     @classmethod
     def encode(
@@ -59,16 +69,21 @@ class Draft:
         metadata: CheckpointMetadata,
         new_versions: ChannelVersions,
     ) -> Self:
-        encoded, writes = {}, {}
+        encoded, merged = {}, {}
         for channel, value in checkpoint["channel_values"].items():
             if channel not in new_versions or isinstance(value, TranscriptWrite):
                 continue
             if isinstance(value, Merged):
-                writes[channel] = [encoder.encode(write, channel) for write in value.writes]
+                base, whole, *writes = (
+                    encoder.encode(part, channel)
+                    for part in (value.base, value.value, *value.writes)
+                )
+                is_empty = isinstance(value.base, list | dict | str | int | None) and not value.base
+                merged[channel] = _EncodedMerged(base, whole, writes, value.continues, is_empty)
             else:
                 encoded[channel] = encoder.encode(value, channel)
-        merged = dict(get_checkpoint_metadata(config, metadata))
-        return cls(Place.of(config), checkpoint, merged, new_versions, encoded, writes)
+        described = dict(get_checkpoint_metadata(config, metadata))
+        return cls(Place.of(config), checkpoint, described, new_versions, encoded, merged)
 
     @property
     def is_copy(self) -> bool:
@@ -100,10 +115,15 @@ class Draft:
                 record.values[channel] = self.encoded[channel]
             elif source and channel in source.values:
                 record.values[channel] = source.values[channel]
-            elif channel in self.encoded_writes and self._can_build_on(parent, channel):
+            elif channel in self.merged and self._can_build_on(parent, channel):
                 record.deltas[channel] = self._handed_delta(encoder, channel, parent)
+                record.merged[channel] = self.merged[channel].value
+            elif channel in self.merged:
+                record.values[channel] = self.merged[channel].value
             elif source and channel in source.deltas and not _is_value(handed, channel):
                 record.deltas[channel] = source.deltas[channel]
+                if channel in source.merged:
+                    record.merged[channel] = source.merged[channel]
             elif channel in handed:
                 value = _whole(encoder, handed[channel], channel, parent)
                 record.values[channel] = encoder.encode(value, channel)
@@ -135,18 +155,20 @@ class Draft:
         )
 
     def _can_build_on(self, parent: Saved | None, channel: str) -> bool:
+        """Whether the writes were merged into the very value that the parent has."""
+        merged = self.merged[channel]
         if parent is None:
-            return not self.parent.checkpoint_id
-        record = parent.record
-        return (
-            channel in record.values or channel in record.deltas or channel not in record.versions
-        )
+            return merged.began_empty and not self.parent.checkpoint_id
+        known = parent.record.values | parent.record.merged
+        if channel in known:
+            return unwrapped_ref(known[channel]) == merged.base
+        return merged.began_empty and channel not in parent.record.versions
 
     def _handed_delta(self, encoder: Encoder, channel: str, parent: Saved | None) -> Delta:
         seed, earlier = _base(parent, channel)
-        if not self.checkpoint["channel_values"][channel].continues:
-            earlier = None
-        return _delta(encoder, seed, earlier, [("", ref) for ref in self.encoded_writes[channel]])
+        merged = self.merged[channel]
+        added = [("", ref) for ref in merged.writes]
+        return _delta(encoder, seed, earlier if merged.continues else None, added)
 
     def _pinned_delta(self, encoder: Encoder, channel: str, parent: Saved | None) -> Delta:
         """Tie the parent's writes, as they are now, to the version that has merged them."""

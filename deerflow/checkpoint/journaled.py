@@ -17,6 +17,7 @@ from deerflow.checkpoint.saver import SqlSaver, run_id_of
 from deerflow.langgraph_private import COUNTERS_KEY, DeltaChannelHistory, DeltaSnapshot
 from deerflow.persistence.journal import Journal, Step
 from deerflow.persistence.values.encoding import Encoder, encode_soon
+from deerflow.persistence.values.nodes import Kind, Node, Ref
 from deerflow.persistence.values.workspace import Mirrors, Workspace
 
 _MAX_RECENT = 256
@@ -135,11 +136,21 @@ class JournaledSaver(SqlSaver):
             self.workspace(self._journal.thread_id),
             lambda encoder: {k: encoder.encode(DeltaSnapshot(v), k) for k, v in values.items()},
         )
+        self._keep(saved, refs)
+
+    async def keep_merged(self, config: RunnableConfig) -> None:
+        """Like `keep_values`, with the values that this writer has been handed."""
+        if (saved := await self._aread(Place.of(config))) and (merged := saved.record.merged):
+            make = self._journal.space.make
+            self._keep(saved, {name: make([Kind.SNAPSHOT, ref]) for name, ref in merged.items()})
+
+    def _keep(self, saved: Saved, refs: Mapping[str, Ref]) -> None:
         record, metadata = saved.record, dict(saved.record.step_metadata)
         counters = {k: v for k, v in metadata.pop(COUNTERS_KEY, {}).items() if k not in refs}
         saved.record = replace(
             record,
-            values=record.values | refs,
+            values={**record.values, **refs},
+            merged={k: v for k, v in record.merged.items() if k not in refs},
             deltas={k: v for k, v in record.deltas.items() if k not in refs},
             step_metadata=metadata | ({COUNTERS_KEY: counters} if counters else {}),
         )
@@ -243,7 +254,8 @@ class JournaledSaver(SqlSaver):
         record = draft.complete(encoder, parent, partial(self._children, place))
         self._recent.written_namespaces.add(place.ns)
         row = rows.checkpoint_row(record)
-        self._journal.space.note_current(place.ns, row.record.nodes)
+        merged = (ref for ref in record.merged.values() if isinstance(ref, Node))
+        self._journal.space.note_current(place.ns, [*row.record.nodes, *merged])
         self._journal.add_row(row)
         self._recent.add(place.at(None), Saved(record))
 

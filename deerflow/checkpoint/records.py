@@ -91,6 +91,8 @@ class CheckpointRecord:
     other_metadata: Ref
     #: Fields of the checkpoint that this version of LangGraph does not write.
     other_fields: Ref
+    #: The values of the `deltas`, as far as their writer knows them. They are not stored.
+    merged: dict[str, Ref] = field(default_factory=dict)
 
     @property
     def versions(self) -> Mapping[str, Any]:

@@ -293,6 +293,14 @@ IMPURE_CASES = {
 }
 
 
+@pytest.mark.parametrize("durability", ["async", "exit"])
+@pytest.mark.parametrize("case", ["node edits a message", "node appends in place"])
+def test_delta_mode_keeps_an_edit_in_place(observe, case, durability):
+    build, play = IMPURE_CASES[case]
+    expected = observe(build(plain), "full", play, durability)
+    assert observe(build(delta), "delta", play, durability) == expected
+
+
 @pytest.mark.parametrize("case", IMPURE_CASES)
 def test_full_mode_keeps_what_no_write_records(observe, case):
     build, play = IMPURE_CASES[case]

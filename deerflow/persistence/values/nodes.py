@@ -141,6 +141,13 @@ def items_of(node: Node) -> list[Ref]:
     return items
 
 
+def unwrapped_ref(ref: Ref) -> Ref:
+    """Return the value of a channel, which may be stored as a SNAPSHOT."""
+    if isinstance(ref, Node) and ref.parts[0] == Kind.SNAPSHOT:
+        ref = ref.parts[1]
+    return ref
+
+
 def pairs_of(node: Node) -> list[tuple[Any, Ref]]:
     items = items_of(node)
     return list(zip(items[::2], items[1::2], strict=True))

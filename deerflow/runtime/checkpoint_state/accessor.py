@@ -252,6 +252,7 @@ class CheckpointStateAccessor:
         inner, config = self.checkpointer, thread_config(thread_id, checkpoint_id)
         if self._graph is None or not isinstance(inner, JournaledSaver):
             return
+        await inner.keep_merged(config)
         if channels := await inner.unmerged_channels(config):
             inner = with_graph_allowlist(self._graph, inner)
             if saved := await inner.aget_tuple(config):

@@ -144,7 +144,7 @@ class FullValueChannel(BinaryOperatorAggregate[Any]):
 class DeltaWritesChannel(FullValueChannel):
     """Hands `SqlSaver` the very writes that it has merged, and now and then its whole value."""
 
-    __slots__ = ("_count", "_has_handed", "_writes")
+    __slots__ = ("_base", "_count", "_has_handed", "_writes")
 
     def __init__(self, declared: DeltaChannel[Any], name: str) -> None:
         super().__init__(declared, name)
@@ -153,9 +153,12 @@ class DeltaWritesChannel(FullValueChannel):
         #: The updates since the last whole value.
         self._count = 0
         self._has_handed = False
+        #: The value that the last checkpoint had.
+        self._base = FullValueChannel.checkpoint(self)
 
     def from_checkpoint(self, checkpoint: Any) -> Self:
         loaded = super().from_checkpoint(checkpoint)
+        loaded._base = FullValueChannel.checkpoint(loaded)
         if not REPLAYS_PLAIN_CHANNELS and type(checkpoint) is DeltaSnapshot:
             loaded._writes = None  # the gate has replayed writes, which this one cannot hand on
         return loaded
@@ -176,11 +179,12 @@ class DeltaWritesChannel(FullValueChannel):
     def checkpoint(self) -> Any:
         """LangGraph calls this once for each checkpoint that it saves."""
         value, writes, continues = super().checkpoint(), self._writes, self._has_handed
-        self._writes, self._has_handed = (), True
-        if writes is None or value is MISSING:
+        base = self._base
+        self._writes, self._has_handed, self._base = (), True, value
+        if writes is None or value is MISSING or base is MISSING:
             self._count = 0
             return value
-        return Merged(value, writes, continues)
+        return Merged(value, writes, base, continues)
 
 
 def _content_of(channel: DeltaChannel[Any], name: str) -> _Content:

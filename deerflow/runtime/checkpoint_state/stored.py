@@ -16,7 +16,7 @@ from langgraph.types import StateSnapshot
 from deerflow import jsonio
 from deerflow.checkpoint.records import Saved
 from deerflow.langgraph_private import CURRENT_FORMAT, DeltaChannel
-from deerflow.persistence.values.nodes import Kind, Node
+from deerflow.persistence.values.nodes import Node, unwrapped_ref
 from deerflow.persistence.values.templates import Template, render
 from deerflow.runtime.checkpoint_state.channels import FullValueChannel, Graph
 
@@ -43,9 +43,7 @@ def stored_values(graph: Graph, saved: Saved) -> dict[str, Template] | None:
         ):
             return None
         if key in record.values:
-            ref = record.values[key]
-            if isinstance(ref, Node) and ref.parts[0] == Kind.SNAPSHOT:
-                ref = ref.parts[1]
+            ref = unwrapped_ref(record.values[key])
             values[key] = [ref if isinstance(ref, Node) else jsonio.dumps(ref)]
         elif isinstance(channel, DeltaChannel):
             return None
