@@ -312,7 +312,12 @@ def ignores_content(shell: bytes, content: Any) -> bool:
     start = _EXTENSION_HEADS.get(shell[:1], 0)
     # The module is the first string in an array, and a string's head has one byte or two.
     is_stock = _MESSAGES_PACKAGE.encode() in shell[start + 2 : start + 3 + len(_MESSAGES_PACKAGE)]
-    return is_stock and (type(content) is str or {str, dict}.issuperset(map(type, content)))
+    return is_stock and is_valid_content(content)
+
+
+def is_valid_content(content: Any) -> bool:
+    """Whether a message keeps this content as it is. A `ToolMessage` makes strings of the rest."""
+    return type(content) is str or (type(content) is list and {*map(type, content)} <= {str, dict})
 
 
 def message_fields(kind: str, data: bytes) -> dict[str, Any] | None:

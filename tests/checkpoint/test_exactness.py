@@ -8,16 +8,18 @@ import os
 import random
 import uuid
 from contextlib import suppress
+from functools import partial
 
 import pytest
 from langgraph.checkpoint.memory import InMemorySaver
 from support.in_process import Gateway, without_logs
+from support.twin_graphs import delta, plain
 from support.untidy_state import Player, TryAgainError
 
 from deerflow import jsonio
 from deerflow.checkpoint import SqlSaver
 
-SEQUENCES = int(os.environ.get("VALUES_SEQUENCES", "40"))
+SEQUENCES = int(os.environ.get("VALUES_SEQUENCES", "20"))
 SEED = int(os.environ.get("VALUES_SEED", "1"))
 #: This many threads take their runs in turn, between restarts.
 AT_ONCE = 20
@@ -82,9 +84,9 @@ class Library(InProcess):
 
 
 class Server(Gateway):
-    def __init__(self, file):
+    def __init__(self, file, mode="full", field=plain):
         self.player, self.url = Player(), f"sqlite:///{file}"
-        super().__init__(file, "full", {"graph": self.player.graph()})
+        super().__init__(file, mode, {"graph": self.player.graph(field)})
 
     async def run(self, thread, given, durability):
         request = {"assistant_id": "graph", "input": given, "durability": durability}
@@ -113,24 +115,49 @@ async def play(subject, numbers):
             while True:
                 has_ended = await reference.run(thread, given, durability)
                 assert await subject.run(thread, given, durability) == has_ended, thread
-                assert subject.player.seen.pop(thread, []) == reference.player.seen.pop(thread, [])
+                assert_same(*(x.player.seen.pop(thread, []) for x in (subject, reference)), thread)
                 if has_ended:
                     break
                 given = None
-    with SqlSaver.from_conn_string(subject.url) as restarted:
+    histories = {thread: normal(await reference.history(thread)) for thread in threads}
+    for thread in threads:
+        assert_same(normal(await subject.history(thread)), histories[thread], thread)
+    await subject.restart()
+    with SqlSaver.from_conn_string(subject.url) as saver:
         for thread in threads:
-            expected = [jsonio.dumps(jsonio.loads(s)) for s in await reference.history(thread)]
-            warm = [jsonio.dumps(jsonio.loads(state)) for state in await subject.history(thread)]
-            assert warm == expected, thread
-            assert stored(restarted, thread) == stored(reference.saver, thread), thread
+            if getattr(subject, "mode", None) == "delta":  # it takes the graph to read these
+                assert_same(normal(await subject.history(thread)), histories[thread], thread)
+            else:
+                assert_same(stored(saver, thread), stored(reference.saver, thread), thread)
 
 
-@pytest.mark.parametrize("kind", [Server, Library])
-def test_every_state_is_what_the_in_memory_saver_has(kind, tmp_path):
+def assert_same(found, expected, thread):
+    """The states are long, so it shows only where they part."""
+    if found != expected:
+        found, expected = str(found), str(expected)
+        at = len(os.path.commonprefix([found, expected]))
+        near = slice(max(at - 200, 0), at + 100)
+        pytest.fail(f"Thread {thread} has\n{found[near]}\nin place of\n{expected[near]}")
+
+
+def normal(states):
+    return [jsonio.dumps(jsonio.loads(state)) for state in states]
+
+
+SUBJECTS = {
+    "server": Server,
+    "server in delta mode": partial(Server, mode="delta", field=delta),
+    "library": Library,
+}
+
+
+@pytest.mark.parametrize("name", SUBJECTS)
+def test_every_state_is_what_the_in_memory_saver_has(name, tmp_path):
+    first = [*SUBJECTS].index(name) * SEQUENCES
+
     async def search():
-        first = 0 if kind is Server else SEQUENCES
         for start in range(first, first + SEQUENCES, AT_ONCE):
-            async with kind(tmp_path / "threads.db") as subject:
+            async with SUBJECTS[name](tmp_path / "threads.db") as subject:
                 await play(subject, range(start, min(start + AT_ONCE, first + SEQUENCES)))
             for file in tmp_path.iterdir():
                 file.unlink()

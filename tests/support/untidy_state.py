@@ -12,13 +12,15 @@ from collections import OrderedDict, defaultdict, deque
 from datetime import UTC, date, datetime, timedelta, timezone
 from decimal import Decimal
 from pathlib import Path
-from typing import Annotated, Any, NamedTuple, TypedDict
+from typing import Any, NamedTuple, TypedDict
 from uuid import UUID
 
 import numpy as np
 from langchain_core.messages import AIMessage, AnyMessage, BaseMessage, HumanMessage, ToolMessage
 from langgraph.graph import END, START, StateGraph, add_messages
 from pydantic import BaseModel, ConfigDict, Field, PrivateAttr, model_validator
+
+from support.twin_graphs import plain
 
 
 class Role(enum.StrEnum):
@@ -200,13 +202,16 @@ def _edited(rng, old, may_differ):
     return old
 
 
-class State(TypedDict, total=False):
-    seeds: list[int]
-    item: Any
-    log: Annotated[list, operator.add]
-    body: Annotated[str, operator.add]
-    files: Annotated[dict, operator.or_]
-    messages: Annotated[list, add_messages]
+def state_with(field):
+    class State(TypedDict, total=False):
+        seeds: list[int]
+        item: Any
+        log: field(list, operator.add)
+        body: field(str, operator.add)
+        files: field(dict, operator.or_)
+        messages: field(list, add_messages)
+
+    return State
 
 
 def _change(rng, state):
@@ -235,7 +240,7 @@ class Player:
         self.seen = defaultdict(list)
         self._failed = set()
 
-    def graph(self):
+    def graph(self, field=plain):
         """A step is a coroutine, a function on a thread, or a coroutine in a subgraph."""
 
         async def on_loop(state, config):
@@ -256,7 +261,7 @@ class Player:
             return nodes[state["seeds"][0] % len(nodes)] if state["seeds"] else END
 
         nodes = ["on_loop", "on_loop", "on_loop", "on_thread", "nested"]
-        builder = StateGraph(State).add_node(on_loop).add_node(on_thread)
+        builder = StateGraph(state_with(field)).add_node(on_loop).add_node(on_thread)
         nested = StateGraph(Inner).add_node(edit_item).add_edge(START, "edit_item")
         builder.add_node("nested", nested.compile())
         for source in (START, *dict.fromkeys(nodes)):

@@ -12,7 +12,7 @@ from langgraph.checkpoint.serde.jsonplus import JsonPlusSerializer
 
 from deerflow import jsonio
 from deerflow.errors import UnserializableError
-from deerflow.langgraph_private import message_fields
+from deerflow.langgraph_private import is_valid_content, message_fields
 from deerflow.persistence.values.decoding import build
 from deerflow.persistence.values.encoding import Encoder
 from deerflow.persistence.values.nodes import (
@@ -82,7 +82,8 @@ def _add_json(pieces: list[bytes], ref: Ref, serde: SerializerProtocol) -> None:
     elif ref.parts[0] == Kind.DICT:
         pieces.append(b"{")
         for index, (key, item) in enumerate(pairs_of(ref)):
-            pieces.append(b"%b%b:" % (b"," if index else b"", jsonio.dumps(key)))
+            name = jsonio.dumps({key: 0})[1:-2]  # with its colon, and quoted if it is a number
+            pieces.append(b"," + name if index else name)
             _add_json(pieces, item, serde)
         pieces.append(b"}")
     elif items := items_of(ref):
@@ -120,7 +121,7 @@ def _as_stored(node: Node, serde: SerializerProtocol) -> dict[str, Any] | None:
         return None
     if kind == Kind.MESSAGE:
         fields["content"] = build(stored[2], serde)
-    return fields
+    return fields if is_valid_content(fields.get("content")) else None
 
 
 def _gains_tool_calls(fields: dict[str, Any]) -> bool:
