@@ -22,8 +22,9 @@ coverage: .venv/dev-installed ## Run the tests, and list the lines that none of 
 SEED ?= 2
 soak: .venv/dev-installed ## Search at length for wrong state and server errors. SEED=3 searches elsewhere.
 	MODES_SEQUENCES=100 MODES_SEED=$(SEED) FUZZ_EXAMPLES=30 FUZZ_SEED=$(SEED) \
+	VALUES_SEQUENCES=1000 VALUES_SEED=$(SEED) \
 	$(BIN)/python -m pytest --numprocesses 2 --timeout 0 $(ARGS) \
-		tests/runtime/test_modes_machine.py tests/gateway/test_fuzzing.py
+		tests/runtime/test_modes_machine.py tests/gateway/test_fuzzing.py tests/checkpoint/test_exactness.py
 
 bench: .venv/dev-installed ## Measure this server and its peers. See benchmarks/README.md.
 	$(BIN)/python -m benchmarks $(ARGS)

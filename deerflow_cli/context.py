@@ -61,10 +61,10 @@ class CommandContext:
             database.require_current_schema()
             yield database
 
-    def existing_database(self) -> Database:
+    def existing_database(self, *, writes: bool) -> Database:
         """A mistyped URL must not make a new database, and report that all is well with it."""
         with self.read_only():
-            return Database(self.config.database_url, serde=self.serde)
+            return Database(self.config.database_url, serde=self.serde, migrates=writes)
 
     def target_database(self, *, dry_run: bool) -> Database:
         """Open, and create or migrate, the database. A dry run does neither."""
@@ -75,7 +75,7 @@ class CommandContext:
         if not is_absent(url):
             with closing(ReadOnlyDatabase(url)) as database:
                 if database.revision():
-                    return self.existing_database()
+                    return self.existing_database(writes=False)
         return Database("sqlite://", serde=self.serde)
 
     def require_own_checkpointer(self) -> None:

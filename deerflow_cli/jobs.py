@@ -23,7 +23,7 @@ def convert(
     context: CommandContext, named: list[str], to: CheckpointMode, *, dry_run: bool
 ) -> None:
     batch = Batch("converted", dry_run, named=bool(named))
-    with context.existing_database() as database:
+    with context.existing_database(writes=not dry_run) as database:
         context.import_graphs()
         service = context.threads(database)
 
@@ -85,7 +85,10 @@ def import_from(
 
 def export_to(context: CommandContext, url: str, named: list[str], *, dry_run: bool) -> None:
     batch = Batch("exported", dry_run, named=bool(named))
-    with context.existing_database() as database, closing(StockTarget(url, dry_run=dry_run)) as to:
+    with (
+        context.existing_database(writes=False) as database,
+        closing(StockTarget(url, dry_run=dry_run)) as to,
+    ):
         context.import_graphs()
         service = context.threads(database)
         batch.run(
@@ -99,7 +102,7 @@ def prune(
     context: CommandContext, named: list[str], keep: Retention, *, compact: bool, dry_run: bool
 ) -> None:
     batch = Batch("pruned", dry_run, named=bool(named))
-    with context.existing_database() as database:
+    with context.existing_database(writes=not dry_run) as database:
         size = database.read(disk_bytes)
         batch.run(
             named or database.read(newest_threads),

@@ -89,20 +89,17 @@ class ReadOnlyDatabase:
             return stored_revision(transaction.connection)
 
     def require_current_schema(self) -> None:
+        """An older version will do, since all so far have the same tables."""
         stored, known = self.revision(), known_revisions()
         if stored is None:
             raise ConfigError(
                 f"Database {self.name} has no tables of deerflow-threads. If it is a stock "
                 "saver's, bring its threads in with `deerflow import --from`."
             )
-        if stored != known[-1]:
-            remedy = (
-                "Start `deerflow serve` on it once, which migrates it."
-                if stored in known
-                else "Upgrade deerflow-threads."
-            )
+        if stored not in known:
             raise ConfigError(
-                f"Database {self.name} has schema version {stored}, not {known[-1]}. {remedy}"
+                f"Database {self.name} has schema version {stored}, not {known[-1]}. "
+                "Upgrade deerflow-threads."
             )
 
 

@@ -47,8 +47,12 @@ class Database:
         cache_bytes: int = DEFAULT_CACHE_BYTES,
         prepared_statements: bool = True,
         stall_seconds: float | None = None,
+        migrates: bool = True,
     ) -> None:
-        """Postgres ends a write that has waited for this process for `stall_seconds`."""
+        """Postgres ends a write that has waited for this process for `stall_seconds`.
+
+        Only a caller that commits nothing may do without `migrates`.
+        """
         self.url = parse_url(url)
         self.serde = serde or JsonPlusSerializer()
         self.name = display_url(url)
@@ -74,7 +78,8 @@ class Database:
                 self._writer = ThreadPoolExecutor(_POSTGRES_WRITERS, "deerflow-write")
         self._readers = ThreadPoolExecutor(_READERS, "deerflow-read")
         try:
-            self.write(migrate)
+            if migrates:
+                self.write(migrate)
         except BaseException:
             self.close()
             raise

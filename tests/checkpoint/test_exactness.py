@@ -135,7 +135,9 @@ def assert_same(found, expected, thread):
     """The states are long, so it shows only where they part."""
     if found != expected:
         found, expected = str(found), str(expected)
-        at = len(os.path.commonprefix([found, expected]))
+        at = next(
+            (n for n, pair in enumerate(zip(found, expected, strict=False)) if len({*pair}) > 1), 0
+        )
         near = slice(max(at - 200, 0), at + 100)
         pytest.fail(f"Thread {thread} has\n{found[near]}\nin place of\n{expected[near]}")
 

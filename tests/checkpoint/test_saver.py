@@ -2,7 +2,6 @@
 
 import asyncio
 import operator
-import random
 import threading
 from dataclasses import dataclass
 from typing import Annotated, Any, TypedDict
@@ -17,13 +16,11 @@ from langgraph.checkpoint.serde.encrypted import EncryptedSerializer
 from langgraph.graph import START, MessagesState, StateGraph, add_messages
 from langgraph.types import Command, Send, interrupt
 from pydantic import BaseModel
+from support.savers import THREAD, copies_of, noise, one_node, stored_bytes
 
 from deerflow.checkpoint import SqlSaver
 from deerflow.errors import ConfigError, DamagedDataError, UnserializableError
 from deerflow.persistence import tables
-from deerflow.persistence.values.compression import decompress
-
-THREAD = {"configurable": {"thread_id": "t"}}
 
 
 @pytest.fixture
@@ -37,30 +34,8 @@ def sqlite_url(tmp_path):
     return f"sqlite:///{tmp_path / 'saver.db'}"
 
 
-def noise(seed, size=1000):
-    """Text that compression cannot shrink by more than half."""
-    return random.Random(seed).randbytes(size // 2).hex()
-
-
-def one_node(state, node, saver=None):
-    return StateGraph(state).add_node("node", node).add_edge(START, "node").compile(saver)
-
-
 def answer(state):
     return {"messages": [AIMessage(noise(len(state["messages"])))]}
-
-
-def stored_bytes(saver):
-    columns = [tables.objects.c.data, tables.checkpoints.c.record, tables.writes.c.record]
-    sums = [sa.select(sa.func.coalesce(sa.func.sum(sa.func.length(c)), 0)) for c in columns]
-    return sum(saver.database.read(lambda t: [t.execute(query).scalar_one() for query in sums]))
-
-
-def copies_of(saver, text):
-    """Count the objects that hold `text`, among those that are stored by themselves."""
-    query = sa.select(tables.objects.c.data).where(tables.objects.c.base.is_(None))
-    found = saver.database.read(lambda t: t.execute(query).scalars().all())
-    return sum(text.encode() in decompress(data) for data in found)
 
 
 def extend(log, writes):

@@ -34,7 +34,7 @@ def build(ref: Ref, serde: SerializerProtocol) -> Any:
         return copies.clone(decoded[1])
     kind, *fields = ref.parts
     match kind:
-        case Kind.TEXT:
+        case Kind.TEXT | Kind.LONG_TEXT:
             return text_of(ref)
         case Kind.LEAF:
             return _deserialize(ref, serde, fields[0], bytes_of(ref))

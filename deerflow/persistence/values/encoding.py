@@ -14,7 +14,7 @@ from deerflow.langgraph_private import DeltaSnapshot
 from deerflow.persistence.values import classes, tracking
 from deerflow.persistence.values.decoding import build
 from deerflow.persistence.values.nodes import Kind, Node, Ref
-from deerflow.persistence.values.packing import LONG_TEXT, serialized_node
+from deerflow.persistence.values.packing import SHARED_TEXT, serialized_node
 from deerflow.persistence.values.ropes import leaf_node, sequence, text_node
 from deerflow.persistence.values.tracking import NEVER_CHANGES, Placement, Tracked, TrackedList
 from deerflow.persistence.values.workspace import SHORT_LIST, Workspace
@@ -71,7 +71,7 @@ class Encoder:
     def _ref(self, value: Any, name: Hashable, depth: int) -> Ref:
         kind = type(value)
         if kind is str:
-            return _storable(value) if len(value) < LONG_TEXT else self._track(value, name, 0).ref
+            return _storable(value) if len(value) < SHARED_TEXT else self._track(value, name, 0).ref
         if kind in _SCALARS or (kind is int and value in _INTEGERS):
             return value  # type: ignore[no-any-return]
         if depth < MAX_DEPTH and (node := self._container(value, name, depth + 1)):

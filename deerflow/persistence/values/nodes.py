@@ -22,7 +22,7 @@ class Kind:
     """
 
     LEAF: Final = 0  # the serializer's type, and its bytes
-    TEXT: Final = 1  # a long string
+    TEXT: Final = 1  # a string
     LIST: Final = 2  # the length, the node of a prefix or None, and the items after that prefix
     DICT: Final = 3  # the same, with a key and a value for each item
     MESSAGE: Final = 4  # the fields of a LEAF for the message without content, and the content
@@ -31,9 +31,10 @@ class Kind:
     SEND: Final = 7  # the node's name, and its input
     PACKED: Final = 8  # a MessagePack extension type or None, and its content with nodes in it
     DUMPS: Final = 9  # a LIST of messages, which stand for the dicts of their fields
-    # Either of these may stand for the string, the bytes or the items of the first four kinds.
-    ROPE: Final = 10  # the length of each child, and the children
-    CHUNK: Final = 11  # some bytes, or some items
+    LONG_TEXT: Final = 10  # a string's UTF-8, as a ROPE
+    # Either of these may also stand for the bytes of a LEAF, or the items of a LIST or a DICT.
+    ROPE: Final = 11  # the length of each child, and the children
+    CHUNK: Final = 12  # some bytes, or some items
 
 
 class Node:

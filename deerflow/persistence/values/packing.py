@@ -26,7 +26,7 @@ from deerflow.persistence.values.space import Space
 
 MSGPACK = "msgpack"
 #: A string of at least this many characters is a node, and so is stored once.
-LONG_TEXT = 96
+SHARED_TEXT = 96
 #: Fewer bytes are not worth splitting. Providers put much beside a message that is never shared.
 _SPLIT_BYTES, _SPLIT_MESSAGE_BYTES = 512, 2048
 #: Longer lists and dicts are nodes of their own, and so is each of their items.
@@ -49,7 +49,7 @@ class _Extension:
 
 def serialized_node(space: Space, kind: str, data: bytes, name: Hashable, depth: int = 0) -> Node:
     """Return the node of what `dumps_typed` has returned."""
-    if kind == MSGPACK and len(data) > LONG_TEXT and depth < _MAX_DEPTH:
+    if kind == MSGPACK and len(data) > SHARED_TEXT and depth < _MAX_DEPTH:
         try:
             if node := _Splitter(space).split(data, name, depth):
                 return node
@@ -72,7 +72,7 @@ class _Splitter:
         if fields and is_stock_message(structure):
             least = _SPLIT_MESSAGE_BYTES
         content = fields.get("content")
-        is_long = type(content) is list or (type(content) is str and len(content) >= LONG_TEXT)
+        is_long = type(content) is list or (type(content) is str and len(content) >= SHARED_TEXT)
         if (len(data) < least and not is_long) or _object(code, structure) != data:
             return None
         if is_long:
@@ -95,7 +95,7 @@ class _Splitter:
         """Return `part`, with a node in the place of each object and of all that is long."""
         kind, space = type(part), self._space
         if kind in _SCALARS or kind is bytes:
-            if (kind is not str and kind is not bytes) or len(part) < LONG_TEXT:
+            if (kind is not str and kind is not bytes) or len(part) < SHARED_TEXT:
                 return part
         elif kind is not _Extension and not part:
             return part
@@ -123,7 +123,7 @@ class _Splitter:
 
     def _item(self, item: Any, name: Hashable, depth: int) -> Ref:
         kind, space = type(item), self._space
-        if kind is str and len(item) >= LONG_TEXT:
+        if kind is str and len(item) >= SHARED_TEXT:
             return text_node(space, item, name)
         if kind in _SCALARS:
             return item  # type: ignore[no-any-return]
@@ -167,7 +167,7 @@ def _one_level(part: Node | _Extension) -> Any:
     if isinstance(part, _Extension):
         return ormsgpack.Ext(part.code, part.data)
     match part.parts:
-        case [Kind.TEXT, _]:
+        case [Kind.TEXT | Kind.LONG_TEXT, _]:
             return text_of(part)
         case [Kind.PACKED, code, outline]:
             return outline if code is None else ormsgpack.Ext(code, _pack(outline))

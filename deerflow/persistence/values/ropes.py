@@ -28,10 +28,10 @@ _MEDIA = ("data:", "iVBORw0KGgo", "/9j/", "R0lGOD", "UklGR", "JVBERi0")
 
 
 def text_node(space: Space, text: str, name: Hashable) -> Node:
-    """Return the TEXT of a string that has no lone surrogate."""
+    """Return the node of a string that has no lone surrogate."""
     is_whole = len(text) <= WHOLE_BYTES // 4 or (text.startswith(_MEDIA) and "\n" not in text)
     if not is_whole and len(data := text.encode()) > WHOLE_BYTES:
-        return space.make([Kind.TEXT, _rope_of_bytes(space, data, name)])
+        return space.make([Kind.LONG_TEXT, _rope_of_bytes(space, data, name)])
     return space.make([Kind.TEXT, text], name)
 
 
