@@ -25,10 +25,15 @@ from deerflow.persistence.values.nodes import Node, Ref
 #: The items of a list are checked this many at a time, with no Python code run for each.
 _BLOCK = 64
 _OTHER_DICTS = (defaultdict, OrderedDict, Counter)
+_PLAIN = frozenset({dict, list, tuple, set, frozenset, deque})
+_NOTHING: tuple[Any, ...] = ()
+_new = tuple.__new__  # a named tuple's own constructor is Python code
 _MODEL_STATE = ("__dict__", "__pydantic_extra__", "__pydantic_private__")
 
 #: A class, after that of the nearest object around it, if there is one.
 Placement = tuple[type | None, type]
+#: The fields of a `Watch`, as they are gathered.
+_Found = tuple[list[Any], list[Any], list[int], list[Any]]
 
 
 class Watch(NamedTuple):
@@ -61,62 +66,54 @@ def watch(value: Any, classes: set[Placement] | None = None) -> Watch:
     """Begin to watch `value`. The classes in it that are not plain data are added to `classes`."""
     if type(value) in IMMUTABLE:
         return NEVER_CHANGES
-    walk = _Walk(set() if classes is None else classes)
+    found: _Found = [], [], [], []
     try:
-        walk.visit(value, None)
+        _visit((value,), None, found, classes)
     except (RuntimeError, AttributeError):  # it contains itself, or lacks a field
         return _MAY_HAVE_CHANGED
-    return Watch(tuple(walk.empty), tuple(walk.views), tuple(walk.lengths), tuple(walk.contents))
+    empty, views, lengths, contents = found
+    return _new(Watch, (tuple(empty), tuple(views), tuple(lengths), tuple(contents)))
 
 
-class _Walk:
-    __slots__ = ("classes", "contents", "empty", "lengths", "views")
-
-    def __init__(self, classes: set[Placement]) -> None:
-        self.classes = classes
-        self.empty: list[Any] = []
-        self.views: list[Any] = []
-        self.lengths: list[int] = []
-        self.contents: list[Any] = []
-
-    def visit(self, value: Any, owner: type | None) -> None:
-        kind: type = type(value)
-        if kind is dict or kind in _OTHER_DICTS:
-            self._add(value, owner)
-            self._add(value.values(), owner)
-        elif kind is list or kind is set or kind is deque:
-            return self._add(value, owner)
-        elif is_plain_model(kind):
-            self._add(value.__dict__.values(), kind)
-            if (extra := value.__pydantic_extra__) is not None:
-                self._visit_all((extra,), kind)
-        elif isinstance(value, tuple | frozenset):
-            self._visit_all(value, owner)
-        elif isinstance(value, Enum | PurePath | tzinfo | re.Pattern):
-            return None
-        elif (names := _attributes_of(kind)) is not None:
-            self._add(_Attributes(value, names), kind)
-        else:
-            self.empty += _MAY_HAVE_CHANGED.empty
-        if kind is not dict and kind is not tuple and kind is not frozenset:
-            self.classes.add((owner, kind))
-        return None
-
-    def _add(self, view: Any, owner: type | None) -> None:
-        held = tuple(view)
-        self.views.append(view)
-        self.lengths.append(len(held))
-        self.contents += held
-        self._visit_all(held, owner)
-
-    def _visit_all(self, parts: Iterable[Any], owner: type | None) -> None:
-        for part in parts:
-            if (kind := type(part)) in IMMUTABLE:
+def _visit(
+    parts: Iterable[Any], owner: type | None, found: _Found, classes: set[Placement] | None
+) -> None:
+    """Add the containers in `parts` to `found`. It runs for each message that is decoded."""
+    empty, views, lengths, contents = found
+    for part in parts:
+        kind: type = type(part)
+        if kind in IMMUTABLE:
+            continue
+        inner, added = owner, _NOTHING
+        if kind is dict or kind is list:
+            if not part:
+                empty.append(part)
                 continue
-            if (kind is dict or kind is list) and not part:
-                self.empty.append(part)
-            else:
-                self.visit(part, owner)
+            added = (part, part.values()) if kind is dict else (part,)
+        elif is_plain_model(kind):
+            inner, added = kind, (part.__dict__.values(),)
+            if extra := part.__pydantic_extra__:
+                added += extra, extra.values()
+            elif extra is not None:
+                empty.append(extra)
+        elif kind in _OTHER_DICTS:
+            added = part, part.values()
+        elif kind is set or kind is deque:
+            added = (part,)
+        elif isinstance(part, tuple | frozenset):
+            _visit(part, owner, found, classes)
+        elif (names := _attributes_of(kind)) is not None:
+            inner, added = kind, (_Attributes(part, names),)
+        elif not isinstance(part, Enum | PurePath | tzinfo | re.Pattern):
+            empty += _MAY_HAVE_CHANGED.empty
+        if classes is not None and kind not in _PLAIN:
+            classes.add((owner, kind))
+        for view in added:
+            held = tuple(view)
+            views.append(view)
+            lengths.append(len(held))
+            contents += held
+            _visit(held, inner, found, classes)
 
 
 @lru_cache(maxsize=1024)
