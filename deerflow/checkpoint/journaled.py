@@ -18,15 +18,18 @@ from deerflow.langgraph_private import COUNTERS_KEY, DeltaChannelHistory, DeltaS
 from deerflow.persistence.journal import Journal, Step
 from deerflow.persistence.values.encoding import Encoder, encode_soon
 from deerflow.persistence.values.nodes import Kind, Node, Ref
+from deerflow.persistence.values.space import Space
 from deerflow.persistence.values.workspace import Mirrors, Workspace
 
 _MAX_RECENT = 256
+_MAX_RECENT_BYTES = 32 * 2**20
 
 
 class _Recent:
     """The checkpoints that the writer has lately read or written. Nobody else changes them."""
 
-    def __init__(self) -> None:
+    def __init__(self, space: Space) -> None:
+        self._space, self._made = space, space.made
         self._lock = threading.Lock()
         self._saved: dict[Place, Saved] = {}
         self._latest: dict[str, Place | None] = {}
@@ -47,7 +50,10 @@ class _Recent:
             if saved is not None:
                 place = saved.record.place
                 saved.batches += self._early.pop(place, ())  # merging ignores any repeats
-                saved = self._saved[place] = self._find(place) or saved
+                saved = self._find(place) or saved
+                if self._space.made - self._made > _MAX_RECENT_BYTES:  # they keep their nodes
+                    self._saved, self._made = {}, self._space.made
+                self._saved[place] = saved
                 if not asked.checkpoint_id:
                     if not place.ns:  # the root's step is over, and so are those of its subgraphs
                         self._heads = {}
@@ -85,7 +91,7 @@ class JournaledSaver(SqlSaver):
         self._journal = journal
         #: Whether a write is on disk when it returns, as `sync` durability asks.
         self._wait = wait
-        self._recent = _Recent()
+        self._recent = _Recent(journal.space)
         self._workspaces: dict[object, Workspace] = {}
 
     def workspace(self, thread_id: str) -> Workspace:
@@ -230,7 +236,9 @@ class JournaledSaver(SqlSaver):
             self._queue_checkpoint(draft)
         else:
             await self.database.offload(partial(self._queue_checkpoint, draft))
-        return await self._journal.aflush() if self._wait or self._journal.is_broken else None
+        if self._wait or self._journal.is_broken:
+            return await self._journal.aflush()
+        return self._journal.let_catch_up()
 
     def _store_writes(self, config: RunnableConfig, batch: WriteBatch) -> None:
         if not self._holds(Place.of(config)):

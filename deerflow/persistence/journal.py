@@ -2,7 +2,7 @@
 
 import threading
 from collections.abc import Callable
-from concurrent.futures import Future
+from concurrent.futures import Future, wait
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
@@ -19,6 +19,9 @@ from deerflow.persistence.values.space import Record, Space
 T = TypeVar("T")
 
 _MAX_BACKLOG = 2000
+_MAX_BACKLOG_BYTES = 32 * 2**20
+#: How long a writer that cannot wait for a flush stands still for one.
+_YIELD_SECONDS = 0.05
 
 #: Something to do in a transaction that has locked the thread.
 Step = Callable[[Transaction, ThreadKey], Any]
@@ -48,6 +51,7 @@ def insert_rows(transaction: Transaction, thread: ThreadKey, space: Space, rows:
 class _Batch:
     rows: list[Row] = field(default_factory=list)
     events: list[Event] = field(default_factory=list)
+    made: int = 0
 
 
 class Journal:
@@ -70,6 +74,8 @@ class Journal:
         #: Called, on any thread, when a row is queued. The journal's owner decides when to flush.
         self.on_row: Callable[[], None] = lambda: None
         self._failure: BaseException | None = None
+        #: What `space.made` was when the last batch that is stored was taken.
+        self._made = self.space.made
         self._lock = threading.Lock()
         self._queued = _Batch()
         self._closing: list[Step] = []
@@ -128,6 +134,11 @@ class Journal:
             self._start()
         return future
 
+    def let_catch_up(self) -> None:
+        """If much is queued, block for a moment. A busy event loop starves the writer's thread."""
+        if self.space.made - self._made > _MAX_BACKLOG_BYTES and not self._failure:
+            wait([self.flush()], _YIELD_SECONDS)
+
     async def aflush(self) -> None:
         await (
             until_stored(lambda: settled(self.flush())) if self._patient else settled(self.flush())
@@ -169,6 +180,7 @@ class Journal:
                     batch.events, queued.events = queued.events, []
                     if self._rows_wanted or not all(event.is_loose for event in batch.events):
                         batch.rows, queued.rows = queued.rows, []
+                        batch.made = self.space.made
                     waiting.append(self._next)
                     self._next, self._rows_wanted = None, False
 
@@ -182,6 +194,8 @@ class Journal:
             failure = self._failure = write.exception()
             if failure:
                 self._requeue(batch)
+            else:
+                self._made = max(self._made, batch.made)
             with self._lock:
                 again = self._busy = self._next is not None
             if failure:

@@ -1,21 +1,26 @@
 """Objects come back as what they were, or the log says that they will not."""
 
 import dataclasses
+import sys
+import uuid
 from collections import Counter, deque
+from types import ModuleType
 from typing import Any, Generic, NamedTuple, TypedDict, TypeVar
 
 import numpy as np
+import pydantic
 import pytest
 import structlog
 from langchain_core.documents import Document
 from langchain_core.messages import AIMessage, ToolMessage
 from langgraph.checkpoint.serde.jsonplus import JsonPlusSerializer
-from pydantic import BaseModel
+from pydantic import BaseModel, Field, model_validator
 from support.savers import THREAD, one_node
 from support.untidy_state import Counted, Note, Row
 
 from deerflow.checkpoint import SqlSaver
-from deerflow.persistence.values import classes
+from deerflow.errors import UnserializableError
+from deerflow.persistence.values import classes, tracking
 from deerflow.persistence.values.encoding import Encoder
 from deerflow.persistence.values.space import SpaceCache
 from deerflow.persistence.values.templates import make_template
@@ -121,3 +126,66 @@ def test_a_class_is_named_when_it_is_stored_and_not_when_it_is_streamed(warnings
     assert warnings == []
     encoder.encode(votes, "votes")
     assert [warning["path"] for warning in warnings] == ["votes[0]"]
+
+
+def test_a_numpy_that_is_being_imported_is_left_alone(monkeypatch):
+    monkeypatch.setitem(sys.modules, "numpy", ModuleType("numpy"))
+    assert not classes.is_numpy_number(AIMessage("hi"))
+
+
+@dataclasses.dataclass
+class Job:
+    steps: int
+
+    def __post_init__(self):
+        self.queue = list(range(self.steps))
+
+
+def test_an_attribute_that_is_no_field_is_watched_too():
+    job = Job(3)
+    watch = tracking.watch(job)
+    assert watch.holds()
+    job.queue.pop()
+    assert not watch.holds()
+
+
+class Plan(BaseModel):
+    steps: list[dict]
+    current: Any = Field(None, exclude=True)
+
+    @model_validator(mode="after")
+    def point(self):
+        self.current = self.steps[0]
+        return self
+
+
+def test_validators_run_at_each_load():
+    with SqlSaver.from_conn_string("sqlite://") as saver:
+        one_node(Box, lambda _: {}, saver).invoke({"item": Plan(steps=[{"a": 1}])}, THREAD)
+        for _ in range(3):
+            plan = saver.get(THREAD)["channel_values"]["item"]
+            assert plan.current is plan.steps[0]
+
+
+class Ticket(BaseModel):
+    title: str
+
+
+def test_a_field_that_a_class_has_gained_is_stored_at_the_next_write(tmp_path, monkeypatch):
+    reloaded(tmp_path, [Ticket(title="a " * 40)] * 12)
+    fields = {"title": (str, ...), "id": (uuid.UUID, Field(default_factory=uuid.uuid4))}
+    newer = pydantic.create_model("Ticket", __module__=__name__, **fields)
+    monkeypatch.setitem(globals(), "Ticket", newer)
+    seen = []
+    for _ in range(2):
+        with SqlSaver.from_conn_string(f"sqlite:///{tmp_path / 'saver.db'}") as saver:
+            seen.append(one_node(Box, lambda state: state, saver).invoke({}, THREAD))
+    assert seen[0] == seen[1]
+
+
+def test_nesting_that_the_serializer_would_refuse_is_refused(tmp_path):
+    nested = []
+    for _ in range(257):
+        nested = [nested]
+    with pytest.raises(UnserializableError, match="Recursion limit"):
+        reloaded(tmp_path, nested)

@@ -10,12 +10,17 @@ from typing import Annotated, Any, TypedDict
 
 import pytest
 from langchain_core.messages import AIMessage, AnyMessage, HumanMessage
+from langgraph.checkpoint.serde.jsonplus import JsonPlusSerializer
 from langgraph.graph import MessagesState, add_messages
 from pydantic import BaseModel
 from support.savers import THREAD, copies_of, noise, one_node, stored_bytes
 
+from deerflow import jsonio
 from deerflow.checkpoint import SqlSaver
 from deerflow.persistence.values import reader, space
+from deerflow.persistence.values.encoding import Encoder
+from deerflow.persistence.values.templates import make_template, render
+from deerflow.persistence.values.workspace import Workspace
 
 
 @pytest.fixture
@@ -102,6 +107,12 @@ FILES = {
         str,
         str,
     ),
+    "few distinct rows": (
+        "".join(random.Random(0).choices(rows(20, 2).splitlines(True), k=30_000)),
+        str,
+        str,
+    ),
+    "begins like a URL": ("data: " + noise("file", 500_000), str, str),
     "bytes": (noise("file", 500_000), str.encode, bytes.decode),
     "lines": (rows(20_000, 2), str.splitlines, lambda lines: "\n".join(lines) + "\n"),
     "in a message": (noise("file", 500_000), AIMessage, lambda message: message.content),
@@ -148,6 +159,50 @@ def test_one_entry_of_a_huge_dict_costs_little(url):
             assert graph.invoke({"item": entries}, THREAD) == {"item": entries}
             costs.append(stored_bytes(saver) - before)
     assert max(costs[1:]) < 16_000
+
+
+@pytest.mark.parametrize(
+    ("first", "grow"),
+    [
+        (random.Random(0).choices(range(10), k=60_000), lambda old: [7, *old]),
+        ({(n, n): noise(n, 200) for n in range(2000)}, lambda old: old | {(len(old), 0): "new"}),
+    ],
+    ids=["before small numbers", "to a dict with tuple keys"],
+)
+def test_an_addition_costs_little(url, first, grow):
+    with SqlSaver.from_conn_string(url) as saver:
+        graph = one_node(Box, lambda _: {}, saver)
+        graph.invoke({"item": first}, THREAD)
+        before = stored_bytes(saver)
+        graph.invoke({"item": grow(first)}, THREAD)
+        assert stored_bytes(saver) - before < 16_000
+    with SqlSaver.from_conn_string(url) as saver:
+        assert saver.get(THREAD)["channel_values"]["item"] == grow(first)
+
+
+@pytest.mark.parametrize(
+    "value",
+    [
+        ModelChat(messages=[HumanMessage(noise(n), id=str(n)) for n in range(20)]),
+        {f"fact {n}": noise(n, 500) for n in range(20)},
+        [{"body": noise(0, 20_000)}],
+        tuple(map(noise, range(20))),
+    ],
+    ids=["model", "dict", "short list", "tuple"],
+)
+def test_an_event_refers_to_the_state_that_it_shows(value):
+    workspace = Workspace(space.SpaceCache(2**30)["t"], JsonPlusSerializer())
+    template = make_template(Encoder(workspace), {"item": value})
+    assert render(template, workspace.serde) == jsonio.dumps({"item": value})
+    assert len(space.Record(template).body) < 100
+
+
+def test_two_large_threads_in_turn_do_not_evict_each_other(url):
+    with SqlSaver.from_conn_string(url, cache_bytes=1_500_000) as saver:
+        graph = one_node(MessagesState, lambda _: {}, saver)
+        for seed in range(10):
+            graph.invoke({"messages": [image(seed)]}, {"configurable": {"thread_id": seed % 2}})
+        assert saver.database.spaces.evictions == 0
 
 
 def test_pruning_removes_text_that_its_successor_was_compressed_against(database_url):

@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import re
 import sys
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
@@ -20,6 +21,7 @@ logger = structlog.get_logger(__name__)
 
 UNSERIALIZABLE = (TypeError, ValueError, RecursionError)
 _MAX_DEPTH = 32
+_NUMPY_NUMBER = re.compile(r"bool_?|u?(int(\d+|c)|longlong)|float\d+|longdouble")
 
 # By name, since a factory may define its classes again for each run.
 _checked: set[tuple[str | None, str]] = set()
@@ -38,12 +40,9 @@ def serialize(serde: SerializerProtocol, value: Any) -> tuple[str, bytes]:
 
 
 def is_numpy_number(value: Any) -> bool:
-    numpy = sys.modules.get("numpy")
-    return (
-        numpy is not None
-        and isinstance(value, numpy.number | numpy.bool_)
-        and value.dtype.kind in "biuf"
-    )
+    """It does without the module, which another thread may be halfway through importing."""
+    kind = type(value)
+    return kind.__module__ == "numpy" and bool(_NUMPY_NUMBER.fullmatch(kind.__name__))
 
 
 def python_number(value: Any) -> Any:
@@ -96,7 +95,7 @@ def unchecked(placements: Iterable[Placement]) -> set[tuple[str | None, str]]:
     return {
         (_name(owner) if owner else None, _name(kind))
         for owner, kind in placements
-        if owner or not _always_loads(kind)
+        if owner or not is_stock(kind)
     } - _checked
 
 
@@ -131,7 +130,8 @@ def _turned_into_dicts(
                 yield from _turned_into_dicts(part, counterparts[step], path + step, depth + 1)
 
 
-def _always_loads(kind: type) -> bool:
+def is_stock(kind: type) -> bool:
+    """Whether it is LangChain's or LangGraph's own, and so loads as it was stored."""
     return kind is ormsgpack.Ext or kind.__module__.startswith(("langchain_core.m", "langgraph."))
 
 
@@ -145,7 +145,7 @@ def _parts(value: Any) -> Iterable[tuple[str, Any]]:
     match value:
         case dict():
             return [(f"[{key!r}]", item) for key, item in value.items()]
-        case list() | tuple() | deque():
+        case list() | tuple() | deque() | set() | frozenset():
             return [(f"[{index}]", item) for index, item in enumerate(value)]
         case BaseModel():
             return [(f".{key}", item) for key, item in value]

@@ -54,7 +54,8 @@ def _copy(value: Any, empty: dict[type, Any] | None) -> Any:
         return value
     if kind is tuple:
         return tuple(_copy(v, empty) for v in value)
-    if not is_plain_model(kind):
+    # Another model's validators may tie its parts together, or to the time of loading.
+    if not (is_plain_model(kind) and kind.__module__.startswith("langchain_core.")):
         raise UncopyableError
     copy: Any = object.__new__(kind)
     _set(copy, "__dict__", _copy(value.__dict__, empty))

@@ -10,6 +10,7 @@ from langgraph.types import Overwrite, Send
 from deerflow.errors import DamagedDataError
 from deerflow.langgraph_private import DeltaSnapshot, ignores_content
 from deerflow.persistence.values import copies, tracking
+from deerflow.persistence.values.classes import UNSERIALIZABLE, is_stock
 from deerflow.persistence.values.nodes import (
     CACHED_BYTES,
     Kind,
@@ -21,7 +22,13 @@ from deerflow.persistence.values.nodes import (
     text_of,
 )
 from deerflow.persistence.values.packing import MSGPACK, packed
-from deerflow.persistence.values.tracking import NEVER_CHANGES, Tracked, TrackedList
+from deerflow.persistence.values.tracking import (
+    MAY_HAVE_CHANGED,
+    NEVER_CHANGES,
+    Placement,
+    Tracked,
+    TrackedList,
+)
 from deerflow.persistence.values.workspace import SHORT_LIST, Workspace
 
 
@@ -78,6 +85,14 @@ def decode(workspace: Workspace, ref: Ref, slot: tuple[Hashable, Hashable]) -> A
             return DeltaSnapshot(decode(workspace, ref.parts[1], slot))
         case Kind.TEXT:
             workspace.space.note_version(slot[1], ref)
+        case Kind.LONG_TEXT:
+            node, text = workspace.long_texts.get(slot[1], (None, ""))
+            size = 0
+            if node is not ref:
+                _, text = workspace.long_texts[slot[1]] = ref, text_of(ref)
+                size = len(text)
+            workspace.remember(Tracked(text, NEVER_CHANGES, ref), size)
+            return text
     return _decode_item(workspace, ref, remember=True).item
 
 
@@ -103,10 +118,26 @@ def _decode_item(workspace: Workspace, ref: Ref, *, remember: bool) -> Tracked:
     if not isinstance(ref, Node):
         return Tracked(ref, NEVER_CHANGES, ref)
     item = build(ref, workspace.serde)
-    tracked = Tracked(item, tracking.watch(item), ref)
+    found: set[Placement] | None = set() if ref.may_be_outdated and workspace.exposed else None
+    watch = tracking.watch(item, found)
+    if found is not None:
+        ref.may_be_outdated = not _stores_the_same(item, found, ref, workspace.serde)
+    tracked = Tracked(item, MAY_HAVE_CHANGED if found and ref.may_be_outdated else watch, ref)
     if remember:
         workspace.remember(tracked, len(item) if type(item) in (str, bytes) else 0)
     return tracked
+
+
+def _stores_the_same(
+    item: Any, classes: set[Placement], node: Node, serde: SerializerProtocol
+) -> bool:
+    """A project's class may have gained a field, whose default must be stored at the next write."""
+    if all(is_stock(kind) for _, kind in classes):
+        return True
+    try:
+        return serde.dumps_typed(item)[1] == packed(node)
+    except UNSERIALIZABLE:
+        return False
 
 
 def _filled(outline: Any, serde: SerializerProtocol) -> Any:

@@ -4,6 +4,7 @@ import asyncio
 import math
 import time
 from collections.abc import Callable, Hashable
+from functools import reduce
 from typing import Any, TypeVar
 
 from langgraph.checkpoint.serde.jsonplus import JsonPlusSerializer
@@ -90,12 +91,16 @@ class Encoder:
         watch = tracking.watch(value, self._classes)  # first, so that a racing edit is seen
         size = len(value) if is_text else 0
         if is_text:
-            node = text_node(self._space, _storable(value), name)
+            node = text_node(self._space, text := _storable(value), name)
+            if node.parts[0] == Kind.LONG_TEXT and self._is_state:
+                self.workspace.long_texts[name] = node, text
         elif depth < MAX_DEPTH and (container := self._container(value, name, depth + 1)):
             node = container
         else:
             # Within a list or a dict, the serializer takes a bytearray for bytes.
             plain = bytes(value) if depth and type(value) is bytearray else value
+            if depth >= MAX_DEPTH:  # it limits nesting, and must count the levels above too
+                classes.serialize(self._serde, reduce(lambda x, _: [x], range(depth), value))
             kind, data = classes.serialize(self._serde, plain)
             node, size = serialized_node(self._space, kind, data, name), len(data)
         tracked = Tracked(value, watch, node)
@@ -122,6 +127,9 @@ class Encoder:
         return None
 
     def _list(self, value: list[Any], name: Hashable, depth: int) -> Node:
+        if value and type(value[0]) is float and {*map(type, value)} == {float}:
+            self._check_clock(is_long=len(value) > _LOOP_ITEMS)
+            return sequence(self._space, Kind.LIST, value.copy(), name)  # as an embedding is
         known = self.workspace.list_starting_with(value[0]) if value else None
         keep = 0
         if known is not None:

@@ -48,6 +48,7 @@ class Node:
         "inline",
         "json",
         "like",
+        "may_be_outdated",
         "parts",
         "whole",
     )
@@ -68,6 +69,8 @@ class Node:
         #: A serializer and what it made of this node. Only copies of that are ever handed out.
         self.decoded: tuple[object, Any] | None = None
         self.json: bytes | None = None
+        #: Whether it was read, and so may have been made of classes that have changed since.
+        self.may_be_outdated = False
 
     @property
     def is_in_memory(self) -> bool:

@@ -106,7 +106,7 @@ class _Splitter:
             return space.make([Kind.DUMPS, sequence(space, Kind.LIST, messages, name)])
         elif kind is list and len(part) <= _INLINE_ITEMS and level < _INLINE_DEPTH:
             return [self._outline(each, name, depth + 1, level + 1) for each in part]
-        elif kind is dict and level < _INLINE_DEPTH and not _is_long_dict(part):
+        elif kind is dict and level < _INLINE_DEPTH and len(part) <= _INLINE_KEYS:
             return {
                 key: self._outline(each, name and (name, key), depth + 1, level + 1)
                 for key, each in part.items()
@@ -114,7 +114,9 @@ class _Splitter:
         self._holes += 1
         if kind is list and len(part) > _INLINE_ITEMS:
             return sequence(space, Kind.LIST, [self._item(x, None, depth) for x in part], name)
-        if kind is dict and _is_long_dict(part):
+        if kind is dict and len(part) > _INLINE_KEYS:
+            if not _SCALARS.issuperset(map(type, part)):  # a DICT's keys are references
+                return leaf_node(space, MSGPACK, _pack(part), name)
             refs: list[Ref] = []
             for key, each in part.items():
                 refs += key, self._item(each, name and (name, key), depth)
@@ -143,10 +145,6 @@ class _Splitter:
 
 def _is_dumped_message(part: Any) -> bool:
     return type(part) is dict and "additional_kwargs" in part and type(part.get("type")) is str
-
-
-def _is_long_dict(part: dict[Any, Any]) -> bool:
-    return len(part) > _INLINE_KEYS and _SCALARS.issuperset(map(type, part))
 
 
 def packed(ref: Ref) -> bytes:

@@ -4,32 +4,36 @@ An edit then changes the chunk that it falls in, and the few nodes above that. W
 is no part of the format: other places would only share less with what is stored already.
 """
 
+import re
 from collections.abc import Hashable, Iterator, Sequence
 from itertools import pairwise
 from zlib import crc32
 
 import ormsgpack
 
-from deerflow.persistence.values.nodes import Kind, Node, Ref, prefix_length, segments
+from deerflow.persistence.values.nodes import Kind, Node, Ref, pack, prefix_length, segments
 from deerflow.persistence.values.space import Space
 
 #: Text and bytes up to this length are left in one piece, which compresses better.
 WHOLE_BYTES = 16 * 1024
 _MIN_CHUNK, _MAX_CHUNK = 2 * 1024, 12 * 1024
-#: A place is judged by this many bytes after it.
-_WINDOW = 16
+#: A place is judged by the 16 bytes after it or, where those repeat, by about this many.
+_WIDE = 512
 _MULTIPLIERS = (0x9E3779B97F4A7C15, 0xC2B2AE3D27D4EB4F)
-_TRIES = 8
 #: The bytes in a group of references or scalars.
 _MIN_GROUP, _MEAN_GROUP, _MAX_GROUP = 256, 1024, 6 * 1024
+#: Items that take no more than this are not grouped.
+_FLAT_BYTES = 4 * 1024
 #: How images and PDFs begin in base64. They are replaced and never edited, and chunks would only
 #: be a second copy of them in memory.
-_MEDIA = ("data:", "iVBORw0KGgo", "/9j/", "R0lGOD", "UklGR", "JVBERi0")
+_MEDIA = re.compile(
+    r"(data:[\w/]+;base64,)?(iVBORw0KGgo|/9j/|R0lGOD|JVBERi0)|data:image/\w+;base64,"
+)
 
 
 def text_node(space: Space, text: str, name: Hashable) -> Node:
     """Return the node of a string that has no lone surrogate."""
-    is_whole = len(text) <= WHOLE_BYTES // 4 or (text.startswith(_MEDIA) and "\n" not in text)
+    is_whole = len(text) <= WHOLE_BYTES // 4 or (_MEDIA.match(text) and "\n" not in text)
     if not is_whole and len(data := text.encode()) > WHOLE_BYTES:
         return space.make([Kind.LONG_TEXT, _rope_of_bytes(space, data, name)])
     return space.make([Kind.TEXT, text], name)
@@ -61,7 +65,7 @@ def sequence(
     for end in reversed(ends):
         items = refs[start * width : end * width]
         parts = [kind, end, ready.get(start), items]
-        if end - start > 64:
+        if end - start > 64 and len(pack(items)[0]) > _FLAT_BYTES:
             chunks = [items[a:b] for a, b in pairwise(_groups(items, width))]
             parts[3] = _rope(space, chunks, name) if len(chunks) > 1 else items
         ready[end], start = space.make(parts, name and (name, start)), end
@@ -91,18 +95,16 @@ def _cuts(data: bytes) -> Iterator[int]:
     words = np.ndarray((len(data) - 7,), "<u8", data, strides=(1,))
     first, second = map(np.uint64, _MULTIPLIERS)
     at = 0
-    while len(data) - at > _MAX_CHUNK + _WINDOW:
+    while len(data) - at > _MAX_CHUNK + _WIDE + 16:
         yield at
-        near = words[at + _MIN_CHUNK : at + _MAX_CHUNK + 8].copy()
+        near = words[at + _MIN_CHUNK : at + _MAX_CHUNK + _WIDE + 8].copy()
         hashes = near[:-8] * first
         hashes += near[8:] * second
-        for _ in range(_TRIES):  # what every line repeats cannot mark a place
-            best = int(hashes.argmin())
-            if np.count_nonzero(alike := hashes == hashes[best]) == 1:
-                break
-            hashes[alike] = 2**64 - 1
-        else:
-            best = len(hashes)
+        narrow = hashes[:-_WIDE]
+        best = int(narrow.argmin())
+        if np.count_nonzero(narrow == narrow[best]) > 1:
+            sums = np.cumsum(hashes ^ (hashes >> np.uint64(29)))
+            best = int((sums[_WIDE:] - sums[:-_WIDE]).argmin())
         at += _MIN_CHUNK + best
     yield at
     yield len(data)
@@ -111,13 +113,15 @@ def _cuts(data: bytes) -> Iterator[int]:
 def _groups(refs: Sequence[Ref], width: int) -> Iterator[int]:
     """Like `_cuts`, for items of `width` references each. The first of them, a key, decides."""
     packed = [ref.address if isinstance(ref, Node) else ormsgpack.packb(ref) for ref in refs]
-    size = 0
+    size = rolling = 0
     yield 0
     for index in range(0, len(packed) - width, width):
         key = packed[index]
         weight = len(key) + 16 * (width - 1)
         size += weight
-        if size >= _MIN_GROUP and (crc32(key) % _MEAN_GROUP < weight or size >= _MAX_GROUP):
+        # Items may repeat, so the hash covers the last few dozen bytes.
+        rolling = ((rolling << weight // 2 + 1) + crc32(key)) & 0xFFFFFFFF
+        if size >= _MIN_GROUP and (rolling * _MEAN_GROUP >> 32 < weight or size >= _MAX_GROUP):
             size = 0
             yield index + width
     yield len(packed)

@@ -46,6 +46,8 @@ class Space:
     def __init__(self, thread_id: str, cache: "SpaceCache") -> None:
         self.thread_id = thread_id
         self.size = 0
+        #: The size of all the nodes that were ever made in it, and not read.
+        self.made = 0
         #: The size that the last `trim` left.
         self.trimmed_size = 0
         #: Things derived from the nodes, such as decoded lists. They may be dropped at any time.
@@ -80,6 +82,7 @@ class Space:
             if keys := keys + _ends(parts, len(body)):
                 node.like = tuple(dict.fromkeys(filter(None, map(self._latest.get, keys))))
             node.cost = _cost(parts[0], len(body))
+            self.made += node.cost
             self.cache.grow(self, node.cost)
         for key in keys:
             self._latest[key] = node
@@ -107,6 +110,7 @@ class Space:
             if not node.parts:
                 node.children, node.parts = tuple(found), parts
                 node.cost = _cost(parts[0], len(body))
+                node.may_be_outdated = True
                 cost += node.cost
                 for key in _ends(parts, len(body)):
                     self._latest[key] = node
@@ -158,7 +162,7 @@ def _cost(kind: int, size: int) -> int:
 class SpaceCache:
     """The spaces of recently used threads, within a budget of bytes.
 
-    One thread that is larger than the budget is kept besides. Each of its runs needs all of it in
+    The last large thread that did not fit is kept besides. Each of its runs needs all of it in
     memory anyway, and would only read it again.
     """
 
@@ -213,16 +217,24 @@ class SpaceCache:
 
     def _admit(self, space: Space) -> None:
         if space.size > self.max_bytes > 0:
-            if self.oversized and self.oversized is not space:
-                self._evict(self.oversized)
-            self.oversized, self._oversized_until = space, time.monotonic() + _OVERSIZED_SECONDS
-            return
+            return self._keep_besides(space)
         if self.oversized is space:
             self.oversized = None
         self._spaces[space.thread_id] = space
         self.size += space.size
         while self.size > self.max_bytes:
-            self._evict(next(iter(self._spaces.values())))
+            oldest = next(iter(self._spaces.values()))
+            if oldest.size > self.max_bytes // 4 > 0 and self.oversized is None:
+                self.size -= self._spaces.pop(oldest.thread_id).size
+                self._keep_besides(oldest)
+            else:
+                self._evict(oldest)
+        return None
+
+    def _keep_besides(self, space: Space) -> None:
+        if self.oversized and self.oversized is not space:
+            self._evict(self.oversized)
+        self.oversized, self._oversized_until = space, time.monotonic() + _OVERSIZED_SECONDS
 
     def _evict(self, space: Space) -> None:
         self._drop(space)

@@ -4,11 +4,13 @@ A template renders by joining ready bytes, and is stored as references. So a res
 event or a thread's summary costs what is new in it, and holds no second copy of a message.
 """
 
+from dataclasses import is_dataclass
 from typing import Any
 
 from langchain_core.messages import BaseMessage
 from langgraph.checkpoint.serde.base import SerializerProtocol
 from langgraph.checkpoint.serde.jsonplus import JsonPlusSerializer
+from pydantic import BaseModel
 
 from deerflow import jsonio
 from deerflow.errors import UnserializableError
@@ -30,13 +32,15 @@ from deerflow.persistence.values.workspace import SHORT_LIST
 Template = list[bytes | Node]
 
 _SHARED_TEXT = 1024
-_MAX_DEPTH = 5
+_SHORT_DICT = 32
+_MAX_DEPTH = 7
+_SCALARS = frozenset({type(None), bool, int, float, jsonio.Rendered})
 _CALL_KEYS = {"name", "args", "id", "type"}
 _HOLE = b"\0"  # never occurs in JSON
 
 
 def make_template(encoder: Encoder, value: Any, name: str = "") -> Template:
-    """Return the JSON of `value`, with its messages, long lists and long texts as nodes."""
+    """Return the JSON of `value`, with its messages and all that is long as nodes."""
     if not encoder.splits:
         return [jsonio.dumps(value)]
     holes: list[Node] = []
@@ -50,18 +54,20 @@ def make_template(encoder: Encoder, value: Any, name: str = "") -> Template:
 def _cut(encoder: Encoder, holes: list[Node], part: Any, name: str, depth: int) -> Any:
     """Return `part` with a hole for each node, which is added to `holes`."""
     kind, inner = type(part), depth + 1
-    if kind is dict and depth < _MAX_DEPTH:
-        return {key: _cut(encoder, holes, item, str(key), inner) for key, item in part.items()}
-    if kind is list and len(part) == 1 and type(part[0]) is list and depth < _MAX_DEPTH:
-        return [_cut(encoder, holes, part[0], name, inner)]  # a model's input is a batch of one
-    if (kind is str and len(part) >= _SHARED_TEXT) or (kind is list and _is_state(part)):
+    if kind in _SCALARS:
+        return part
+    if _may_be_state(part):
         try:
             ref = encoder.encode(part, name, is_state=False)
         except UnserializableError:
-            return part  # a stream may carry what no checkpoint could
-        if isinstance(ref, Node):
+            ref = None  # a stream may carry what no checkpoint could
+        if isinstance(ref, Node) and (ref.children or ref.parts[0] != Kind.LEAF):
             holes.append(ref)
             return jsonio.Rendered(_HOLE)
+    if kind is dict and depth < _MAX_DEPTH:
+        return {key: _cut(encoder, holes, item, str(key), inner) for key, item in part.items()}
+    if kind is list and depth < _MAX_DEPTH and len(part) <= SHORT_LIST:
+        return [_cut(encoder, holes, item, name, inner) for item in part]
     return part
 
 
@@ -131,5 +137,20 @@ def _gains_tool_calls(fields: dict[str, Any]) -> bool:
     return "tool_calls" in (fields.get("additional_kwargs") or ())
 
 
-def _is_state(items: list[Any]) -> bool:
-    return len(items) > SHORT_LIST or (bool(items) and isinstance(items[0], BaseMessage))
+def _may_be_state(part: Any) -> bool:
+    """Whether `part` is large, or may be, and so is likely to share its nodes with the state."""
+    kind: type = type(part)
+    if kind is str or kind is bytes:
+        return len(part) >= _SHARED_TEXT
+    if kind is list and part and isinstance(part[0], BaseMessage):
+        return True
+    if kind is list or kind is tuple:
+        return len(part) > SHORT_LIST
+    if kind is dict:
+        return len(part) > _SHORT_DICT or (
+            len(part) > SHORT_LIST
+            and sum(len(x) for x in part.values() if type(x) is str) >= 4 * _SHARED_TEXT
+        )
+    return (isinstance(part, BaseModel) or is_dataclass(kind)) and not (
+        isinstance(part, BaseMessage) or kind.__module__.startswith(("langchain", "langgraph"))
+    )

@@ -15,6 +15,7 @@ from functools import lru_cache
 from itertools import chain, compress, count
 from operator import is_, is_not
 from pathlib import PurePath
+from types import MemberDescriptorType
 from typing import Any, NamedTuple
 
 from pydantic import BaseModel
@@ -59,7 +60,7 @@ class Watch(NamedTuple):
 
 
 NEVER_CHANGES = Watch()
-_MAY_HAVE_CHANGED = Watch(empty=(True,))
+MAY_HAVE_CHANGED = Watch(empty=(True,))
 
 
 def watch(value: Any, classes: set[Placement] | None = None) -> Watch:
@@ -70,7 +71,7 @@ def watch(value: Any, classes: set[Placement] | None = None) -> Watch:
     try:
         _visit((value,), None, found, classes)
     except (RuntimeError, AttributeError):  # it contains itself, or lacks a field
-        return _MAY_HAVE_CHANGED
+        return MAY_HAVE_CHANGED
     empty, views, lengths, contents = found
     return _new(Watch, (tuple(empty), tuple(views), tuple(lengths), tuple(contents)))
 
@@ -105,7 +106,7 @@ def _visit(
         elif (names := _attributes_of(kind)) is not None:
             inner, added = kind, (_Attributes(part, names),)
         elif not isinstance(part, Enum | PurePath | tzinfo | re.Pattern):
-            empty += _MAY_HAVE_CHANGED.empty
+            empty += MAY_HAVE_CHANGED.empty
         if classes is not None and kind not in _PLAIN:
             classes.add((owner, kind))
         for view in added:
@@ -122,7 +123,10 @@ def _attributes_of(kind: type) -> tuple[str, ...] | None:
     if issubclass(kind, BaseModel):
         return _MODEL_STATE
     if dataclasses.is_dataclass(kind):
-        return tuple(field.name for field in dataclasses.fields(kind))
+        # Not only its fields: the next run must not find any other attribute edited.
+        members = (member for base in kind.__mro__ for member in vars(base).values())
+        slots = [each.__name__ for each in members if isinstance(each, MemberDescriptorType)]
+        return (*slots, "__dict__") if kind.__dictoffset__ else (*slots,)
     return None
 
 

@@ -4,7 +4,7 @@ from collections.abc import Hashable
 
 from langgraph.checkpoint.serde.base import SerializerProtocol
 
-from deerflow.persistence.values.nodes import CACHED_BYTES
+from deerflow.persistence.values.nodes import CACHED_BYTES, Node
 from deerflow.persistence.values.space import Space
 from deerflow.persistence.values.tracking import Tracked, TrackedList
 
@@ -73,6 +73,12 @@ class Workspace:
             self._grow(_BYTES_PER_REFERENCE * len(tracked.items))
         self._lists[first] = self._unindexed[first] = tracked
 
+    @property
+    def long_texts(self) -> dict[Hashable, tuple[Node, str]]:
+        """The newest string under each name, which runs share so that none joins it again."""
+        texts: dict[Hashable, tuple[Node, str]] = self.space.derived.setdefault("texts", {})
+        return texts
+
     def list_starting_with(self, item: object) -> TrackedList | None:
         return self._lists.get(id(item))
 
@@ -83,8 +89,9 @@ class Workspace:
         """Make the items of remembered lists known to `find`, for a list that was rearranged."""
         lists, self._unindexed = self._unindexed, {}
         for known in list(lists.values()):
-            rows = map(Tracked, known.items, known.watches, known.refs)
-            self._items = dict(zip(map(id, known.items), rows, strict=True)) | self._items
+            for tracked in map(Tracked, known.items, known.watches, known.refs):
+                if isinstance(tracked.ref, Node):
+                    self._items.setdefault(id(tracked.item), tracked)
 
     def _grow(self, size: int) -> None:
         self._size += size
