@@ -1,5 +1,6 @@
 """The errors that callers are expected to handle. Each message names its cause."""
 
+import asyncio
 import shlex
 from collections.abc import Mapping, Sequence
 
@@ -173,6 +174,11 @@ class DamagedDataError(DeerflowError):
 
 class UnserializableError(DeerflowError, TypeError):
     """A value cannot be stored."""
+
+
+#: What ends a coroutine from outside. All else that a graph's code raises is the graph's error,
+#: even a `BaseException` such as `SystemExit` or the panic of a Rust extension.
+CANCELLATIONS = (asyncio.CancelledError, GeneratorExit)
 
 
 def describe(error: BaseException) -> str:

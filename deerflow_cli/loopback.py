@@ -12,7 +12,7 @@ import structlog
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from deerflow.langgraph_private import offer_to_sdk
-from deerflow.runtime.auth.users import IN_PROCESS_KEY, current_user
+from deerflow.runtime.auth.users import IN_PROCESS_KEY, current_user, is_in_process
 
 logger = structlog.get_logger(__name__)
 
@@ -91,6 +91,7 @@ class _Exchange(httpx.AsyncByteStream):
         self._closed = asyncio.Event()
 
     async def serve(self, app: ASGIApp, scope: Scope) -> None:
+        is_in_process.set(True)
         try:
             await app(scope, self._receive, self._send)
         except Exception:

@@ -6,7 +6,7 @@ import sys
 from contextlib import nullcontext
 from itertools import pairwise
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
@@ -15,6 +15,16 @@ from deerflow.errors import DeerflowError
 from deerflow_cli import maintenance, options
 from deerflow_cli.chats import chats
 
+if TYPE_CHECKING:
+    from socket import socket
+
+    from deerflow.config.app_config import AppConfig
+    from deerflow.config.project import Project
+    from deerflow_cli.serve import Role
+
+_Workers = Annotated[
+    int | None, typer.Option(help="How many processes to start, on Postgres. Default: 1.")
+]
 _POSTGRES_URL = re.compile(r"(jdbc:)?postgres(ql)?(\+\w+)?://\S*@\S*$")
 
 cli = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
@@ -50,9 +60,11 @@ def serve(
     reload: Annotated[
         bool, typer.Option("--reload", help="Restart when the project's source changes.")
     ] = False,
+    workers: _Workers = None,
 ) -> None:
     """Serve a LangGraph project."""
     flags = _flags(project, database, checkpoint_mode, host, port, allow_anonymous)
+    flags["server.processes"] = workers
     flags["server.worker"] = False if no_worker else None
     if reload:
         from deerflow_cli.reload import serve_with_reload
@@ -66,9 +78,7 @@ def serve(
     settings, loaded = load_settings(config, flags)
     with bind(settings.server) as listener:
         check_exposure(settings.server, loaded, listener)
-        from deerflow_cli.serve import serve_project  # slow, so mistakes are reported before it
-
-        serve_project(settings, loaded, listener)
+        _start(settings, loaded, config, flags, listener, "server")
 
 
 @cli.command()
@@ -82,6 +92,7 @@ def worker(
         int | None, typer.Option(help="Answer /ok, /ready and /metrics here. Default: nowhere.")
     ] = None,
     allow_anonymous: options.AllowAnonymous = False,
+    workers: _Workers = None,
 ) -> None:
     """Execute the runs that servers on the same Postgres accept."""
     from deerflow_cli.listener import bind, check_exposure
@@ -90,15 +101,31 @@ def worker(
     if host and port is None:
         raise typer.BadParameter("a worker listens only if it is given --port", param_hint="--host")
     flags = _flags(project, database, checkpoint_mode, host, port, allow_anonymous)
+    flags["server.processes"] = workers
     flags["server.worker"] = True
     settings, loaded = load_settings(config, flags)
     require_postgres(settings, "`deerflow worker`")
     with nullcontext() if port is None else bind(settings.server) as listener:
         if listener:
             check_exposure(settings.server, loaded, listener)
-        from deerflow_cli.serve import serve_project
+        _start(settings, loaded, config, flags, listener, "worker")
 
-        serve_project(settings, loaded, listener, role="worker")
+
+def _start(
+    settings: "AppConfig",
+    project: "Project",
+    file: Path | None,
+    flags: dict[str, object],
+    listener: "socket | None",
+    role: "Role",
+) -> None:
+    if settings.server.processes > 1:
+        from deerflow_cli.supervisor import supervise
+
+        return supervise(settings.server, file, flags, listener, role)
+    from deerflow_cli.serve import serve_project  # slow, so mistakes are reported before it
+
+    return serve_project(settings, project, listener, role)
 
 
 def _flags(

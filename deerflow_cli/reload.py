@@ -17,7 +17,7 @@ import typer
 import watchfiles
 
 from deerflow.config.server import ServerConfig
-from deerflow.errors import DeerflowError
+from deerflow.errors import ConfigError, DeerflowError
 from deerflow_cli.listener import bind, check_exposure
 from deerflow_cli.settings import DEFAULT_CONFIGS, load_settings, read_settings
 
@@ -55,6 +55,8 @@ def serve_with_reload(path: Path | None, flags: Mapping[str, Any]) -> None:
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, lambda *_: stopping.set())
     watched = _what_to_watch(path, flags)
+    if watched.server.processes > 1:
+        raise ConfigError("--reload starts one process, so it cannot be used with --workers")
     with bind(watched.server) as listener:
         while not stopping.is_set():
             arguments = (path, flags, listener)
@@ -117,7 +119,7 @@ def _stop(server: BaseProcess, patience: float) -> None:
 
 
 def _serve(path: Path | None, flags: Mapping[str, Any], listener: socket.socket) -> None:
-    threading.Thread(target=_end_with_parent, daemon=True).start()
+    end_with_parent()
     try:
         config, project = load_settings(path, flags)
         check_exposure(config.server, project, listener)
@@ -130,7 +132,12 @@ def _serve(path: Path | None, flags: Mapping[str, Any], listener: socket.socket)
         pass
 
 
-def _end_with_parent() -> None:
-    if parent := multiprocessing.parent_process():
-        parent.join()
-        os.kill(os.getpid(), signal.SIGTERM)
+def end_with_parent() -> None:
+    """Have this process stop if its parent is killed."""
+
+    def watch() -> None:
+        if parent := multiprocessing.parent_process():
+            parent.join()
+            os.kill(os.getpid(), signal.SIGTERM)
+
+    threading.Thread(target=watch, daemon=True).start()

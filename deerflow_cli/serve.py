@@ -5,7 +5,7 @@ import os
 import socket
 import sys
 import threading
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable, Coroutine
 from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
@@ -24,6 +24,8 @@ from deerflow.runtime.auth.policy import load_policy
 from deerflow.runtime.graphs.registry import GraphRegistry
 from deerflow.runtime.importing import add_import_paths
 from deerflow.runtime.version_check import check_versions
+from deerflow.runtime.worker.loops import outlive_exits
+from deerflow.runtime.worker.pool import NodePool
 from deerflow.turns.hooks import TurnHooks
 from deerflow_cli.collector import tune_collector
 from deerflow_cli.connections import BoundedHttp, allow_open_files
@@ -49,8 +51,7 @@ else:
 #: One that is `reloading` leaves its port to a successor.
 Role = Literal["server", "reloading", "worker"]
 
-#: With few runs at once, the parallel nodes of each still run in parallel.
-_MIN_NODE_THREADS = 32
+_FILES_PER_LOOP = 12
 _CLOSE_SECONDS = 3
 #: How long exit handlers, such as a tracer's last upload, may take.
 _EXIT_SECONDS = 5
@@ -60,9 +61,15 @@ class _Server(uvicorn.Server):
     """Drains the runs before it waits for connections, which are waiting for those runs."""
 
     def __init__(
-        self, config: uvicorn.Config, runtime: Runtime, state: dict[str, Any], role: Role
+        self,
+        config: uvicorn.Config,
+        runtime: Runtime,
+        state: dict[str, Any],
+        role: Role,
+        on_ready: Callable[[Runtime], None],
     ) -> None:
         super().__init__(config)
+        self._on_ready = on_ready
         self._runtime, self._state, self._role = runtime, state, role
         self._signals: set[int] = set()
 
@@ -71,7 +78,7 @@ class _Server(uvicorn.Server):
         await super().startup(sockets)
         if self.started:
             tune_collector(self._runtime.database.spaces)
-            _announce(self._runtime, sockets[0] if sockets else None, self._role)
+            self._on_ready(self._runtime)
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
         # Others go on answering, so that /ready can say why. What they accept is stored.
@@ -90,37 +97,57 @@ class _Server(uvicorn.Server):
 
 
 def serve_project(
-    config: AppConfig, project: Project, listener: socket.socket | None, role: Role = "server"
+    config: AppConfig,
+    project: Project,
+    listener: socket.socket | None,
+    role: Role = "server",
+    announces: bool = True,
+    on_ready: Callable[[], None] = lambda: None,
 ) -> None:
+    """Of the processes of one command, only one `announces` the server and its warnings."""
+
+    def ready(runtime: Runtime) -> None:
+        on_ready()
+        if announces:
+            _announce(runtime, listener, role)
+
     configure_logging(config.log)
     for warning in check_versions(config):
-        warn(warning)
+        if announces:
+            warn(warning)
     configure_tracing(config.telemetry)
     if not config.database.url:
         _keep_out_of_git(config.data_folder)
-    allow_open_files(config.server.max_open_streams)
+    loops = config.server.max_concurrent_runs if config.server.isolated_loops else 0
+    allow_open_files(config.server.max_open_streams + _FILES_PER_LOOP * loops)
     os.chdir(project.working_folder)  # a project opens its files by relative paths
     address = listener.getsockname()[:2] if listener and role != "worker" else None
     project.describe_server(local_url(*address) if address else None)
     add_import_paths(project)
     with asyncio.Runner(loop_factory=_new_loop) as runner:
-        # Each blocking node takes one of these threads.
-        threads = max(_MIN_NODE_THREADS, 2 * config.server.max_concurrent_runs)
-        workers = ThreadPoolExecutor(threads, "deerflow-node")
-        runner.get_loop().set_default_executor(workers)
+        runner.get_loop().set_default_executor(NodePool())
         loopback = Loopback(runner.get_loop(), project.http.mount_prefix)
         loopback.offer_to_sdk()
         # No loop is running yet, so a module may call `asyncio.run` as it is imported.
         graphs = GraphRegistry.load(project)
-        if policy := load_policy(project):
+        if announces and (policy := load_policy(project)):
             for problem in policy.warnings():
                 warn(f"{project.file}: {problem}")
         custom = load_custom_app(project)
-        runner.run(_serve(config, project, graphs, custom, loopback, listener, role))
+        _run(runner, _serve(config, project, graphs, custom, loopback, listener, role, ready))
         # A thread cannot be cancelled, and the run of a node that still blocks is handed back.
         deadline = threading.Timer(_EXIT_SECONDS, os._exit, [0])
         deadline.daemon = True
         deadline.start()
+
+
+def _run(runner: asyncio.Runner, serving: Coroutine[Any, Any, None]) -> None:
+    task = runner.get_loop().create_task(serving)
+
+    async def wait() -> None:
+        await task
+
+    outlive_exits(lambda: runner.run(wait()), lambda: task.done() or bool(task.cancelling()))
 
 
 def _keep_out_of_git(folder: Path) -> None:
@@ -146,6 +173,7 @@ async def _serve(
     loopback: Loopback,
     listener: socket.socket | None,
     role: Role,
+    on_ready: Callable[[Runtime], None],
 ) -> None:
     api = create_app(project.http)
     site = create_site(api, custom, project.http, config.server)
@@ -170,7 +198,7 @@ async def _serve(
             runtime.webhooks.own_app = loopback
             loopback.open(site, lifespan.state)
             await lifespan.started()
-            await _Server(settings, runtime, lifespan.state, role).serve(
+            await _Server(settings, runtime, lifespan.state, role, on_ready).serve(
                 [listener] if listener else []
             )
             await lifespan.end()
@@ -203,6 +231,7 @@ def _announce(runtime: Runtime, listener: socket.socket | None, role: Role) -> N
         "API docs": None if http.disable_meta or role == "worker" else f"{url}/docs",
         "Graphs": ", ".join(graphs),
         "Role": "worker" if role == "worker" else answering,
+        "Processes": processes if (processes := runtime.config.server.processes) > 1 else None,
         "Access": "by the project's auth" if runtime.authorizer else keyed,
         "Mode": runtime.threads.mode,
         "Database": runtime.database.name,

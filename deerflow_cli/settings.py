@@ -144,6 +144,8 @@ def load_settings(path: Path | None, flags: Mapping[str, Any]) -> tuple[AppConfi
         is_by_jobs = config.source_of("server.worker") == "N_JOBS_PER_WORKER"
         cause = " (N_JOBS_PER_WORKER is 0)" if is_by_jobs else ""
         require_postgres(config, f"A server that executes no runs{cause}")
+    if (processes := config.server.processes) > 1:
+        require_postgres(config, f"A server of {processes} processes (--workers)")
     set_app_config(config)
     return config, project
 

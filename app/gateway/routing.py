@@ -12,6 +12,7 @@ from starlette.requests import ClientDisconnect
 
 from deerflow.errors import DeerflowError
 
+from .auth.rules import UNTIL_REFUSED_KEY
 from .bodies import read_json
 from .errors import error_response, status_of
 from .middleware.request_log import log_fields
@@ -50,13 +51,12 @@ def _counted(handler: Handler) -> Handler:
     """Count a stream against the limit, from before its run is made until it closes."""
 
     async def handle(request: Request) -> Response:
-        limit = runtime_of(request).streams
         with ExitStack() as stack:
-            limit.take()
-            stack.callback(limit.give_back)
+            give_back = stack.callback(runtime_of(request).streams.take())
             response = await handler(request)
             if isinstance(response, LiveResponse):
-                response.on_close.insert(0, lambda _: limit.give_back())
+                response.on_close.insert(0, lambda _: give_back())
+                response.until_refused = request.scope.get(UNTIL_REFUSED_KEY)
                 stack.pop_all()
             return response
 

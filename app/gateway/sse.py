@@ -33,6 +33,7 @@ T = TypeVar("T")
 
 _CHUNK_BYTES = 64 * 1024
 _HEARTBEAT = b": heartbeat\r\n\r\n"
+_REFUSED = "The credentials of this request are no longer accepted, and the run goes on"
 EVENT_STREAM = "text/event-stream"
 
 
@@ -53,7 +54,11 @@ class LiveResponse(Response):
         on_close: Callable[[bool], None],
         media_type: str = EVENT_STREAM,
         headers: Mapping[str, str] | None = None,
+        refusal: Callable[[RunError], bytes] | None = None,
     ) -> None:
+        """`refusal` is its ending if its credentials run out. Without one it is broken off."""
+        self._refusal = refusal
+        self.until_refused: Callable[[], Awaitable[DeerflowError]] | None = None
         self.status_code, self.media_type, self.background = 200, media_type, None
         self.init_headers(
             {"Cache-Control": "no-store", "X-Accel-Buffering": "no", **(headers or {})}
@@ -62,31 +67,47 @@ class LiveResponse(Response):
         self.on_close = [on_close]
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        sending, left = asyncio.current_task(), False
+        sending, left, refused = asyncio.current_task(), False, None
+        assert sending
 
         async def watch() -> None:
             nonlocal left
             while (await receive())["type"] != "http.disconnect":
                 pass
             left = True
-            if sending:
-                sending.cancel()
+            stop_watching()
+            sending.cancel()
 
-        watcher = asyncio.create_task(watch())
+        async def recheck(until_refused: Callable[[], Awaitable[DeerflowError]]) -> None:
+            nonlocal refused
+            refused = await until_refused()
+            stop_watching()
+            sending.cancel()
+
+        def stop_watching() -> None:
+            for watcher in watchers:
+                watcher.cancel()
+
+        watchers = [asyncio.create_task(watch())]
+        if self.until_refused:
+            watchers.append(asyncio.create_task(recheck(self.until_refused)))
         try:
             await send({"type": "http.response.start", "status": 200, "headers": self.raw_headers})
             async with aclosing(self._chunks) as chunks:
                 async for chunk in chunks:
                     await send({"type": "http.response.body", "body": chunk, "more_body": True})
-            watcher.cancel()
+            stop_watching()
             await send({"type": "http.response.body", "body": b""})
         except ResponseAbandonedError:
             pass
         except asyncio.CancelledError:
-            if not (left and sending and sending.uncancel() == 0):
+            if not ((left or refused) and sending.uncancel() == 0):
                 raise
+            if refused and self._refusal:
+                error = RunError(error="UnauthenticatedError", message=f"{_REFUSED}: {refused}")
+                await send({"type": "http.response.body", "body": self._refusal(error)})
         finally:
-            watcher.cancel()
+            stop_watching()
             for close in self.on_close:
                 close(left)
 
@@ -196,7 +217,12 @@ def run_stream(
     body = event_stream(
         runtime, batches, frame, first=first, last=lambda: last if follower.ended else b""
     )
-    return LiveResponse(body, lambda left: follower.close(cancel=cancels and left), headers=headers)
+    return LiveResponse(
+        body,
+        lambda left: follower.close(cancel=cancels and left),
+        headers=headers,
+        refusal=lambda error: sse_frame("error", jsonio.dumps(error)),
+    )
 
 
 def run_result(
@@ -227,7 +253,11 @@ def run_result(
 
     body = _with_heartbeats(runtime, chunks(), b"\n")
     return LiveResponse(
-        body, lambda left: follower.close(cancel=cancels and left), "application/json", headers
+        body,
+        lambda left: follower.close(cancel=cancels and left),
+        "application/json",
+        headers,
+        lambda error: jsonio.dumps(failure(error)),
     )
 
 

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import aiohttp
 
-from benchmarks.chaos.fleet import Fleet
+from benchmarks.chaos.fleet import NODE_FAULTS, Fleet
 from benchmarks.chaos.talkers import Crowd, Talker
 from benchmarks.errors import SetupError
 from benchmarks.postgres import throwaway_cluster
@@ -22,14 +22,17 @@ _PATIENCE_SECONDS = 90
 async def disturb(fleet: Fleet, crowd: Crowd, turns: int, count: int) -> None:
     """Spread the faults over the turns. Each strikes while runs are under way."""
     share = turns / (count + 1)
-    for number, (name, fault) in enumerate(fleet.plan(count), 1):
+    culprit = Talker(crowd, "bad", 0)
+    faults = fleet.plan(count, lambda do: culprit.run_bad_node(do, NODE_FAULTS[do]))
+    for number, (name, fault) in enumerate(faults, 1):
         start, crowd.allowed = crowd.begun, round((number + 0.5) * share)
         async with asyncio.timeout(_PATIENCE_SECONDS + share):
             while crowd.begun < (start + crowd.allowed) / 2:  # noqa: ASYNC110
                 await asyncio.sleep(0.01)
         fleet.require_alive()
         print(f"after {crowd.tally['turns']} turns: {name}", flush=True)
-        await fault()
+        async with asyncio.timeout(2 * _PATIENCE_SECONDS):
+            await fault()
     crowd.allowed = turns
 
 
@@ -63,7 +66,7 @@ async def drive(fleet: Fleet, arguments: argparse.Namespace) -> list[str]:
 def main() -> int:
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that the servers stop too
     parser = argparse.ArgumentParser("python -m benchmarks.chaos", description=__doc__)
-    for name, default in {"turns": 2000, "threads": 50, "faults": 20, "seed": 1}.items():
+    for name, default in {"turns": 2000, "threads": 50, "faults": 24, "seed": 1}.items():
         parser.add_argument(f"--{name}", type=int, default=default, help=f"default: {default}")
     parser.add_argument("--checkpoint-mode", choices=["full", "delta"], default="full")
     parser.add_argument("--keep", type=Path, metavar="FOLDER", help="where the logs should stay")

@@ -4,6 +4,8 @@ import asyncio
 import random
 import signal
 from collections.abc import Awaitable, Callable
+from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
 from benchmarks.errors import SetupError
@@ -11,6 +13,13 @@ from benchmarks.postgres import Cluster, free_port
 from benchmarks.servers import Deerflow
 
 LEASE_SECONDS = 2
+#: What the node of the graph `bad` can do, and the error that its run must end with.
+NODE_FAULTS = {
+    "exits": "SystemExit",
+    "panics": "Panic",
+    "blocks": None,
+    "crashes": "TooManyAttemptsError",
+}
 _ROLES = (["serve"], ["serve", "--no-worker"], ["worker"])
 
 
@@ -24,8 +33,7 @@ class Process(Deerflow):
         self.variables = {
             "DEERFLOW_SERVER_LEASE_SECONDS": str(LEASE_SECONDS),
             "DEERFLOW_SERVER_DRAIN_SECONDS": "0.1",
-            # One run may meet many faults in a row, and should then still not be given up.
-            "DEERFLOW_SERVER_MAX_RUN_ATTEMPTS": "50",
+            "DEERFLOW_PROJECT": "chaos.json",
         }
 
     def command(self) -> list[str]:
@@ -55,19 +63,43 @@ class Fleet:
         for process in self.processes:
             process.kill()
 
-    def plan(self, count: int) -> list[tuple[str, Callable[[], Awaitable[None]]]]:
+    def plan(
+        self, count: int, run_bad_node: Callable[[str], Awaitable[None]]
+    ) -> list[tuple[str, Callable[[], Awaitable[None]]]]:
         """Return faults with their names. Each kind comes once before any comes again."""
+
+        async def node_fault(do: str) -> None:
+            run = asyncio.ensure_future(run_bad_node(do))
+            while not run.done():
+                if do == "crashes":
+                    await self._replace_dead()
+                await asyncio.wait([run], timeout=0.1)
+            await run
+            while do == "crashes" and not all(process.running for process in self.processes):
+                await self._replace_dead()
+
         faults: list[tuple[str, Callable[[], Awaitable[None]]]] = []
         while len(faults) < count:
-            kinds = ["kill", "freeze", "stop", "crash the database"]
+            kinds = ["kill", "freeze", "stop", "crash the database", *NODE_FAULTS]
             self._random.shuffle(kinds)
-            faults += [self._fault(kind) for kind in kinds]
+            faults += [
+                (f"a node {kind}", partial(node_fault, kind))
+                if kind in NODE_FAULTS
+                else self._fault(kind)
+                for kind in kinds
+            ]
         return faults[:count]
 
     def require_alive(self) -> None:
         for process in self.processes:
             if not process.running:
                 raise SetupError(f"`{' '.join(process.role)}` has ended: {process.log_tail()}")
+
+    async def _replace_dead(self) -> None:
+        for process in self.processes:
+            if not process.running:
+                with suppress(SetupError):  # the node may kill it before it is ready
+                    await process.start()
 
     def _fault(self, kind: str) -> tuple[str, Callable[[], Awaitable[None]]]:
         victim = self._random.choice(self.processes)

@@ -42,6 +42,16 @@ class Talker:
             self._crowd.begun += 1
             await self._turn(f"{self._name}:{number}")
 
+    async def run_bad_node(self, do: str, expected: str | None) -> None:
+        """Run the graph `bad`, whose run must end with the error `expected`."""
+        await self._ask("/threads", {"thread_id": self._name, "if_exists": "do_nothing"})
+        body = {"assistant_id": "bad", "input": {"do": do}}
+        key = {"Idempotency-Key": f"bad:{self._crowd.tally['bad nodes']}"}
+        result = json.loads(await self._ask(f"{self._path}/runs/wait", body, key))
+        self._crowd.tally["bad nodes"] += 1
+        if result.get("__error__", {}).get("error") != expected:
+            raise SetupError(f"A node that {do} has ended its run with {result}")
+
     async def problems(self) -> list[str]:
         """Wait for the thread's runs, and say how it differs from what was acknowledged."""
         while json.loads(await self._ask(self._path))["status"] == "busy":  # noqa: ASYNC110

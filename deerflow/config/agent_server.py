@@ -16,6 +16,7 @@ Environment = Mapping[str, str]
 
 #: Variables that are settings under another name.
 _RENAMED = {
+    "BG_JOB_ISOLATED_LOOPS": "server.isolated_loops",
     "BG_JOB_SHUTDOWN_GRACE_PERIOD_SECS": "server.drain_seconds",
     "BG_JOB_TIMEOUT_SECS": "server.max_run_seconds",
     "RESUMABLE_STREAM_TTL_SECONDS": "server.resumable_retention_seconds",
@@ -44,7 +45,6 @@ _OWN_SAVER = "checkpoints are in the server's database, unless checkpointer.path
 UNUSED = {
     "A2A_A2UI_ENABLED": "this server has no /a2a routes",
     "A2A_A2UI_TOOL_CALL_RESULTS": "this server has no /a2a routes",
-    "BG_JOB_ISOLATED_LOOPS": "async nodes run on the server's event loop, so they must not block",
     "DD_API_KEY": "for Datadog, start the server with ddtrace-run, or set telemetry.otlp_endpoint",
     "LANGGRAPH_CLOUD_LICENSE_KEY": "this server needs no license",
     "LANGGRAPH_POSTGRES_POOL_MAX_SIZE": "the number of connections to Postgres cannot be set",

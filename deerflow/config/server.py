@@ -21,6 +21,10 @@ class ServerConfig(Section):
     """Whether to listen beyond loopback with neither `api_keys` nor a project's `auth`."""
     worker: bool = True
     """Whether this process executes runs. If not, it only answers, which takes Postgres."""
+    processes: int = Field(default=1, ge=1, le=256)
+    """How many processes one command starts. More than one takes Postgres."""
+    isolated_loops: bool = False
+    """Whether each run has its own event loop, so that a node that blocks holds up no other."""
     lease_seconds: float = Field(default=10, ge=1, le=3600)
     """On Postgres, how long a process may be silent before others take over its runs."""
     max_concurrent_runs: int = Field(default=128, ge=1)
@@ -58,6 +62,12 @@ class ServerConfig(Section):
     """How long after its first start a run is stopped, with the status `timeout`."""
     max_open_streams: int = Field(default=10_000, ge=1)
     """How many streams, waits and WebSockets one process keeps open."""
+    max_concurrent_runs_per_user: int | None = Field(default=None, ge=1)
+    """With `auth`, how many runs of one user execute at once. Default: half the slots."""
+    max_queued_runs_per_user: int = Field(default=1000, ge=1)
+    """With `auth`, how many runs of one user may wait."""
+    max_open_streams_per_user: int = Field(default=1000, ge=1)
+    """With `auth`, how many streams one process keeps open for one user."""
 
     @field_validator("allowed_hosts", "api_keys", mode="before")
     @classmethod

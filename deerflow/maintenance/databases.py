@@ -89,7 +89,7 @@ class ReadOnlyDatabase:
             return stored_revision(transaction.connection)
 
     def require_current_schema(self) -> None:
-        """An older version will do, since all so far have the same tables."""
+        """An older version will do, since the commands read no column that it lacks."""
         stored, known = self.revision(), known_revisions()
         if stored is None:
             raise ConfigError(

@@ -153,6 +153,7 @@ def _rows_of(transaction: Transaction, thread: ThreadKey) -> dict[sa.Table, Rows
 
 def _select(table: sa.Table) -> sa.Select[*tuple[Any, ...]]:
     """Select in the key's order, and without the numbers that each database gives out itself."""
-    own = table.autoincrement_column, table.c.get("thread_key")
+    # Format 0001 has no `user_key`. A run that moves while it waits counts against no limit.
+    own = table.autoincrement_column, table.c.get("thread_key"), table.c.get("user_key")
     columns = [column for column in table.c if not any(column is other for other in own)]
     return sa.select(*columns).order_by(*table.primary_key)

@@ -173,6 +173,14 @@ runs = Table(
     Column("caller", Document),
     # What the run was asked to do. Its input is stored by reference.
     _required("record", LargeBinary),
+    # A hash of the user whose limits it counts against. Null once it has ended.
+    Column("user_key", BigInteger),
+    Index(
+        "df_runs_by_user",
+        "user_key",
+        sqlite_where=sa.text("user_key IS NOT NULL"),
+        postgresql_where=sa.text("user_key IS NOT NULL"),
+    ),
     Index("df_runs_by_id", "run_id", unique=True),
     Index("df_runs_by_thread", "thread_key", "id"),
     Index(

@@ -1,6 +1,7 @@
 """Putting the runtime together, and taking it apart."""
 
 import asyncio
+import math
 from collections.abc import AsyncIterator, Callable, Mapping
 from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager, nullcontext
 from functools import partial
@@ -10,6 +11,7 @@ from langgraph.store.base import BaseStore
 
 from deerflow.config.app_config import AppConfig
 from deerflow.config.project import Project
+from deerflow.config.server import ServerConfig
 from deerflow.errors import MissingExtraError
 from deerflow.persistence.assistants import Assistant, AssistantStore
 from deerflow.persistence.database import Database
@@ -37,12 +39,15 @@ from deerflow.runtime.runs.following import Follower
 from deerflow.runtime.runs.launcher import RunLauncher
 from deerflow.runtime.runs.manager import RunManager
 from deerflow.runtime.runs.store.sql import SqlRunStore
+from deerflow.runtime.runs.store.users import UserLimits
 from deerflow.runtime.store import open_store
 from deerflow.runtime.threads import ThreadService, expire_threads
 from deerflow.runtime.webhooks.service import Webhooks, open_webhooks
 from deerflow.runtime.worker.attempt import Attempt
 from deerflow.runtime.worker.executor import WorkerServices
 from deerflow.runtime.worker.hooks import RunHooks
+from deerflow.runtime.worker.loops import IsolatedLoops, SharedLoop
+from deerflow.runtime.worker.watchdog import Watchdog
 
 if TYPE_CHECKING:
     from deerflow.runtime.cluster.backend import Cluster
@@ -51,19 +56,21 @@ if TYPE_CHECKING:
 class SingleProcess:
     """The backend on SQLite. `Cluster` has the same methods, for processes that share Postgres."""
 
-    def __init__(self, store: SqlRunStore, sweep_seconds: float) -> None:
+    def __init__(self, settings: ServerConfig, store: SqlRunStore) -> None:
         self.log = EventLog(store.events)
         self._store = store
-        self._sweep_seconds = sweep_seconds
+        self._settings = settings
 
     def dispatcher(self, begin: Callable[[Run], Execution], limit: int) -> LocalDispatcher:
         """Make the process's one dispatcher."""
-        self._dispatcher = LocalDispatcher(self._store, begin, limit)
+        self._dispatcher = LocalDispatcher(
+            self._store, begin, limit, self._settings.max_run_attempts
+        )
         return self._dispatcher
 
     def keeping_up(self) -> AbstractAsyncContextManager[None]:
         """Look after what failures, and other processes, leave to the dispatcher and the log."""
-        return repeating(self._dispatcher.sweep, self._sweep_seconds)
+        return repeating(self._dispatcher.sweep, self._settings.sweep_seconds)
 
     def sharing(
         self, wakeups: Mapping[WakeupName, asyncio.Event]
@@ -79,7 +86,7 @@ Backend: TypeAlias = "SingleProcess | Cluster"
 async def open_backend(config: AppConfig, store: SqlRunStore) -> AsyncIterator[Backend]:
     if store.database.is_sqlite:
         with sole_server(store.database):
-            yield SingleProcess(store, config.server.sweep_seconds)
+            yield SingleProcess(config.server, store)
         return
     try:
         from deerflow.runtime.cluster.backend import join_cluster
@@ -117,8 +124,19 @@ class Runtime:
         self.store, graph_store = _scoped_stores(project, policy, store)
         self.assistants = AssistantService(AssistantStore(self.database), graphs)
 
+        self.loops = IsolatedLoops() if server.isolated_loops else SharedLoop()
+        self.watchdog = Watchdog(is_isolated=server.isolated_loops)
         services = WorkerServices(
-            run_store, backend.log, graphs, checkpointer, graph_store, mode, server, hooks
+            run_store,
+            backend.log,
+            graphs,
+            checkpointer,
+            graph_store,
+            mode,
+            server,
+            self.loops,
+            self.watchdog,
+            hooks,
         )
         limit = server.max_concurrent_runs if server.worker else 0
         self.dispatcher: LocalDispatcher = backend.dispatcher(partial(Attempt, services), limit)
@@ -146,8 +164,10 @@ class Runtime:
         )
         self.crons = CronService(self.database, self.launcher)
 
-        self.streams, self.health = StreamLimit(server.max_open_streams), Health(self.database)
-        self.metrics = Metrics(run_store, self.health, self.streams)
+        self.streams = StreamLimit(server.max_open_streams, server.max_open_streams_per_user)
+        self.health = Health(self.database)
+        self.metrics = Metrics(run_store, self.health, self.streams, is_shared=server.processes > 1)
+        self.watchdog.on_block = self.metrics.count_block
         #: One that is set in a process that only answers is set in the workers.
         self.wakeups: dict[WakeupName, asyncio.Event] = {
             "crons": self.crons.changed,
@@ -199,7 +219,8 @@ async def open_runtime(
             stall_seconds=config.server.lease_seconds,
         )
         stack.enter_context(database)
-        run_store = SqlRunStore(database, config.server.max_queued_runs)
+        users = _user_limits(config.server, database) if project.auth else None
+        run_store = SqlRunStore(database, config.server.max_queued_runs, users)
         backend = await enter(open_backend(config, run_store))
         checkpointer = await enter(open_checkpointer(project, database))
         store = await enter(open_store(project, database, sweep))
@@ -209,6 +230,10 @@ async def open_runtime(
         runtime = Runtime(
             config, project, graphs, backend, run_store, checkpointer, store, webhooks, hooks
         )
+        stack.callback(runtime.loops.close)
+        stack.enter_context(runtime.watchdog.watching())
+        if config.server.processes > 1:
+            await enter(repeating(runtime.metrics.share, 1))
         await runtime.assistants.register_graphs()
         above = [layer(runtime) for layer in layers]
         await runtime.dispatcher.start()
@@ -228,6 +253,11 @@ async def open_runtime(
             await enter(repeating(expire, interval(ttl.sweep_interval_minutes, sweep)))
         database.compile_queries()
         yield runtime
+
+
+def _user_limits(server: ServerConfig, database: Database) -> UserLimits:
+    running = server.max_concurrent_runs_per_user or math.ceil(server.max_concurrent_runs / 2)
+    return UserLimits(running, server.max_queued_runs_per_user, needs_locks=not database.is_sqlite)
 
 
 def _scoped_stores(

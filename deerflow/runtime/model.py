@@ -14,6 +14,9 @@ from deerflow.runtime.options import RunOptions
 RunStatus = Literal["pending", "running", "error", "success", "timeout", "interrupted"]
 CancelAction = Literal["interrupt", "rollback"]
 
+#: A run that has lost this many attempts may be what kills the process, and is tried apart.
+SUSPECT_AFTER = 2
+
 
 class Cancel(TypedDict):
     action: CancelAction
@@ -71,6 +74,8 @@ class Run:
     usage: dict[str, int] | None = None
     #: Its user, secret headers and request id, for as long as it is live.
     caller: Caller | None = field(default=None, repr=False)
+    #: Whose limits it counts against, for as long as it is live.
+    user_key: int | None = None
     #: The keys that were given as `context`. Its other keys only mirror `configurable`.
     context_keys: list[str] = field(default_factory=list)
 
@@ -91,6 +96,17 @@ class Run:
     @property
     def settings(self) -> dict[str, Any]:
         return {"config": self.options.config.plain(), "context": self.options.context}
+
+
+@dataclass(frozen=True, slots=True)
+class Suspect:
+    """A run that was not started, since it has to be tried apart."""
+
+    thread_id: str
+    run_id: str
+    deaths: int
+    is_last_attempt: bool
+    started_at: datetime
 
 
 @dataclass(slots=True)

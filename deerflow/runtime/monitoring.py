@@ -5,11 +5,20 @@ import time
 from collections.abc import Awaitable, Callable, Iterator
 from concurrent.futures import Future
 from contextlib import suppress
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
-from prometheus_client import REGISTRY, CollectorRegistry, Counter, Histogram, generate_latest
+from prometheus_client import (
+    PROCESS_COLLECTOR,
+    REGISTRY,
+    CollectorRegistry,
+    Counter,
+    Gauge,
+    Histogram,
+    generate_latest,
+)
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client.multiprocess import MultiProcessCollector
 
 from deerflow import __version__
 from deerflow.errors import DatabaseUnavailableError, TooManyError
@@ -18,11 +27,21 @@ from deerflow.persistence.database import Database
 from deerflow.persistence.statistics import Statistics, read_statistics, touch, try_writing
 from deerflow.persistence.thread_keys import ThreadKey
 from deerflow.persistence.transaction import Transaction
+from deerflow.runtime.auth.users import current_user, is_in_process
 from deerflow.runtime.model import Ending, Run
 from deerflow.runtime.runs.store.sql import SqlRunStore
 
 _SHORT = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 10)
 _LONG = (0.01, 0.05, 0.25, 1, 2.5, 5, 10, 30, 60, 120, 300, 900, 3600)
+
+#: How the values of several processes become one. Others keep a label with the process's id.
+_SHARED_AS: dict[str, Any] = {
+    "deerflow_draining": "livemax",
+    "deerflow_open_streams": "livesum",
+    "deerflow_cache_bytes": "livesum",
+    "deerflow_cache_limit_bytes": "livesum",
+    "deerflow_cache_evictions_total": "sum",
+}
 
 #: How long a probe or a scrape waits for the database.
 PATIENCE_SECONDS = 2
@@ -31,20 +50,33 @@ PATIENCE_SECONDS = 2
 class StreamLimit:
     """One for each stream, wait or WebSocket of this process."""
 
-    def __init__(self, limit: int) -> None:
+    def __init__(self, limit: int, per_user: int) -> None:
         self.taken = 0
-        self._limit = limit
+        self._limit, self._per_user = limit, per_user
+        self._by_user: dict[str, int] = {}
 
-    def take(self) -> None:
+    def take(self) -> Callable[[], None]:
+        """Count a stream of the current user, and return what must be called when it closes."""
+        user = None if is_in_process.get() else current_user.get()
+        name = user.identity if user else ""
         if self.taken >= self._limit:
             raise TooManyError(
                 f"The server has {self._limit:,} streams open, which is its limit "
                 "(server.max_open_streams). Try again soon."
             )
+        if user and self._by_user.get(name, 0) >= self._per_user:
+            raise TooManyError(
+                f"At most {self._per_user:,} streams may be open for one user "
+                "(server.max_open_streams_per_user). Close some, or try again soon."
+            )
         self.taken += 1
+        self._by_user[name] = self._by_user.get(name, 0) + 1
+        return partial(self._give_back, name)
 
-    def give_back(self) -> None:
+    def _give_back(self, name: str) -> None:
         self.taken -= 1
+        if left := self._by_user.pop(name) - 1:
+            self._by_user[name] = left
 
 
 class _Probe:
@@ -94,11 +126,19 @@ class Health:
 class Metrics:
     """Counts what happens in this process, and reads the rest when it is scraped."""
 
-    def __init__(self, runs: SqlRunStore, health: Health, streams: StreamLimit) -> None:
+    def __init__(
+        self, runs: SqlRunStore, health: Health, streams: StreamLimit, *, is_shared: bool = False
+    ) -> None:
+        """`is_shared` says that the processes of one command keep their metrics in one folder."""
+        self._is_shared = is_shared
+        self._shared: dict[str, Gauge] = {}
         self._database, self._health, self._streams = runs.database, health, streams
         self._statistics: Statistics | None = None
         self._registry = CollectorRegistry()
-        own: dict[str, Any] = {"namespace": "deerflow", "registry": self._registry}
+        own: dict[str, Any] = {
+            "namespace": "deerflow",
+            "registry": None if is_shared else self._registry,
+        }
         requests = Counter("http_requests", "Requests.", ["method", "route", "status"], **own)
         request_seconds = Histogram(
             "http_request_seconds",
@@ -124,7 +164,12 @@ class Metrics:
         self._failed_writes = Counter(
             "database_failed_writes", "Writes for which the database was unavailable.", **own
         )
+        self.count_block = Counter(
+            "event_loop_blocks", "Times that the event loop stood still for a second.", **own
+        ).inc
         self._registry.register(self)
+        if is_shared:
+            MultiProcessCollector(self._registry)  # type: ignore[no-untyped-call]
         runs.on_end.append(self._on_end)
         self._database.on_write = self._on_write
 
@@ -140,21 +185,29 @@ class Metrics:
                 async with asyncio.timeout(PATIENCE_SECONDS):
                     statistics = await self._database.aread(read_statistics)
         self._statistics = statistics
+        if self._is_shared:  # the folder has the metrics of a project's code too
+            await self.share()
+            return await asyncio.to_thread(generate_latest, self._registry)
         return generate_latest(self._registry) + generate_latest(REGISTRY)
+
+    async def share(self) -> None:
+        """Put what is only read at a scrape where the other processes can read it."""
+        for metric in [*self._of_process(), *PROCESS_COLLECTOR.collect()]:
+            for sample in metric.samples:
+                if sample.name not in self._shared:
+                    mode = _SHARED_AS.get(sample.name, "liveall")
+                    self._shared[sample.name] = Gauge(
+                        sample.name, metric.documentation, registry=None, multiprocess_mode=mode
+                    )
+                self._shared[sample.name].set(sample.value)
 
     def collect(self) -> Iterator[Metric]:
         info = GaugeMetricFamily("deerflow_info", "The server's version.", labels=["version"])
         info.add_metric([__version__], 1)
         yield info
-        spaces, found = self._database.spaces, self._statistics
-        yield _gauge("draining", "Whether the process is stopping.", self._health.draining)
-        yield _gauge("open_streams", "Streams, waits and WebSockets.", self._streams.taken)
-        cached = spaces.size + (spaces.oversized.size if spaces.oversized else 0)
-        yield _gauge("cache_bytes", "Estimated memory of the cached threads.", cached)
-        yield _gauge("cache_limit_bytes", "The most that the cache holds.", spaces.max_bytes)
-        yield CounterMetricFamily(
-            "deerflow_cache_evictions", "Threads pushed out of the cache.", spaces.evictions
-        )
+        if not self._is_shared:
+            yield from self._of_process()
+        found = self._statistics
         yield _gauge("database_up", "Whether the database answers.", found is not None)
         if found:
             waited = (now() - found.queued_since).total_seconds() if found.queued_since else 0
@@ -164,6 +217,17 @@ class Metrics:
             yield _gauge("runs_scheduled", "Runs that are not due yet.", found.scheduled)
             yield _gauge("queue_age_seconds", "How long the oldest queued run is due.", waited)
             yield _gauge("webhooks_pending", "Webhooks yet to be delivered.", found.deliveries)
+
+    def _of_process(self) -> Iterator[Metric]:
+        spaces = self._database.spaces
+        yield _gauge("draining", "Whether the process is stopping.", self._health.draining)
+        yield _gauge("open_streams", "Streams, waits and WebSockets.", self._streams.taken)
+        cached = spaces.size + (spaces.oversized.size if spaces.oversized else 0)
+        yield _gauge("cache_bytes", "Estimated memory of the cached threads.", cached)
+        yield _gauge("cache_limit_bytes", "The most that the cache holds.", spaces.max_bytes)
+        yield CounterMetricFamily(
+            "deerflow_cache_evictions", "Threads pushed out of the cache.", spaces.evictions
+        )
 
     def _on_end(self, transaction: Transaction, _: ThreadKey, run: Run, ending: Ending) -> None:
         transaction.on_commit(lambda: self._count_run(run, ending))

@@ -5,6 +5,7 @@ import base64
 import hashlib
 import hmac
 import inspect
+import math
 import time
 from collections import OrderedDict
 from collections.abc import Awaitable, Callable, Iterator, Sequence
@@ -38,6 +39,8 @@ _ARGUMENTS: dict[str, Callable[[Request], Any]] = {
 }
 #: A shorter word of a credential, such as `Bearer`, is no secret.
 _SHORTEST_SECRET = 8
+#: A stream outlives its credentials by at most this long, or by the time of the cache.
+_STREAM_SECONDS = 60
 
 
 def authenticator_of(runtime: Runtime) -> Authenticator | None:
@@ -96,16 +99,20 @@ class ProjectHandler:
             raise TypeError("authenticate takes the body, so auth.cache cannot remember its answer")
         self._cache = cache
         self._remembered: OrderedDict[bytes, tuple[float, User]] = OrderedDict()
+        #: How often a stream's credentials are checked, with an answer that is at most as old.
+        self.recheck_seconds = max(
+            min(cache.ttl_seconds if cache else math.inf, _STREAM_SECONDS) / 2, 0.25
+        )
 
-    async def __call__(self, request: Request) -> User:
+    async def __call__(self, request: Request, max_age: float = math.inf) -> User:
         if not self._cache or not any(name in request.headers for name in self._cache.cache_keys):
             return await self._ask(request)
         key = self._key(request, self._cache)
-        until, user = self._remembered.get(key, (0, None))
-        if user is None or until < time.monotonic():
+        since, user = self._remembered.get(key, (0, None))
+        if user is None or time.monotonic() - since > min(self._cache.ttl_seconds, max_age):
             self._remembered.pop(key, None)
             user = await self._ask(request)
-            self._remembered[key] = time.monotonic() + self._cache.ttl_seconds, user
+            self._remembered[key] = time.monotonic(), user
             if len(self._remembered) > self._cache.max_size:
                 self._remembered.popitem(last=False)
         return user

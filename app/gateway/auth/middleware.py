@@ -4,8 +4,10 @@ It stands before the router, so it covers routes of every kind, and those that a
 A server without authentication does not have it.
 """
 
+import asyncio
 from collections import deque
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
+from functools import partial
 from typing import Any
 
 import structlog
@@ -23,6 +25,7 @@ from deerflow.errors import (
     InvalidInputError,
     NotFoundError,
     TooLargeError,
+    UnauthenticatedError,
 )
 from deerflow.runtime.assembly import Runtime
 from deerflow.runtime.auth.policy import as_uuid
@@ -31,8 +34,8 @@ from deerflow.runtime.ids import check_id
 from deerflow.runtime.permissions.access import Access, Authorizer
 
 from ..errors import error_response, status_of
-from .credentials import Authenticator, authenticator_of
-from .rules import ACCESS_KEY, Rule, flat_routes, rule_of
+from .credentials import Authenticator, ProjectHandler, authenticator_of
+from .rules import ACCESS_KEY, UNTIL_REFUSED_KEY, Rule, flat_routes, rule_of
 
 logger = structlog.get_logger(__name__)
 
@@ -64,6 +67,9 @@ class Guard:
             user: User | None = scope[IN_PROCESS_KEY]
         else:
             user = await self._authenticate(request)
+            if user and isinstance(handler := self._authenticate, ProjectHandler):
+                asked = request.scope, body.read_so_far()
+                scope[UNTIL_REFUSED_KEY] = partial(_until_refused, handler, user, *asked)
         scope[_USER_KEY] = user
         if user:
             scope["user"], scope["auth"] = user, AuthCredentials(user.permissions)
@@ -143,6 +149,21 @@ class _Guarded:
             return await self._app(scope, receive, send)
 
 
+async def _until_refused(
+    handler: ProjectHandler, user: User, scope: Scope, body: Sequence[Message]
+) -> DeerflowError:
+    """Ask the project about a stream's request again and again, and return the first refusal."""
+    while True:
+        await asyncio.sleep(handler.recheck_seconds)
+        request = Request(scope, _Rewindable(_no_body, body).rewound())
+        try:
+            if (await handler(request, handler.recheck_seconds)).identity != user.identity:
+                return UnauthenticatedError("The credentials are now those of another user")
+        except DeerflowError as error:
+            if status_of(error) in (401, 403):  # and not an outage of whatever the handler asks
+                return error
+
+
 async def _apply(rule: Rule | None, access: Access, scope: Scope, params: dict[str, Any]) -> None:
     if rule in (Rule.SIGNED_IN, Rule.CHECKS_ITSELF):
         return
@@ -169,9 +190,9 @@ def _require_valid(thread_id: str) -> None:
 class _Rewindable:
     """Lets `authenticate` read a body, within the limit, that the route will read again."""
 
-    def __init__(self, receive: Receive) -> None:
+    def __init__(self, receive: Receive, messages: Iterable[Message] = ()) -> None:
         self._receive = receive
-        self._messages: deque[Message] = deque()
+        self._messages = deque(messages)
         self._size = 0
 
     async def read(self) -> Message:
@@ -181,6 +202,9 @@ class _Rewindable:
             raise TooLargeError(f"The body is larger than the limit of {limit:,} bytes")
         self._messages.append(message)
         return message
+
+    def read_so_far(self) -> list[Message]:
+        return [*self._messages]
 
     def rewound(self) -> Receive:
         async def receive() -> Message:

@@ -27,6 +27,8 @@ Endpoint = TypeVar("Endpoint", bound=Callable[..., Any])
 
 #: A key of the ASGI scope, which nothing in a request can set.
 ACCESS_KEY = "deerflow.access"
+#: In a scope: a function that waits until the request's credentials are refused, and says why.
+UNTIL_REFUSED_KEY = "deerflow.until_refused"
 #: The routes in a list, with those of included routers. An older FastAPI keeps them flat itself.
 flat_routes: Callable[[Sequence[BaseRoute]], Iterator[Any]] = getattr(
     fastapi.routing, "iter_route_contexts", iter

@@ -19,7 +19,7 @@ from deerflow.runtime.ids import Id
 from deerflow.runtime.options import Fields
 
 from ..auth.middleware import guard_of
-from ..auth.rules import access_of, stream_permission
+from ..auth.rules import UNTIL_REFUSED_KEY, access_of, stream_permission
 from ..bodies import parse_json
 from ..services import runtime_of
 from .channels import ChannelReader, Selection
@@ -69,11 +69,22 @@ class ProtocolSocket:
             await self._socket.accept()
             try:
                 async with asyncio.TaskGroup() as tasks:
-                    relay = tasks.create_task(self._relay(log))
+                    helpers = [
+                        tasks.create_task(self._relay(log)),
+                        tasks.create_task(self._expire()),
+                    ]
                     await self._converse()
-                    relay.cancel()
+                    for helper in helpers:
+                        helper.cancel()
             except* WebSocketDisconnect:
                 pass
+
+    async def _expire(self) -> None:
+        if until_refused := self._socket.scope.get(UNTIL_REFUSED_KEY):
+            await until_refused()
+            if self._socket.application_state is WebSocketState.CONNECTED:
+                await self._socket.close(status.WS_1008_POLICY_VIOLATION, "Unauthorized")
+            raise WebSocketDisconnect
 
     async def _converse(self) -> None:
         while (message := await self._socket.receive())["type"] != "websocket.disconnect":

@@ -112,6 +112,9 @@ class User:
 
 #: On whose behalf this request or run works.
 current_user: ContextVar[User | None] = ContextVar("current_user", default=None)
+#: Whether the project's own code has made this request. No user's limits apply to it, or a run
+#: could wait for ever for a run that it has started.
+is_in_process: ContextVar[bool] = ContextVar("is_in_process", default=False)
 
 
 @contextmanager

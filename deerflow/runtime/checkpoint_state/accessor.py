@@ -18,6 +18,7 @@ from deerflow.checkpoint import SqlSaver
 from deerflow.checkpoint.journaled import JournaledSaver
 from deerflow.config.app_config import CheckpointMode
 from deerflow.errors import (
+    CANCELLATIONS,
     NOT_A_MESSAGE,
     DeerflowError,
     GraphUnavailableError,
@@ -311,9 +312,9 @@ async def _update(
 ) -> RunnableConfig:
     try:
         return await graph.abulk_update_state(config, steps)
-    except DeerflowError:
+    except (DeerflowError, *CANCELLATIONS):
         raise
-    except Exception as error:  # from the graph's own reducers and edges, which may raise anything
+    except BaseException as error:  # the graph's reducers and edges may raise anything
         raise ImpossibleRequestError(f"The graph refused the update: {describe(error)}") from error
 
 

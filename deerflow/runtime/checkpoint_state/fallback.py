@@ -11,7 +11,7 @@ from langgraph.checkpoint.base import WRITES_IDX_MAP, CheckpointTuple
 from langgraph.checkpoint.serde.types import INTERRUPT
 from langgraph.types import PregelTask, StateSnapshot
 
-from deerflow.errors import DeerflowError
+from deerflow.errors import CANCELLATIONS, DeerflowError
 from deerflow.langgraph_private import is_control_channel, unwrapped
 from deerflow.persistence.thread_meta.base import ROOT_KEY
 from deerflow.runtime.checkpoint_state.channels import Graph
@@ -66,9 +66,9 @@ async def read_state(
     """Like `graph.aget_state`. A refused step adds no values, and its tasks have the error."""
     try:
         return await graph.aget_state(config, subgraphs=subgraphs)
-    except DeerflowError:
+    except (DeerflowError, *CANCELLATIONS):
         raise
-    except Exception as error:  # from the graph's reducers, which may raise anything
+    except BaseException as error:  # from the graph's reducers, which may raise anything
         if subgraphs:
             return await _level_by_level(graph, saver, config)
         saved = await saver.aget_tuple(config)

@@ -19,6 +19,7 @@ from langgraph.checkpoint.base import (
 from deerflow.checkpoint import SqlSaver
 from deerflow.config.app_config import CheckpointMode
 from deerflow.errors import (
+    CANCELLATIONS,
     CheckpointModeMismatchError,
     DeerflowError,
     GraphUnavailableError,
@@ -121,14 +122,16 @@ class GatedSaver(BaseCheckpointSaver[Any]):
         """If the block fails because a reducer refuses the stored writes, say so."""
         try:
             yield
-        except DeerflowError:
+        except (DeerflowError, *CANCELLATIONS):
             raise
-        except Exception:
+        except BaseException:
             config, names = self._last_replay or (None, ())
             if config and (saved := await self.inner.aget_tuple(config)):
                 try:
                     await replay_channels(self._channels, names, saved, self.inner)
-                except Exception as error:  # from the graph's reducer, which may raise anything
+                except CANCELLATIONS:
+                    raise
+                except BaseException as error:  # from the graph's reducer, which may raise anything
                     raise cannot_rebuild(config, names, f"It raised {describe(error)}") from error
             raise
 

@@ -12,7 +12,7 @@ from langgraph.channels import BinaryOperatorAggregate
 from langgraph.checkpoint.base import CheckpointTuple
 
 from deerflow.config.app_config import CheckpointMode
-from deerflow.errors import describe
+from deerflow.errors import CANCELLATIONS, describe
 from deerflow.langgraph_private import (
     COUNTERS_KEY,
     HAS_DELTA_CHANNEL,
@@ -93,7 +93,9 @@ class _ReplayingSaver(GatedSaver):
 def _replay(saved: CheckpointTuple, specs: Specs, found: Mapping[str, DeltaChannelHistory]) -> None:
     try:
         values = {name: replayed(spec, found[name]) for name, spec in specs.items()}
-    except Exception as error:  # from the graph's reducer, which may raise anything
+    except CANCELLATIONS:
+        raise
+    except BaseException as error:  # from the graph's reducer, which may raise anything
         raise cannot_rebuild(saved.config, specs, f"It raised {describe(error)}") from error
     for name, value in values.items():
         if value is not MISSING:

@@ -33,7 +33,12 @@ class Cluster:
 
     def dispatcher(self, begin: Callable[[Run], Execution], limit: int) -> QueueDispatcher:
         self._dispatcher = QueueDispatcher(
-            self._store, begin, limit, self._lease, self._notifications
+            self._store,
+            begin,
+            limit,
+            self._settings.max_run_attempts,
+            self._lease,
+            self._notifications,
         )
         return self._dispatcher
 

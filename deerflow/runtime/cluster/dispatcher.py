@@ -13,9 +13,8 @@ from deerflow.persistence.thread_keys import find_thread, lock_thread_if_free
 from deerflow.persistence.transaction import Transaction
 from deerflow.runtime.cluster.lease import Lease
 from deerflow.runtime.cluster.notifications import Notifications
-from deerflow.runtime.model import Cancel, Run
+from deerflow.runtime.model import Cancel, Run, Suspect
 from deerflow.runtime.runs.dispatcher import Execution, LocalDispatcher
-from deerflow.runtime.runs.store import holds
 from deerflow.runtime.runs.store.sql import SqlRunStore
 
 logger = structlog.get_logger(__name__)
@@ -36,10 +35,11 @@ class QueueDispatcher(LocalDispatcher):
         store: SqlRunStore,
         begin: Callable[[Run], Execution],
         limit: int,
+        max_attempts: int,
         lease: Lease,
         notifications: Notifications,
     ) -> None:
-        super().__init__(store, begin, limit)
+        super().__init__(store, begin, limit, max_attempts)
         self._lease = lease
         self._notifications = notifications
         self._may_have_jobs = False
@@ -80,7 +80,7 @@ class QueueDispatcher(LocalDispatcher):
         super().abort(run_id, cancel)
         self._notifications.notify("cancel")
 
-    def _fill(self) -> None:
+    def _start_waiting(self) -> None:
         if self._open and self._room > 0 and self._may_have_jobs and not self._is_taking:
             self._may_have_jobs, self._is_taking = False, True
             self._room -= 1
@@ -88,7 +88,7 @@ class QueueDispatcher(LocalDispatcher):
 
     async def _take_job(self) -> None:
         taken: list[Job] = []
-        found: Run | float | None = None
+        found: Run | Suspect | float | None = None
         try:
             found = await self._store.database.awrite(lambda t: self._claim(t, taken))
         except UnavailableError as error:
@@ -104,23 +104,28 @@ class QueueDispatcher(LocalDispatcher):
             self.wake("")
         if isinstance(found, Run):
             await self._execute(found)
+        elif isinstance(found, Suspect):
+            self._suspects.add(found)
         elif found is not None:
             if self._timer:
                 self._timer.cancel()
             self._timer = asyncio.get_running_loop().call_later(found + 0.001, self.wake, "")
 
-    def _claim(self, transaction: Transaction, taken: list[Job]) -> Run | float | None:
+    def _claim(self, transaction: Transaction, taken: list[Job]) -> Run | Suspect | float | None:
         """Start the first job's run. With no job due, return the seconds until one is."""
         jobs = self._lease.queue.within(transaction)
         if (job := jobs.take(self._lease.process)) is None:
             return jobs.seconds_to_next_job()
         taken.append(job)
-        thread_id = str(job.task_kwargs["thread_id"])
+        asking = str(job.task_kwargs["thread_id"])
+        thread_id = self._store.whose_turn(transaction, asking)
         if not (thread := lock_thread_if_free(transaction, thread_id)):
-            if find_thread(transaction, thread_id):
-                jobs.add(thread_id, now() + _STEP_BACK)
+            if find_thread(transaction, asking):
+                jobs.add(asking, now() + _STEP_BACK)
             return None
-        found = self._store.transitions(transaction, thread).start_next(self._lease.process)
+        if thread_id != asking:  # it is another user's turn
+            jobs.add(asking)
+        found = self._store.start_on(transaction, thread, self._max_attempts)
         if not isinstance(found, datetime):
             return found
         if job.scheduled_at and job.scheduled_at >= found:  # our clock is behind the database's
@@ -137,7 +142,7 @@ class QueueDispatcher(LocalDispatcher):
         """Add jobs for due runs that have none, as after a restore without the queue's schema."""
 
         def forgotten(transaction: Transaction) -> list[str]:
-            waiting = holds.free_threads_with_due_runs(transaction)
+            waiting = self._store.startable_threads(transaction)
             is_served = waiting and self._lease.queue.within(transaction).has_due_job()
             return [] if is_served else waiting
 

@@ -40,8 +40,8 @@ class EventLog:
             self._readers.pop(subscription.thread_id, None)
 
     def is_watched(self, thread_id: str) -> bool:
-        """Whether some reader wants each event as soon as it can be had."""
-        return any(reader.eager for reader in self._readers.get(thread_id, ()))
+        """Whether some reader wants each event as soon as it can be had. Any thread may ask."""
+        return any(reader.eager for reader in [*self._readers.get(thread_id, ())])
 
     async def outlast_followers(self, seconds: float) -> None:
         """Wait up to `seconds` for the clients of runs that other processes execute."""

@@ -24,7 +24,7 @@ from langgraph.runtime import Runtime
 
 from deerflow import jsonio
 from deerflow.config.app_config import CheckpointMode
-from deerflow.errors import GraphUnavailableError, describe
+from deerflow.errors import CANCELLATIONS, GraphUnavailableError, describe
 from deerflow.langgraph_private import RUNTIME_KEY
 from deerflow.runtime.auth.store import for_user
 from deerflow.runtime.auth.users import current_user, stored, user_settings
@@ -141,9 +141,9 @@ async def build_graph(
             graph = (
                 built if isinstance(built, Pregel) else await asyncio.to_thread(_compiled, built)
             )
-        except GraphUnavailableError:
+        except (GraphUnavailableError, *CANCELLATIONS):
             raise
-        except Exception as error:
+        except BaseException as error:
             raise GraphUnavailableError(
                 f"The graph could not be built: {describe(error)}"
             ) from error

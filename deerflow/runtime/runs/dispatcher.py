@@ -2,6 +2,7 @@
 
 import asyncio
 import contextvars
+from collections import deque
 from collections.abc import Callable, Coroutine
 from datetime import datetime
 from typing import Any, Protocol
@@ -10,9 +11,10 @@ import structlog
 
 from deerflow.errors import UnavailableError
 from deerflow.persistence.columns import now
-from deerflow.runtime.model import Cancel, Run
-from deerflow.runtime.runs.store.holds import Holder, free_threads_with_due_runs
+from deerflow.runtime.model import Cancel, Run, Suspect
+from deerflow.runtime.runs.store.holds import Holder
 from deerflow.runtime.runs.store.sql import SqlRunStore
+from deerflow.runtime.runs.suspects import Suspects
 
 logger = structlog.get_logger(__name__)
 
@@ -42,7 +44,13 @@ class Dispatcher(Protocol):
 class LocalDispatcher:
     """Executes runs as tasks of this process. It is told of every change, and polls for none."""
 
-    def __init__(self, store: SqlRunStore, begin: Callable[[Run], Execution], limit: int) -> None:
+    def __init__(
+        self, store: SqlRunStore, begin: Callable[[Run], Execution], limit: int, max_attempts: int
+    ) -> None:
+        self._max_attempts = max_attempts
+        self._suspects = Suspects(self._start_suspect)
+        #: Suspects that may start as soon as there is room, each with the future of its end.
+        self._on_trial: deque[tuple[str, asyncio.Future[None]]] = deque()
         self._store = store
         self._begin = begin
         self._room = limit
@@ -65,7 +73,7 @@ class LocalDispatcher:
     async def sweep(self) -> None:
         """Catch up on what a failure of the database has left undone."""
         await self.check_holds()
-        for thread_id in await self._store.database.aread(free_threads_with_due_runs):
+        for thread_id in await self._store.database.aread(self._store.startable_threads):
             self.wake(thread_id)
         await self.check_cancels()
 
@@ -98,6 +106,7 @@ class LocalDispatcher:
     async def drain(self, seconds: float) -> None:
         """Start nothing more, wait for the runs, and hand back those that take too long."""
         self._open = False
+        self._suspects.close()
         for timer in self._timers.values():
             timer.cancel()
         if self._tasks:
@@ -130,8 +139,20 @@ class LocalDispatcher:
             going[1].stop(cancel)
         else:
             self._early_cancels[run_id] = cancel
+            self._suspects.start_now(run_id)
+
+    def _start_suspect(self, thread_id: str) -> "asyncio.Future[None]":
+        self._on_trial.append((thread_id, ended := asyncio.get_running_loop().create_future()))
+        self._fill()
+        return ended
 
     def _fill(self) -> None:
+        while self._open and self._room > 0 and self._on_trial:
+            self._room -= 1
+            self._spawn(self._try_suspect(*self._on_trial.popleft()))
+        self._start_waiting()
+
+    def _start_waiting(self) -> None:
         while self._open and self._room > 0 and self._waiting:
             thread_id = next(iter(self._waiting))
             del self._waiting[thread_id]
@@ -154,20 +175,34 @@ class LocalDispatcher:
         self._tasks.add(task)
         task.add_done_callback(done)
 
-    async def _start_next(self, thread_id: str) -> None:
+    async def _try_suspect(self, thread_id: str, ended: "asyncio.Future[None]") -> None:
         try:
-            found = await self._store.start_next(thread_id)
+            await self._start_next(thread_id, is_trial=True)
+        finally:
+            ended.set_result(None)
+
+    async def _start_next(self, thread_id: str, *, is_trial: bool = False) -> None:
+        try:
+            tried, found = await self._store.start_next(
+                thread_id, 0 if is_trial else self._max_attempts, in_turn=not is_trial
+            )
         except UnavailableError as error:
             logger.warning("run has to wait", thread_id=thread_id, cause=str(error))
             return
+        if tried != thread_id:  # it was another user's turn
+            self.wake(thread_id)
         if isinstance(found, datetime):
-            self._wake_at(thread_id, found)
+            self._wake_at(tried, found)
+        elif isinstance(found, Suspect):
+            self._suspects.add(found)
         elif found is not None:
             await self._execute(found)
 
     async def _execute(self, run: Run) -> None:
         if earlier := self._executions.get(run.run_id):  # an attempt that has lost its hold
             earlier[1].stop(None)
+        if run.lost_attempts >= self._max_attempts:
+            self._suspects.note_culprit()
         execution = self._begin(run)
         going = self._executions[run.run_id] = run, execution
         if cancel := self._early_cancels.pop(run.run_id, None):

@@ -210,10 +210,12 @@ class RunLauncher:
     async def _check_batch(self, batch: Sequence[PreparedRun]) -> None:
         store = self.manager.store
         queued: dict[str, int] = {}
+        new = 0
         for prepared in batch:
             made = await store.database.alookup(prepared.key.run_made) if prepared.key else None
             if made:
                 continue
+            new += 1
             thread_id, strategy = prepared.run.thread_id, prepared.run.options.multitask_strategy
             record = await self.threads.get(thread_id)
             if record is None and prepared.new_thread is None:
@@ -228,6 +230,10 @@ class RunLauncher:
                 queued[thread_id] = 1  # it takes the place of those that wait
             elif store.max_queued and queued[thread_id] > store.max_queued:
                 raise QueueFullError(thread_id, store.max_queued)
+        if new and (users := store.users) and (user := store.user_key(batch[0].run)) is not None:
+            _, waiting = await store.database.aread(lambda t: users.counts(t, user))
+            if waiting + new > users.max_queued:
+                raise users.queue_is_full()
 
     async def _gate(self, run: Run) -> bool:
         """Refuse a thread that this mode cannot read. Returns whether it has checkpoints."""

@@ -13,6 +13,7 @@ from deerflow.runtime.auth.users import current_user, user_of
 from deerflow.runtime.model import Cancel, Ending, LateRollbackError, Run, error_of
 from deerflow.runtime.tracing import note_ending, run_span
 from deerflow.runtime.worker.executor import GraphExecutor, WorkerServices
+from deerflow.runtime.worker.loops import GraphTask
 
 logger = structlog.get_logger(__name__)
 
@@ -30,7 +31,7 @@ class Attempt:
         self._stopping = run.cancel is not None
         self._timed_out = False
         self._over = asyncio.Event()
-        self._task: asyncio.Task[BaseException | None] | None = None
+        self._task: GraphTask | None = None
 
     def stop(self, cancel: Cancel | None) -> None:
         self._cancel = cancel or self._cancel
@@ -43,8 +44,13 @@ class Attempt:
         run = self._run
         current_user.set(user_of(run.caller))  # not that of the request which woke the thread
         structlog.contextvars.bind_contextvars(thread_id=run.thread_id, run_id=run.run_id)
-        with run_span(run):
-            return await self._see_through()
+        duties, duty = self._services.watchdog.duties, self._executor.flush_overdue
+        duties.add(duty)
+        try:
+            with run_span(run):
+                return await self._see_through()
+        finally:
+            duties.discard(duty)
 
     async def _see_through(self) -> bool:
         ending = await self._drive()
@@ -91,14 +97,12 @@ class Attempt:
             self._time_out()
         if not self._stopping:
             alarm = asyncio.get_running_loop().call_later(left, self._time_out)
-            task = self._task = asyncio.create_task(self._executor.run())
-            task.add_done_callback(lambda _: self._over.set())
+            task = self._task = GraphTask(self._services.loops, self._executor.run, self._over.set)
             await self._over.wait()
             alarm.cancel()
-            if not task.done():
+            if not task.is_done:
                 logger.warning("a node ignores its cancellation, and can write no more")
-            elif not task.cancelled():
-                failure = task.result()
+            failure = task.failure()
         return self._ending_after(failure)
 
     def _ending_after(self, failure: BaseException | None) -> Ending:

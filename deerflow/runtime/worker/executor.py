@@ -13,7 +13,7 @@ from langgraph.types import StateSnapshot
 
 from deerflow.config.app_config import CheckpointMode
 from deerflow.config.server import ServerConfig
-from deerflow.errors import DeerflowError, describe
+from deerflow.errors import CANCELLATIONS, DeerflowError, describe
 from deerflow.langgraph_private import HAS_STRICT_RESUME, server_runtime
 from deerflow.persistence.journal import Journal
 from deerflow.persistence.retrying import until_stored
@@ -34,7 +34,7 @@ from deerflow.runtime.events.names import RUN_RESULT
 from deerflow.runtime.events.translation import Translator
 from deerflow.runtime.graphs.factories import Prebuilt, build_graph
 from deerflow.runtime.graphs.registry import GraphRegistry
-from deerflow.runtime.model import Ending, Run, error_of
+from deerflow.runtime.model import SUSPECT_AFTER, Ending, Run, error_of
 from deerflow.runtime.runs.store.sql import SqlRunStore
 from deerflow.runtime.runs.usage import usage_of
 from deerflow.runtime.worker.context import RunContext, current_attempt, current_sink
@@ -42,8 +42,10 @@ from deerflow.runtime.worker.hooks import RunHooks
 from deerflow.runtime.worker.inputs import graph_input
 from deerflow.runtime.worker.invocation import run_config, stream_graph
 from deerflow.runtime.worker.langsmith import langsmith_options
+from deerflow.runtime.worker.loops import SharedLoop
 from deerflow.runtime.worker.recorder import Recorder
 from deerflow.runtime.worker.resuming import check_resume, is_at_breakpoint
+from deerflow.runtime.worker.watchdog import Watchdog
 
 logger = structlog.get_logger(__name__)
 
@@ -62,12 +64,21 @@ class WorkerServices:
     store: BaseStore
     mode: CheckpointMode
     settings: ServerConfig
+    loops: SharedLoop
+    watchdog: Watchdog
     hooks: type[RunHooks] = RunHooks
 
 
 class TooManyAttemptsError(DeerflowError):
     def __init__(self, lost: int) -> None:
-        super().__init__(f"The server died or lost its database in {lost} of the run's attempts")
+        message = f"The server died or lost its database in {lost} of the run's attempts"
+        if lost > SUSPECT_AFTER:
+            message += (
+                f". For the last {lost - SUSPECT_AFTER} it ran apart from the other runs that were "
+                "going at the time, so it is likely that this run kills the process: a node may "
+                "call os._exit, crash in native code or use up the memory"
+            )
+        super().__init__(message)
 
 
 class GraphExecutor:
@@ -78,7 +89,7 @@ class GraphExecutor:
         self._run = run
         self._journal = journal
         wait = run.options.durability == "sync"
-        self._saver = saver_for(services.checkpointer, self._journal, wait=wait)
+        self._saver = services.loops.saver(saver_for(services.checkpointer, journal, wait=wait))
         self._accessor = CheckpointStateAccessor.without_graph(
             self._saver, mode=services.mode, problem="The run's graph has not been built."
         )
@@ -100,6 +111,7 @@ class GraphExecutor:
 
     async def run(self) -> BaseException | None:
         """Return what the graph has failed with. It sets context variables, so give it a task."""
+        self._recorder.use_running_loop()
         current_sink.set(self._emit)
         current_attempt.set(RunContext(self._run, self._services.runs, self._saver, self._journal))
         try:
@@ -113,9 +125,14 @@ class GraphExecutor:
                 resuming = await self._prepare()
                 if not (resuming and await is_at_breakpoint(self._accessor, self._run)):
                     await self._stream(resuming=resuming)
-        except (Exception, BaseExceptionGroup, SystemExit) as error:  # noqa: BLE001 - the run's error
+        except CANCELLATIONS:
+            raise
+        except BaseException as error:  # noqa: BLE001 - the run's error, even a panic or an exit
             return error
         return None
+
+    def flush_overdue(self) -> None:
+        self._recorder.flush_overdue()
 
     def return_objects(self) -> None:
         """Offer the graph's objects to the thread's next run. No node may be running any more."""
@@ -125,7 +142,9 @@ class GraphExecutor:
         """Leave a state that needs no reducer, as the next server's graph may be broken."""
         try:
             await self._accessor.reading(self._run.thread_id).amaterialize(self._run.thread_id)
-        except Exception as error:  # noqa: BLE001 - whatever it is, the run has to be handed back
+        except CANCELLATIONS:
+            raise
+        except BaseException as error:  # noqa: BLE001 - whatever it is, the run has to be handed back
             logger.warning("state of the stopped run is unreadable", cause=describe(error))
 
     async def conclude(self, ending: Ending, *, was_started: bool) -> None:
@@ -146,7 +165,9 @@ class GraphExecutor:
             self._state = await until_stored(
                 lambda: conclude(run, ending, self._accessor, self._journal, self._recorder)
             )
-        except Exception as error:  # noqa: BLE001 - whatever it is, the run has to end
+        except CANCELLATIONS:
+            raise
+        except BaseException as error:  # noqa: BLE001 - whatever it is, the run has to end
             logger.warning("state after the run is unreadable", cause=describe(error))
             if ending.status == "success":
                 ending.status, ending.error = "error", error_of(error)
@@ -164,12 +185,11 @@ class GraphExecutor:
 
     async def _bind(self, resources: AsyncExitStack) -> None:
         run, services = self._run, self._services
+        store = services.loops.store(for_user(services.store, current_user.get()))
         if isinstance(factory := services.graphs.factory(run.graph_id), Prebuilt):
             graph = factory.graph
         else:
-            runtime = server_runtime(
-                "threads.create_run", services.store, run.options.context or None
-            )
+            runtime = server_runtime("threads.create_run", store, run.options.context or None)
             building = build_graph(
                 factory, run_config(run), services.mode, runtime, run.context_keys
             )
@@ -178,7 +198,7 @@ class GraphExecutor:
             graph,
             self._saver,
             mode=services.mode,
-            store=for_user(services.store, current_user.get()),
+            store=store,
         )
 
     async def _prepare(self) -> bool:
@@ -228,7 +248,9 @@ class GraphExecutor:
     ) -> None:
         try:
             await until_stored(lambda: call(ending, self._accessor))
-        except Exception as error:  # noqa: BLE001 - whatever it is, the run has to end
+        except CANCELLATIONS:
+            raise
+        except BaseException as error:  # noqa: BLE001 - whatever it is, the run has to end
             logger.warning("turn ends as its graph has left it", cause=describe(error))
 
 

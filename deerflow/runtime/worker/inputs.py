@@ -16,7 +16,7 @@ from langgraph.types import Command
 from pydantic import BaseModel, ValidationError
 
 from deerflow.checkpoint.records import NULL_TASK_ID
-from deerflow.errors import InvalidInputError, describe
+from deerflow.errors import CANCELLATIONS, InvalidInputError, describe
 from deerflow.langgraph_private import MISSING, DeltaChannel, holds_messages
 from deerflow.persistence.thread_meta.base import ROOT_KEY
 from deerflow.runtime.checkpoint_state import CheckpointStateAccessor, thread_config
@@ -116,7 +116,9 @@ def _check_writes(graph: Any, writes: Writes, values: dict[str, Any]) -> None:
             trial = channel.from_checkpoint(copied(values[key]) if has_value else MISSING)
             trial.update(deepcopy(written))
             merged[key] = trial.get()
-        except Exception as error:  # the graph's own reducer may raise anything
+        except CANCELLATIONS:
+            raise
+        except BaseException as error:  # the graph's own reducer may raise anything
             raise InvalidInputError(f"The state's {key} refuses this: {describe(error)}") from error
     schema = graph.builder.state_schema
     if isinstance(schema, type) and issubclass(schema, BaseModel):

@@ -24,6 +24,8 @@ _PACE_SECONDS = 0.01
 _STEP_SECONDS = 0.003
 #: How long the event loop may stand still for a run's first token.
 _FIRST_TOKEN_SECONDS = 0.001
+#: A flush that the event loop has not made after this long is made by the watchdog.
+_OVERDUE_SECONDS = 0.1
 _STEP_EVENTS = ("values", "updates")
 
 
@@ -36,13 +38,23 @@ class Recorder:
         self._workspace = workspace
         self._run_id = run_id
         self._keep = keep
-        self._loop = asyncio.get_running_loop()
+        self.use_running_loop()
         self._timer: asyncio.TimerHandle | None = None
-        self._thread = threading.get_ident()
+        #: Keeps a flush from another thread out of the transaction that ends the run.
+        self._closing = threading.Lock()
         self._due = math.inf
         self._flushed = -math.inf
         self._closed = False
         journal.on_row = self._row_queued
+
+    def use_running_loop(self) -> None:
+        """Keep the timers on the loop that runs the graph."""
+        self._loop, self._thread = asyncio.get_running_loop(), threading.get_ident()
+
+    def flush_overdue(self) -> None:
+        """Store what a node that blocks the loop would keep in memory. It is called on a thread."""
+        if time.monotonic() > self._due + _OVERDUE_SECONDS and self._has_queued():
+            self._start_flush()
 
     async def record(self, name: str, payload: Any) -> None:
         """Queue an event. A payload that is `bytes` is its JSON."""
@@ -72,19 +84,26 @@ class Recorder:
         """Store an event for good, at once. It may be called on any thread."""
         if not self._closed:
             self._journal.add_event(emitted_event(type, data, self._run_id))
-            self._journal.flush()
+            self._start_flush()
 
     def close(self) -> None:
         """Leave the rest to the transaction that ends the run."""
-        self._closed = True
-        if self._timer:
+        with self._closing:
+            self._closed = True
+        if self._timer and threading.get_ident() == self._thread:
             self._timer.cancel()
 
     def _row_queued(self) -> None:
         if threading.get_ident() == self._thread:
             self._flush_within(_LINGER_SECONDS)
-        elif self._due == math.inf:
-            self._loop.call_soon_threadsafe(self._flush_within, _LINGER_SECONDS)
+        elif self._due == math.inf and not self._closed:
+            self._due = time.monotonic() + _LINGER_SECONDS  # for the watchdog
+            self._loop.call_soon_threadsafe(self._flush_when_due)
+
+    def _flush_when_due(self) -> None:
+        if self._timer is None:
+            self._due = math.inf
+            self._flush_within(_LINGER_SECONDS)
 
     def _flush_within(self, seconds: float) -> None:
         due = time.monotonic() + seconds
@@ -104,13 +123,21 @@ class Recorder:
 
         A busy event loop takes the interpreter back at each of the writer's statements.
         """
-        self._due, self._flushed = math.inf, time.monotonic()
-        concurrent.futures.wait([self._journal.flush(rows=False)], _FIRST_TOKEN_SECONDS)
+        self._due, self._timer, self._flushed = math.inf, None, time.monotonic()
+        if flush := self._start_flush(rows=False):
+            concurrent.futures.wait([flush], _FIRST_TOKEN_SECONDS)
         self._flush_within(_PACE_SECONDS)
 
     def _flush(self) -> None:
         self._due, self._timer = math.inf, None
         if self._journal.has_events:
             self._flushed = time.monotonic()
-        if self._journal.has_events or self._journal.has_rows:
-            self._journal.flush()
+        if self._has_queued():
+            self._start_flush()
+
+    def _has_queued(self) -> bool:
+        return self._journal.has_events or self._journal.has_rows
+
+    def _start_flush(self, *, rows: bool = True) -> "concurrent.futures.Future[None] | None":
+        with self._closing:
+            return None if self._closed else self._journal.flush(rows=rows)

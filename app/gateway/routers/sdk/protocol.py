@@ -66,12 +66,11 @@ async def stream_events(
 @router.websocket("/stream/events")
 @awaits_thread
 async def open_socket(socket: WebSocket, thread_id: Id) -> None:
-    limit = runtime_of(socket).streams
     try:
-        limit.take()
+        give_back = runtime_of(socket).streams.take()
     except TooManyError as error:
         return await refuse(error, socket.scope, socket.receive, socket.send)
     try:
         await ProtocolSocket(socket, thread_id).serve()
     finally:
-        limit.give_back()
+        give_back()

@@ -98,11 +98,13 @@ class Holds:
         self.coordinator.hand_over(transaction, thread.thread_id)
 
 
-def free_threads_with_due_runs(transaction: Transaction) -> list[str]:
+def free_threads_with_due_runs(transaction: Transaction, lost_attempts: int = 0) -> list[str]:
+    """With `lost_attempts`, only the runs that have lost at least so many count."""
     query = (
         sa.select(thread_keys.c.thread_id)
         .join(runs, runs.c.thread_key == thread_keys.c.key)
         .where(_IS_LIVE, runs.c.due_at <= now(), thread_keys.c.holder.is_(None))
+        .where(runs.c.attempt - sa.func.coalesce(runs.c.handbacks, 0) >= lost_attempts)
         .order_by(runs.c.due_at)
     )
     return list(dict.fromkeys(transaction.execute(query).scalars()))

@@ -27,7 +27,7 @@ _UPDATE = Prepared(sa.update(runs).where(_THIS))
 _DELETE = Prepared(sa.delete(runs).where(_THIS))
 _FIELDS = ("assistant_id", "graph_id", "stateless", "survives_rollback")
 _STATE = ("status", "created_at", "updated_at", "attempt", "first_seq", "cancel", "error", "usage")
-_WHILE_LIVE = ("started_at", "handbacks", "traceparent", "caller")
+_WHILE_LIVE = ("started_at", "handbacks", "traceparent", "caller", "user_key")
 
 
 def encode(encoder: Encoder, run: Run) -> Record:

@@ -5,7 +5,7 @@ from datetime import datetime, timedelta
 
 import sqlalchemy as sa
 
-from deerflow.errors import ConflictError, NotFoundError, ThreadBusyError
+from deerflow.errors import ConflictError, DamagedDataError, NotFoundError, ThreadBusyError
 from deerflow.persistence.columns import now
 from deerflow.persistence.database import Database
 from deerflow.persistence.events import EventStore
@@ -23,10 +23,12 @@ from deerflow.persistence.transaction import Transaction
 from deerflow.persistence.values.encoding import encode_soon
 from deerflow.persistence.values.objects import collect_garbage
 from deerflow.persistence.values.workspace import Workspace
-from deerflow.runtime.model import Admission, Cancel, Ending, Run, RunStatus
+from deerflow.runtime.auth.users import is_in_process
+from deerflow.runtime.model import SUSPECT_AFTER, Admission, Cancel, Ending, Run, RunStatus, Suspect
 from deerflow.runtime.runs.store import rows
-from deerflow.runtime.runs.store.holds import Holder, Holds
+from deerflow.runtime.runs.store.holds import Holder, Holds, free_threads_with_due_runs
 from deerflow.runtime.runs.store.transitions import EndHook, Transitions
+from deerflow.runtime.runs.store.users import UserLimits, user_key_of
 
 _WITH_THREAD = runs.join(thread_keys, thread_keys.c.key == runs.c.thread_key)
 _GET = sa.select(thread_keys, runs).select_from(_WITH_THREAD)
@@ -38,7 +40,9 @@ _LIVE = _LIVE.where(runs.c.due_at.is_not(None))
 class SqlRunStore:
     """Every method is one transaction."""
 
-    def __init__(self, database: Database, max_queued: int | None = None) -> None:
+    def __init__(
+        self, database: Database, max_queued: int | None = None, users: UserLimits | None = None
+    ) -> None:
         self.database = database
         self.events = EventStore(database)
         self.holds = Holds(database)
@@ -47,6 +51,8 @@ class SqlRunStore:
         self.on_mail_due: Callable[[], object] = lambda: None
         #: How many runs may wait on one thread.
         self.max_queued = max_queued
+        #: None on a server without users.
+        self.users = users
 
     async def admit(
         self, run: Run, new_thread: NewThread | None, *, start: bool, also: Step | None = None
@@ -55,6 +61,7 @@ class SqlRunStore:
 
         It must leave the thread's row as it is.
         """
+        run.user_key = self.user_key(run)
         workspace = Workspace(self.database.spaces[run.thread_id], self.database.serde)
         record = await encode_soon(workspace, lambda encoder: rows.encode(encoder, run))
 
@@ -73,13 +80,44 @@ class SqlRunStore:
 
         return await self.database.awrite(work)
 
-    async def start_next(self, thread_id: str) -> Run | datetime | None:
-        def work(transaction: Transaction) -> Run | datetime | None:
-            if not (thread := lock_existing_thread(transaction, thread_id)):
-                return None
-            return self.transitions(transaction, thread).start_next(self.holds.coordinator.process)
+    def user_key(self, run: Run) -> int | None:
+        """Return whose limits a run that is being made will count against."""
+        return user_key_of(run.caller) if self.users and not is_in_process.get() else None
+
+    def whose_turn(self, transaction: Transaction, thread_id: str) -> str:
+        """Return the thread to start a run on, when it is `thread_id` that has asked."""
+        first = self.users.next_thread(transaction) if self.users else None
+        return first or thread_id
+
+    def start_on(
+        self, transaction: Transaction, thread: ThreadKey, max_attempts: int
+    ) -> Run | Suspect | datetime | None:
+        process = self.holds.coordinator.process
+        try:
+            return self.transitions(transaction, thread).start_next(process, max_attempts)
+        except DamagedDataError:
+            if self.users:
+                self.users.passed_over.add(thread.thread_id)
+            raise
+
+    async def start_next(
+        self, thread_id: str, max_attempts: int = 0, *, in_turn: bool = False
+    ) -> tuple[str, Run | Suspect | datetime | None]:
+        """Return the thread that was tried, which `in_turn` may be another, and the outcome."""
+
+        def work(transaction: Transaction) -> tuple[str, Run | Suspect | datetime | None]:
+            chosen = self.whose_turn(transaction, thread_id) if in_turn else thread_id
+            thread = lock_existing_thread(transaction, chosen)
+            return chosen, self.start_on(transaction, thread, max_attempts) if thread else None
 
         return await self.database.awrite(work)
+
+    def startable_threads(self, transaction: Transaction) -> list[str]:
+        """Return free threads with due runs. Of those that users take turns on, one is enough."""
+        if not self.users:
+            return free_threads_with_due_runs(transaction)
+        first = self.users.next_thread(transaction)
+        return [*filter(None, [first]), *free_threads_with_due_runs(transaction, SUSPECT_AFTER)]
 
     async def end(self, run: Run, ending: Ending, hold: Journal) -> bool:
         """Store the rest of the journal and the ending together, and release the thread."""
@@ -185,7 +223,9 @@ class SqlRunStore:
         return {row.run_id: row.cancel for row in found}
 
     def transitions(self, transaction: Transaction, thread: ThreadKey) -> Transitions:
-        return Transitions(self.events, self.on_end, transaction, thread, self.max_queued)
+        return Transitions(
+            self.events, self.on_end, transaction, thread, self.max_queued, self.users
+        )
 
     def set_mail_due(self, transaction: Transaction, thread: ThreadKey, due: datetime) -> None:
         thread.set_mail_due(transaction, due)

@@ -22,8 +22,17 @@ from deerflow.persistence.transaction import Transaction
 from deerflow.persistence.values.objects import collect_garbage
 from deerflow.persistence.values.space import Record
 from deerflow.runtime.events.names import RUN_ENDED, RUN_SKIPPED, RUN_STARTED
-from deerflow.runtime.model import Admission, Cancel, Ending, LateRollbackError, Run
+from deerflow.runtime.model import (
+    SUSPECT_AFTER,
+    Admission,
+    Cancel,
+    Ending,
+    LateRollbackError,
+    Run,
+    Suspect,
+)
 from deerflow.runtime.runs.store import rows
+from deerflow.runtime.runs.store.users import UserLimits
 
 #: Called in the transaction that ends a run, to store what must follow from that. It must
 #: neither add a run nor change the thread's row.
@@ -63,8 +72,10 @@ class Transitions:
         transaction: Transaction,
         thread: ThreadKey,
         max_queued: int | None = None,
+        users: UserLimits | None = None,
     ) -> None:
         self._max_queued = max_queued
+        self._users = users
         self._on_end = on_end
         self._events = events
         self._database = events.database
@@ -100,7 +111,14 @@ class Transitions:
         thread_rows.update(transaction, row, changes)
 
         started = None
-        if start and not (busy or thread.holder or run.options.after_seconds):
+        start = start and not (busy or thread.holder or run.options.after_seconds)
+        if self._users and run.user_key is not None:
+            self._users.lock(transaction, run.user_key)
+            running, waiting = self._users.counts(transaction, run.user_key)
+            start = start and running < self._users.max_running
+            if not start and waiting >= self._users.max_queued:
+                raise self._users.queue_is_full()
+        if start:
             started = replace(run, status="running", attempt=1, first_seq=thread.last_seq + 1)
             started.started_at = run.created_at
             self._take_thread(started)
@@ -108,13 +126,27 @@ class Transitions:
         insert_rows(transaction, thread, space, [rows.to_row(started or run, record)])
         return Admission(after_seq, started, superseded)
 
-    def start_next(self, process: int) -> Run | datetime | None:
-        """Start the thread's next run. If that is not due yet, return when it will be."""
+    def start_next(self, process: int, max_attempts: int = 0) -> Run | Suspect | datetime | None:
+        """Start the thread's next run. If that is not due yet, return when it will be.
+
+        With `max_attempts`, a suspect that has attempts left is returned, and not started.
+        """
         if self._thread.holder:
             return None
         found = self._transaction.execute(_NEXT, {"thread": self._thread.key}).mappings().first()
         if found is None or found["due_at"] > now():
             return found["due_at"] if found else None
+        deaths = found["attempt"] - (found["handbacks"] or 0)
+        if SUSPECT_AFTER <= deaths < max_attempts and not found["cancel"]:
+            is_last = deaths + 1 == max_attempts
+            return Suspect(
+                self._thread.thread_id, found["run_id"], deaths, is_last, found["started_at"]
+            )
+        # A cancelled run only has to be ended.
+        if self._users and (user := found["user_key"]) is not None and not found["cancel"]:
+            self._users.lock(self._transaction, user)
+            if self._users.counts(self._transaction, user)[0] >= self._users.max_running:
+                return None
         run = self._decode(found)
         run.process = process
         first_seq = run.first_seq or self._thread.last_seq + 1
@@ -135,7 +167,7 @@ class Transitions:
             self.end(run, Ending("interrupted", rolled_back=cancel["action"] == "rollback"))
 
     def end(self, run: Run, ending: Ending) -> bool:
-        """Record how an attempt ended. Returns whether the thread has more to run."""
+        """Record how an attempt ended. Returns whether the thread, or the user, has more to run."""
         transaction, thread = self._transaction, self._thread
         if ending.status == "pending":
             rows.update(transaction, run, status="pending", handbacks=run.handbacks)
@@ -164,6 +196,8 @@ class Transitions:
             thread_rows.update(transaction, row, self._after(run, ending, row, busy=has_more))
         if ending.rolled_back:
             collect_garbage(transaction, thread)
+        if self._users and run.user_key is not None and not has_more:
+            has_more = self._users.counts(transaction, run.user_key)[1]
         return bool(has_more)
 
     def _after(self, run: Run, ending: Ending, row: ThreadRow, *, busy: bool) -> dict[str, Any]:
@@ -197,6 +231,8 @@ class Transitions:
 
     def _take_thread(self, run: Run) -> None:
         self._thread.set_holder(self._transaction, run.holder)
+        if self._users:
+            self._users.note_turn(run.user_key)
         self._announce(RUN_STARTED, run, {"attempt": run.attempt})
 
     def _announce(self, name: str, run: Run, data: dict[str, Any]) -> None:
