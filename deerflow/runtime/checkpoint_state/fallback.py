@@ -75,10 +75,9 @@ async def read_state(
         if not (saved and saved.pending_writes):
             raise
         at = config["configurable"] | saved.config["configurable"]
-        state = await graph.aget_state(
-            config | {"configurable": at}
-        )  # by its id: nothing is merged
-        tasks = [t._replace(result=None, error=error) if t.result else t for t in state.tasks]
+        state = await graph.aget_state(config | {"configurable": at})  # by id, nothing is merged
+        cause = cast(Exception, error)  # it is only shown
+        tasks = [t._replace(result=None, error=cause) if t.result else t for t in state.tasks]
         return state._replace(tasks=tuple(tasks))
 
 
