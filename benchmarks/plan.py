@@ -11,10 +11,12 @@ from functools import partial
 from benchmarks.heats import Heat
 from benchmarks.lab import Lab
 from benchmarks.results import BARE, FLOOR, MODES, OURS, OURS_DELTA, OURS_POSTGRES, PEERS, Results
-from benchmarks.scenarios import cold, gaps, growth, long, search, shapes, short
+from benchmarks.scenarios import cold, crowd, gaps, growth, long, search, shapes, short
 from benchmarks.timing import Figures
 
-SCENARIOS = ("short", "long", "size", "cold", "gaps", "search", "growth", "shapes")
+SCENARIOS = ("short", "crowd", "long", "size", "cold", "gaps", "search", "growth", "shapes")
+#: Sharing the machine with these would gain nothing.
+_TIMED_THROUGHOUT = ("short", "crowd")
 _LONG_GRAPHS = ("coder", "chat", "chat_delta")
 _GROWTH_GRAPHS = ("subgraph", "agent", "chat_delta", "chat")  # the slowest first
 #: Its checkpoints do not hold its messages, so the bare server cannot run it.
@@ -39,6 +41,11 @@ def all_jobs(lab: Lab) -> Iterator[Job]:
     yield Job("short", FLOOR, "", partial(short.on_floor, lab, heat), (heat,))
     for name in (BARE, OURS, OURS_POSTGRES, *PEERS):
         yield Job("short", name, "", partial(short.on_server, lab, heat, name), (heat,))
+    for name in (BARE, OURS, OURS_POSTGRES, "aegra"):
+        yield Job("crowd", name, "", partial(crowd.on_server, lab, name))
+    yield Job("crowd", OURS_POSTGRES, "remote", partial(crowd.across_processes, lab))
+    for name in (OURS, OURS_POSTGRES):
+        yield Job("crowd", name, "silent", partial(crowd.silent, lab, name))
     reads = {graph: Heat(lab) for graph in _LONG_GRAPHS}
     for graph in _LONG_GRAPHS:
         heat = Heat(lab)
@@ -68,7 +75,8 @@ async def run_jobs(lab: Lab, jobs: list[Job], results: Results, save: Callable[[
     async def run(job: Job) -> None:
         # `langgraph dev` idles for most of each turn, and the jobs of a heat wait for each other.
         slot: AbstractAsyncContextManager[None]
-        slot = nullcontext() if job.heats or job.server == "langgraph-dev" else lab.cores
+        waits = job.heats or job.server == "langgraph-dev" or job.scenario in _TIMED_THROUGHOUT
+        slot = nullcontext() if waits else lab.cores
         async with slot:
             try:
                 results.figures[job.key] = await job.measure()
@@ -85,9 +93,9 @@ async def run_jobs(lab: Lab, jobs: list[Job], results: Results, save: Callable[[
     for job in jobs:
         for heat in job.heats:
             heat.join()
-    # `short` is timed throughout, so sharing the machine with it would gain nothing.
-    await asyncio.gather(*(run(job) for job in jobs if job.scenario == "short"))
-    await asyncio.gather(*(run(job) for job in jobs if job.scenario != "short"))
+    for scenario in _TIMED_THROUGHOUT:
+        await asyncio.gather(*(run(job) for job in jobs if job.scenario == scenario))
+    await asyncio.gather(*(run(job) for job in jobs if job.scenario not in _TIMED_THROUGHOUT))
 
 
 def _describe(error: BaseException) -> str:

@@ -42,6 +42,22 @@ class Postgres:
     def size(self) -> int:
         return int(self._ask("SELECT pg_database_size(current_database())"))
 
+    def activity(self) -> dict[str, float]:
+        """Return the counts so far of this database's transactions, and of the cluster's WAL.
+
+        `commits` has those that only read too. `writes` has those that got a transaction id.
+        """
+        queries = {
+            "commits": "SELECT xact_commit FROM pg_stat_database WHERE datname = current_catalog",
+            "writes": "SELECT pg_snapshot_xmax(pg_current_snapshot())::text",
+            "wal": "SELECT pg_current_wal_insert_lsn() - '0/0'",
+        }
+        columns = ", ".join(f"({query})::float8" for query in queries.values())
+        return dict(zip(queries, self._ask(f"SELECT ARRAY[{columns}]"), strict=True))
+
+    def since(self, before: dict[str, float]) -> dict[str, float]:
+        return {name: count - before[name] for name, count in self.activity().items()}
+
     @contextmanager
     def new_database(self) -> Iterator["Postgres"]:
         name = f"bench_{secrets.token_hex(6)}"

@@ -36,6 +36,15 @@ _FILE_SHAPES = {
     "large_file": "A file of 3 MB",
     "lines": "A file of 300 kB, as a list of lines",
 }
+_CROWDS = {
+    "Bare server": BARE,
+    "Aegra": "aegra",
+    "Ours, SQLite": OURS,
+    "Ours, Postgres": OURS_POSTGRES,
+    "Ours, with the readers on another process": f"{OURS_POSTGRES}/remote",
+    "Ours, SQLite, silent streams": f"{OURS}/silent",
+    "Ours, Postgres, silent streams": f"{OURS_POSTGRES}/silent",
+}
 _SEARCHES = {
     "user": "by metadata that 20 threads have",
     "team": "by metadata that a tenth have",
@@ -79,6 +88,13 @@ def render(results: Results) -> str:
             "and the bare server runs it over HTTP and stores nothing.",
             ["Workload", "Floor", "Bare server", "Ours", *PEERS.values(), *_VERDICT],
             [*_short_rows(results), *_long_rows(results), *_postgres_rows(results)],
+        ),
+        _table(
+            "Many replies at once",
+            "Each has 40 tokens a second. A crowd is held if 99% of its tokens are at most 100 ms "
+            f"late. A token's costs are those at {settings.get('crowd_step')} streams.",
+            ["Server", "Figure", "Measured", "Target", "Result"],
+            _crowd_rows(results),
         ),
         _table(
             "Growth of a turn",
@@ -159,9 +175,37 @@ def _long_rows(results: Results) -> Iterator[Row]:
 
 
 def _postgres_rows(results: Results) -> Iterator[Row]:
-    for title, figure in [("short turn", "turn_ms"), ("runs/s", "runs_per_s")]:
+    for title, figure in [
+        ("short turn", "turn_ms"),
+        ("first token", "first_token_ms"),
+        ("runs/s", "runs_per_s"),
+    ]:
         label = f"On Postgres, against Aegra: {title}"
-        yield _versus(results, label, "short/{}", figure, _at_least(3), OURS_POSTGRES, ["aegra"])
+        yield _versus(results, label, "short/{}", figure, _at_least(4), OURS_POSTGRES, ["aegra"])
+
+
+def _crowd_rows(results: Results) -> Iterator[Row]:
+    bare = results.get(f"crowd/{BARE}", "held")
+    as_bare = Goal() if bare is None else Goal("at least the bare server's", least=bare)
+    for server, key in _CROWDS.items():
+        is_ours = key.startswith(OURS)
+        goals = {
+            "held": ("Streams held", as_bare),
+            "token_us": ("CPU for each token", Goal()),
+            "late_ms": (
+                "99% of tokens are later by at most",
+                Goal("at most 150 ms", most=150) if key.endswith("remote") else Goal(),
+            ),
+            "token_commits": ("Transactions for each token", Goal("at most 0.05", most=0.05)),
+            "token_writes": ("Of those, with a transaction id", Goal()),
+            "token_wal": ("Bytes of WAL for each token", Goal("at most 120", most=120)),
+            "core_percent": ("Share of a core", Goal("at most 5%", most=5)),
+            "stream_kb": ("Memory for each stream", Goal("at most 150 kB", most=150)),
+        }
+        for figure, (label, goal) in goals.items():
+            if (value := results.get(f"crowd/{key}", figure)) is not None:
+                verdict = (goal if is_ours else Goal()).judge(value)
+                yield [server, label, _show(value, figure), *verdict]
 
 
 def _versus(
@@ -297,6 +341,12 @@ def _show(value: Figure, figure: str = "ms") -> str:
     match figure.rpartition("_")[2]:
         case "ms":
             return f"{_number(value)} ms"
+        case "us":
+            return f"{value:,.0f} µs"
+        case "percent":
+            return f"{value:.1f}%"
+        case "commits" | "writes":
+            return f"{value:.3f}"
         case "mb":
             return f"{value:,.0f} MB"
         case "kb":

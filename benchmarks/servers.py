@@ -35,6 +35,8 @@ class Server(ABC):
         self.folder = folder
         self.postgres = postgres
         self.variables: dict[str, str] = {}
+        #: Other processes that belong to it, and that stop and are counted with it.
+        self.companions: list[Server] = []
         self.port = 0
         self._process: subprocess.Popen[bytes] | None = None
         shutil.copytree(PROJECT, folder, dirs_exist_ok=True)
@@ -81,10 +83,13 @@ class Server(ABC):
 
     def kill(self) -> None:
         self.send(signal.SIGKILL)
-        if self._process:
-            self._process.wait()
+        for server in (self, *self.companions):
+            if server._process:
+                server._process.wait()
 
     def send(self, number: signal.Signals) -> None:
+        for companion in self.companions:
+            companion.send(number)
         if self._process and self.running:
             os.killpg(self._process.pid, number)
 
@@ -106,7 +111,8 @@ class Server(ABC):
     def _tree(self) -> list[psutil.Process]:
         assert self._process
         root = psutil.Process(self._process.pid)
-        return [root, *root.children(recursive=True)]
+        others = (process for companion in self.companions for process in companion._tree())
+        return [root, *root.children(recursive=True), *others]
 
     def _spawn(self) -> None:
         self.port = self.port if self.keeps_port else free_port()
@@ -154,6 +160,11 @@ class Deerflow(Server):
 
 class DeerflowDelta(Deerflow):
     mode = "delta"
+
+
+class Worker(Deerflow):
+    def command(self) -> list[str]:
+        return ["worker" if part == "serve" else part for part in super().command()]
 
 
 class Bare(Server):

@@ -34,6 +34,12 @@ class Settings:
     searches: int = 40
     streams: int = 500
     gap_tokens: int = 800
+    crowd_tokens: int = 320
+    #: The smallest crowd, and by how much each is larger than the last.
+    crowd_step: int = 25
+    crowd_limit: int = 400
+    silent_streams: int = 2000
+    silent_seconds: float = 20
 
 
 QUICK = Settings(
@@ -59,4 +65,9 @@ QUICK = Settings(
     searches=10,
     streams=50,
     gap_tokens=150,
+    crowd_tokens=40,
+    crowd_step=5,
+    crowd_limit=10,
+    silent_streams=50,
+    silent_seconds=2,
 )

@@ -1,6 +1,7 @@
 """Responses that stay open: streams of events, and waits for a result."""
 
 import asyncio
+import math
 import time
 from collections.abc import (
     AsyncGenerator,
@@ -20,7 +21,7 @@ from starlette.types import Receive, Scope, Send
 from deerflow import jsonio
 from deerflow.errors import DeerflowError
 from deerflow.pacing import Pacer
-from deerflow.persistence.events import Event
+from deerflow.persistence.events import Event, Head
 from deerflow.runtime.assembly import Runtime
 from deerflow.runtime.events import names
 from deerflow.runtime.events.translation import mode_of
@@ -33,6 +34,8 @@ T = TypeVar("T")
 
 _CHUNK_BYTES = 64 * 1024
 _HEARTBEAT = b": heartbeat\r\n\r\n"
+#: The share of its interval by which a heartbeat may come early, so that it is not late.
+_EARLY = 0.1
 _REFUSED = "The credentials of this request are no longer accepted, and the run goes on"
 EVENT_STREAM = "text/event-stream"
 
@@ -55,9 +58,16 @@ class LiveResponse(Response):
         media_type: str = EVENT_STREAM,
         headers: Mapping[str, str] | None = None,
         refusal: Callable[[RunError], bytes] | None = None,
+        heartbeat: float | None = None,
     ) -> None:
-        """`refusal` is its ending if its credentials run out. Without one it is broken off."""
-        self._refusal = refusal
+        """`refusal` is its ending if its credentials run out. Without one it is broken off.
+
+        It is never silent for longer than `heartbeat` seconds.
+        """
+        self._refusal, self._heartbeat = refusal, heartbeat
+        #: When the last chunk went out. It is infinite while one is on its way.
+        self._sent_at = math.inf
+        self._beating: asyncio.Task[None] | asyncio.TimerHandle | None = None
         self.until_refused: Callable[[], Awaitable[DeerflowError]] | None = None
         self.status_code, self.media_type, self.background = 200, media_type, None
         self.init_headers(
@@ -87,15 +97,15 @@ class LiveResponse(Response):
         def stop_watching() -> None:
             for watcher in watchers:
                 watcher.cancel()
+            if self._beating:
+                self._beating.cancel()
 
         watchers = [asyncio.create_task(watch())]
         if self.until_refused:
             watchers.append(asyncio.create_task(recheck(self.until_refused)))
         try:
             await send({"type": "http.response.start", "status": 200, "headers": self.raw_headers})
-            async with aclosing(self._chunks) as chunks:
-                async for chunk in chunks:
-                    await send({"type": "http.response.body", "body": chunk, "more_body": True})
+            await self._send_chunks(send)
             stop_watching()
             await send({"type": "http.response.body", "body": b""})
         except ResponseAbandonedError:
@@ -111,6 +121,40 @@ class LiveResponse(Response):
             for close in self.on_close:
                 close(left)
 
+    async def _send_chunks(self, send: Send) -> None:
+        self._sent_at, was_large, pacer = time.monotonic(), False, Pacer()
+        self._beat_when_due(send)
+        async with aclosing(self._chunks) as chunks:
+            async for chunk in chunks:
+                if not chunk:
+                    continue
+                self._sent_at = math.inf
+                if was_large:  # as in a long replay
+                    await pacer.pause()
+                if isinstance(self._beating, asyncio.Task):
+                    await self._beating
+                await send({"type": "http.response.body", "body": chunk, "more_body": True})
+                self._sent_at, was_large = time.monotonic(), len(chunk) > _CHUNK_BYTES // 2
+
+    def _beat_when_due(self, send: Send) -> None:
+        """One timer that is set again when it rings costs a token nothing."""
+        if self._heartbeat is None:
+            return
+        left = min(self._sent_at - time.monotonic(), 0) + self._heartbeat
+        if left > self._heartbeat * _EARLY:
+            ring = left - self._heartbeat * _EARLY / 2
+            self._beating = asyncio.get_running_loop().call_later(ring, self._beat_when_due, send)
+        else:
+            self._beating = asyncio.create_task(self._beat(send))
+
+    async def _beat(self, send: Send) -> None:
+        if self._sent_at < math.inf:
+            beat = _HEARTBEAT if self.media_type == EVENT_STREAM else b"\n"
+            await send({"type": "http.response.body", "body": beat, "more_body": True})
+        if self._sent_at < math.inf:
+            self._sent_at = time.monotonic()
+        self._beat_when_due(send)
+
 
 def sse_frame(name: str, data: bytes, event_id: int | None = None) -> bytes:
     if not name.isprintable():  # a node's name is part of its events' names
@@ -123,8 +167,7 @@ def gap_frame(reason: str) -> bytes:
     return sse_frame("gap", jsonio.dumps({"reason": reason}))
 
 
-def event_stream(
-    runtime: Runtime,
+async def event_stream(
     batches: AsyncIterator[Sequence[T]],
     frame: Callable[[T], Awaitable[bytes]],
     *,
@@ -132,42 +175,38 @@ def event_stream(
     last: Callable[[], bytes] | None = None,
     check: Callable[[T], Awaitable[Verdict]] | None = None,
 ) -> AsyncGenerator[bytes, None]:
-    """Send the frame of each item that `check` lets through, and heartbeats between them.
+    """Yield the frame of each item that `check` lets through, with those of a batch in one chunk.
 
-    `batches` must yield, if only an empty one, after `patience` seconds. When they end, a
-    stream without a `last` frame is broken off, since only then do the SDKs come back.
+    When `batches` end, a stream without a `last` frame is broken off, since only then do the SDKs
+    come back.
     """
-
-    async def chunks() -> AsyncIterator[bytes]:
-        yield first
-        async for batch in batches:
-            frames: list[bytes] = []
-            size = 0
-            for item in batch:
-                verdict = await check(item) if check else "send"
-                if verdict == "skip":
-                    continue
-                data = LastFrame() if verdict == "stop" else await frame(item)
-                if frames and size + len(data) > _CHUNK_BYTES:
-                    yield b"".join(frames)  # which does not copy a large frame, as that is alone
-                    frames, size = [], 0
-                frames.append(data)
-                size += len(data)
-                if type(data) is LastFrame:
-                    yield b"".join(frames)
-                    return
-            yield b"".join(frames)
-        if last is None:
-            raise ResponseAbandonedError
-        yield last()
-
-    return _with_heartbeats(runtime, chunks(), _HEARTBEAT)
+    yield first
+    async for batch in batches:
+        frames: list[bytes] = []
+        size = 0
+        for item in batch:
+            verdict = await check(item) if check else "send"
+            if verdict == "skip":
+                continue
+            data = LastFrame() if verdict == "stop" else await frame(item)
+            if frames and size + len(data) > _CHUNK_BYTES:
+                yield b"".join(frames)  # which does not copy a large frame, as that is alone
+                frames, size = [], 0
+            frames.append(data)
+            size += len(data)
+            if type(data) is LastFrame:
+                yield b"".join(frames)
+                return
+        yield b"".join(frames)
+    if last is None:
+        raise ResponseAbandonedError
+    yield last()
 
 
 async def thread_stream(
     runtime: Runtime,
     thread_id: str,
-    start: Callable[[int], Awaitable[int | None]],
+    start: Callable[[Head], Awaitable[int | None]],
     frame: Callable[[Event], Awaitable[bytes]],
     permission: StreamPermission | None,
     *,
@@ -176,23 +215,25 @@ async def thread_stream(
 ) -> LiveResponse:
     """Stream a thread's events for as long as `permission` allows.
 
-    `start` is told the newest event's number. It returns the cursor, or None if that is unknown.
+    `start` is told how far the log reaches. It returns the cursor, or None if that is unknown.
     """
     with ExitStack() as stack:
         subscription = stack.enter_context(runtime.runs.log.subscribe(thread_id))
         subscription.eager = not only_lasting  # those are flushed at once in any case
-        newest = await runtime.events.last_seq(thread_id)
-        after = await start(newest)
+        head = await runtime.events.head(thread_id)
+        after = await start(head)
         stack.pop_all()
     if only_lasting:
-        batches = lasting_events(runtime.events, subscription, after or 0, patience(runtime))
+        batches = lasting_events(runtime.events, subscription, after or 0)
     else:
-        subscription.seek(newest if after is None else after, newest)
-        batches = subscription.batches(patience(runtime))
+        subscription.seek(head.newest if after is None else after, head.newest)
+        batches = subscription.batches()
     first = gap_frame("unknown_id") if after is None else b""
     check = permission.check if permission else None
-    body = event_stream(runtime, batches, frame, first=first, check=check)
-    return LiveResponse(body, lambda _: subscription.close(), headers=headers)
+    body = event_stream(batches, frame, first=first, check=check)
+    return LiveResponse(
+        body, lambda _: subscription.close(), headers=headers, heartbeat=heartbeat(runtime)
+    )
 
 
 def run_stream(
@@ -213,15 +254,15 @@ def run_stream(
     first = gap_frame("unknown_id") if follower.lost else b""
     if follower.run.error and follower.subscription.is_current:
         first += sse_frame("error", jsonio.dumps(follower.run.error))
-    batches = follower.batches(patience(runtime))
     body = event_stream(
-        runtime, batches, frame, first=first, last=lambda: last if follower.ended else b""
+        follower.batches(), frame, first=first, last=lambda: last if follower.ended else b""
     )
     return LiveResponse(
         body,
         lambda left: follower.close(cancel=cancels and left),
         headers=headers,
         refusal=lambda error: sse_frame("error", jsonio.dumps(error)),
+        heartbeat=heartbeat(runtime),
     )
 
 
@@ -235,9 +276,9 @@ def run_result(
 ) -> LiveResponse:
     """Answer with the run's output, or the `failure` of its error. Newlines fill the wait."""
 
-    async def chunks() -> AsyncIterator[bytes]:
-        async for _ in follower.batches(patience(runtime)):
-            yield b""
+    async def chunks() -> AsyncGenerator[bytes, None]:
+        async for _ in follower.batches():
+            pass
         if not follower.ended:
             raise ResponseAbandonedError  # the SDKs then come back to its `Location`
         if follower.error:
@@ -251,13 +292,13 @@ def run_result(
             urls = follower.feedback and runtime.events.json(follower.feedback)
             yield _with_feedback(output, urls) if urls else output
 
-    body = _with_heartbeats(runtime, chunks(), b"\n")
     return LiveResponse(
-        body,
+        chunks(),
         lambda left: follower.close(cancel=cancels and left),
         "application/json",
         headers,
         lambda error: jsonio.dumps(failure(error)),
+        heartbeat(runtime),
     )
 
 
@@ -279,21 +320,8 @@ def frame_of(runtime: Runtime, event: Event, modes: Collection[str] = ()) -> byt
     return b""
 
 
-def patience(runtime: Runtime) -> float:
-    """Return how long a reader may wait for events, so that its heartbeats are on time."""
-    return runtime.config.server.heartbeat_seconds / 4
-
-
-async def _with_heartbeats(
-    runtime: Runtime, chunks: AsyncIterator[bytes], beat: bytes
-) -> AsyncGenerator[bytes, None]:
-    last, was_large, pacer = time.monotonic(), False, Pacer()
-    async for chunk in chunks:
-        if was_large and chunk:  # as in a long replay
-            await pacer.pause()
-        if chunk or time.monotonic() - last >= 3 * patience(runtime):
-            last, was_large = time.monotonic(), len(chunk) > _CHUNK_BYTES // 2
-            yield chunk or beat
+def heartbeat(runtime: Runtime) -> float:
+    return runtime.config.server.heartbeat_seconds
 
 
 def _with_feedback(output: bytes, urls: bytes) -> bytes:

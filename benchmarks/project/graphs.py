@@ -1,6 +1,8 @@
 """Deterministic graphs for the benchmark and the fault test. No model, key or network."""
 
 import asyncio
+import random
+import time
 from collections.abc import AsyncIterator
 from typing import Annotated, Any, NotRequired, TypedDict
 
@@ -118,6 +120,27 @@ async def speak(state: Tokens) -> Update:
 
 
 tokens = single_node(Tokens, speak)
+
+
+# paced: after `pause` seconds, 40 tokens a second. Each token is the time at which it was due, so
+# a server that holds the model up is charged for that too.
+
+
+class PacedModel(WordModel):
+    async def _astream(self, *_: Any, **__: Any) -> AsyncIterator[ChatGenerationChunk]:
+        due = time.time() + self.pause + random.random() / 40
+        for _token in range(self.count):
+            due += 1 / 40
+            await asyncio.sleep(max(0, due - time.time()))
+            yield ChatGenerationChunk(message=AIMessageChunk(content=f"@{due:.4f} "))
+
+
+async def speak_slowly(state: Tokens) -> Update:
+    model = PacedModel(count=state["count"], pause=state.get("pause", 0))
+    return {"messages": [await model.ainvoke(state["messages"])]}
+
+
+paced = single_node(Tokens, speak_slowly)
 
 
 # slow: two steps with a pause in each, which gives the fault test a run to interrupt.

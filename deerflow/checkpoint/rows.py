@@ -16,7 +16,7 @@ from deerflow.persistence.failures import copy_failures
 from deerflow.persistence.journal import Row
 from deerflow.persistence.statements import Prepared, Upsert
 from deerflow.persistence.tables import checkpoints, objects, thread_keys, threads, writes
-from deerflow.persistence.thread_keys import ThreadKey
+from deerflow.persistence.thread_keys import KEY_COLUMNS, ThreadKey
 from deerflow.persistence.transaction import Transaction
 from deerflow.persistence.values.ids import short
 from deerflow.persistence.values.nodes import Node
@@ -46,7 +46,7 @@ _HAS_WRITES = (
     _A_WRITE.correlate(checkpoints).limit(_ONE).scalar_subquery().is_not(None).label("has_writes")
 )
 _COLUMNS = _c.ns, _c.checkpoint_id, _c.parent_id, _c.run_id, _c.record, _HAS_WRITES
-_ROWS = sa.select(thread_keys, *_COLUMNS).join(checkpoints, _c.thread_key == thread_keys.c.key)
+_ROWS = sa.select(*KEY_COLUMNS, *_COLUMNS).join(checkpoints, _c.thread_key == thread_keys.c.key)
 
 _named = thread_keys.alias()
 _KEY = sa.select(_named.c.key).where(_named.c.thread_id == sa.bindparam("thread_id"))
@@ -62,7 +62,7 @@ _newest = (
 )
 #: The latest checkpoint, or nulls, and then the id of the one that the thread's row knows of.
 _LATEST = Prepared(
-    sa.select(thread_keys, _newest, threads.c.checkpoint_id.label("known_id"))
+    sa.select(*KEY_COLUMNS, _newest, threads.c.checkpoint_id.label("known_id"))
     .select_from(thread_keys)
     .outerjoin(threads, threads.c.thread_key == thread_keys.c.key)
     .outerjoin(_newest, sa.true())

@@ -7,9 +7,8 @@ import sqlalchemy as sa
 from deerflow import jsonio
 from deerflow.persistence.columns import now
 from deerflow.persistence.tables import runs, threads
-from deerflow.persistence.thread_keys import ThreadKey
+from deerflow.persistence.thread_keys import Holder, ThreadKey
 from deerflow.persistence.transaction import Transaction
-from deerflow.runtime.runs.store.holds import Holder
 from deerflow.runtime.runs.store.sql import SqlRunStore
 
 _LONGEST_SECONDS = 3600

@@ -1,24 +1,36 @@
-"""Each thread's log of events. An event gets its number in the transaction that stores it."""
+"""Each thread's log of events.
 
-import time
+An event gets its number in the transaction that stores it, or earlier from a `Reservation`.
+"""
+
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field
 from datetime import datetime, timedelta
 from itertools import groupby, islice
+from typing import NamedTuple
 
 import sqlalchemy as sa
 
 from deerflow.persistence.columns import now
 from deerflow.persistence.database import Database
+from deerflow.persistence.numbering import RESERVED, UNUSED, Event, Reservation
 from deerflow.persistence.statements import Prepared
-from deerflow.persistence.tables import events, runs
-from deerflow.persistence.thread_keys import ThreadKey, find_thread
+from deerflow.persistence.tables import events, runs, thread_keys
+from deerflow.persistence.thread_keys import KEY_COLUMNS, ThreadKey, find_thread
 from deerflow.persistence.transaction import Transaction
 from deerflow.persistence.values import ids, objects
 from deerflow.persistence.values.space import Record
-from deerflow.persistence.values.templates import Template, render
+from deerflow.persistence.values.templates import render
+
+__all__ = ["Event", "EventStore", "Head", "Listener"]
 
 _ROWS_PER_READ = 32
+#: Longer than any stream is replayed. Afterwards its numbers look like those of expired events.
+_UNUSED_SECONDS = 30 * 86400
+_THREAD = Prepared(
+    sa.select(*KEY_COLUMNS, thread_keys.c.reserved_after).where(
+        thread_keys.c.thread_id == sa.bindparam("this")
+    )
+)
 _INSERT = Prepared(sa.insert(events))
 _READ = Prepared(
     sa.select(events.c.seq, events.c.record)
@@ -45,52 +57,74 @@ _OF_A_LIVE_RUN = sa.exists().where(
 _EXPIRE = sa.delete(events).where(events.c.expires_at < sa.bindparam("now"), ~_OF_A_LIVE_RUN)
 
 
-@dataclass(slots=True)
-class Event:
-    name: str
-    data: Template
-    run_id: str | None = None
-    #: For how many seconds the event is kept. None keeps it as long as its thread.
-    keep: float | None = None
-    #: Milliseconds since 1970.
-    time: int = field(default_factory=lambda: time.time_ns() // 1_000_000)
-    seq: int = 0
-    #: Whether it says nothing of the state, and so may be stored ahead of earlier checkpoints.
-    is_loose: bool = False
-
-
 #: Told of a thread's events once they are committed; of None, once the thread is deleted.
 Listener = Callable[[str, Sequence[Event] | None], None]
+
+
+class Head(NamedTuple):
+    """How far a thread's log reaches."""
+
+    #: The number of the last event that this process can read in order.
+    newest: int = 0
+    #: No client can have a higher one. It may have one that another process has yet to store.
+    highest: int = 0
 
 
 class EventStore:
     def __init__(self, database: Database) -> None:
         self.database = database
         self.listeners: list[Listener] = []
+        #: Told, on any thread, of a thread's events that are to be sent before they are stored.
+        self.send: Callable[[str, Sequence[Event]], None] = lambda thread_id, batch: None
+        #: Those of the attempts in this process, by their threads.
+        self.reservations: dict[str, Reservation] = {}
 
     def append(self, transaction: Transaction, thread: ThreadKey, batch: Sequence[Event]) -> None:
-        """Number and store `batch` in the log of a locked thread."""
-        if batch[0].seq and not (batch := self._not_yet_stored(transaction, thread, batch)):
-            return
-        for seq, event in enumerate(batch, thread.last_seq + 1):
-            event.seq = seq
-        rows, space = [], self.database.spaces[thread.thread_id]
-        for (run_id, keep), group in groupby(batch, lambda event: (event.run_id, event.keep)):
-            alike = list(group)
-            entries = [[event.name, event.time, event.data] for event in alike]
-            record = Record([ids.short(run_id), entries])
-            objects.store(transaction, thread, space, record.nodes)
-            rows.append(
-                {
-                    "thread_key": thread.key,
-                    "seq": alike[-1].seq,
-                    "expires_at": None if keep is None else now() + timedelta(seconds=keep),
-                    "record": record.data(),
-                }
-            )
-        transaction.run(_INSERT, *rows)
-        thread.set_last_seq(transaction, batch[-1].seq)
+        """Number and store `batch` in the log of a locked thread, whoever holds it."""
+        if not thread.is_held_by_run:
+            return self.append_as_holder(transaction, thread, batch)
+        if _reserved_after(transaction, thread) is None:
+            thread.set_reserved_after(transaction, thread.last_seq)
+            thread.last_seq += RESERVED
+        self._number_and_insert(transaction, thread, batch)
+        # Streams get them once the holder has stored what it sent before.
+        transaction.on_commit(lambda: self.demand(thread.thread_id))
+        return transaction.on_commit(lambda: self.announce(thread.thread_id, []))
+
+    def append_as_holder(
+        self, transaction: Transaction, thread: ThreadKey, batch: Sequence[Event]
+    ) -> None:
+        """A holder with a reservation must have closed it, and called `store_sent`."""
+        new = self._not_yet_stored(transaction, thread, batch) if batch[0].seq else batch
+        if new:
+            self._number_and_insert(transaction, thread, new)
         transaction.on_commit(lambda: self.announce(thread.thread_id, batch))
+
+    def store_sent(
+        self, transaction: Transaction, thread: ThreadKey, reservation: Reservation
+    ) -> None:
+        """Store what the holder has sent. If others have written since, it gives up the rest."""
+        is_as_known = thread.last_seq == reservation.stored
+        after = None if is_as_known else _reserved_after(transaction, thread)
+        if after is not None:
+            reservation.close()
+        sent, last = reservation.sent_after(thread.last_seq if after is None else after)
+        self._insert(transaction, thread, sent)
+        if after is not None:
+            self._leave_unused(transaction, thread, max(last, after), after + RESERVED)
+        elif last > thread.last_seq:
+            thread.set_last_seq(transaction, last)
+
+    def revoke(self, transaction: Transaction, thread: ThreadKey) -> None:
+        """Pass over all numbers of a run that loses its hold, since it may have sent any."""
+        after = _reserved_after(transaction, thread)
+        after = thread.last_seq if after is None else after
+        self._leave_unused(transaction, thread, after, after + RESERVED)
+
+    def demand(self, thread_id: str) -> None:
+        """Have the thread's holder, if it is in this process, store now what it has sent."""
+        if reservation := self.reservations.get(thread_id):
+            reservation.on_demand()
 
     def announce(self, thread_id: str, batch: Sequence[Event] | None) -> None:
         for listener in self.listeners:
@@ -98,11 +132,21 @@ class EventStore:
 
     async def read(self, thread_id: str, after: int) -> tuple[list[Event], int]:
         """Return the next events that are still kept, and the number of the thread's newest."""
+        reservation = self.reservations.get(thread_id)
+        # Before the table is read, so that no event passes from here to there unseen.
+        sent = reservation.sent_after(after)[0] if reservation else []
 
         def work(transaction: Transaction) -> tuple[list[Event], int]:
-            if not (thread := find_thread(transaction, thread_id)):
+            if not (rows := transaction.fetch(_THREAD, {"this": thread_id})):
                 return [], 0
-            return self._after(transaction, thread, after), thread.last_seq
+            *key, reserved_after = rows[0]
+            thread = ThreadKey(*key)
+            stored = thread.last_seq if reserved_after is None else reserved_after
+            own = reservation is not None and reservation.holder == thread.holder
+            tail = [event for event in sent if event.seq > stored] if own else []
+            found = self._after(transaction, thread, after) if after < stored else []
+            found = [event for event in found if event.seq <= stored]
+            return found or tail, tail[-1].seq if tail else stored
 
         return await self.database.aread(work)
 
@@ -139,10 +183,20 @@ class EventStore:
         return found[::-1]
 
     async def last_seq(self, thread_id: str) -> int:
-        thread = await self.database.alookup(
-            lambda transaction: find_thread(transaction, thread_id)
-        )
-        return thread.last_seq if thread else 0
+        return (await self.head(thread_id)).newest
+
+    async def head(self, thread_id: str) -> Head:
+        rows = await self.database.alookup(lambda t: t.fetch(_THREAD, {"this": thread_id}))
+        return self.head_of(ThreadKey(*rows[0][:-1]), rows[0][-1]) if rows else Head()
+
+    def head_of(self, thread: ThreadKey, reserved_after: int | None) -> Head:
+        newest = thread.last_seq if reserved_after is None else reserved_after
+        if not thread.is_held_by_run:
+            return Head(newest, newest)
+        reservation = self.reservations.get(thread.thread_id)
+        if reservation and reservation.holder == thread.holder:
+            return Head(max(newest, reservation.last), max(thread.last_seq, reservation.last))
+        return Head(newest, max(thread.last_seq, newest + RESERVED))
 
     async def expire(self) -> None:
         """Delete the events whose time is up, apart from those of a run that is still going."""
@@ -150,6 +204,45 @@ class EventStore:
 
     def json(self, event: Event) -> bytes:
         return render(event.data, self.database.serde)
+
+    def _number_and_insert(
+        self, transaction: Transaction, thread: ThreadKey, batch: Sequence[Event]
+    ) -> None:
+        for seq, event in enumerate(batch, thread.last_seq + 1):
+            event.seq = seq
+        self._insert(transaction, thread, batch)
+        thread.set_last_seq(transaction, batch[-1].seq)
+
+    def _insert(self, transaction: Transaction, thread: ThreadKey, batch: Sequence[Event]) -> None:
+        rows, space = [], self.database.spaces[thread.thread_id]
+        for (run_id, keep), group in groupby(batch, lambda event: (event.run_id, event.keep)):
+            alike = list(group)
+            entries = [[event.name, event.time, event.data] for event in alike]
+            record = Record([ids.short(run_id), entries])
+            objects.store(transaction, thread, space, record.nodes)
+            rows.append(
+                {
+                    "thread_key": thread.key,
+                    "seq": alike[-1].seq,
+                    "expires_at": None if keep is None else now() + timedelta(seconds=keep),
+                    "record": record.data(),
+                }
+            )
+        transaction.run(_INSERT, *rows)
+
+    def _leave_unused(
+        self, transaction: Transaction, thread: ThreadKey, used: int, through: int
+    ) -> None:
+        """End a reservation, and so let streams go on to the events that lie beyond it."""
+        batch = [Event(UNUSED, [b"%d" % used], keep=_UNUSED_SECONDS, seq=through)]
+        self._insert(transaction, thread, batch)
+        thread.set_reserved_after(transaction, None)
+        thread.set_last_seq(transaction, max(thread.last_seq, through))
+        while batch[-1].seq < thread.last_seq and (
+            beyond := self._after(transaction, thread, batch[-1].seq)
+        ):
+            batch += beyond
+        transaction.on_commit(lambda: self.announce(thread.thread_id, batch))
 
     def _after(
         self, transaction: Transaction, thread: ThreadKey, after: int, query: Prepared = _READ
@@ -176,3 +269,8 @@ class EventStore:
             for event in self._after(transaction, thread, batch[0].seq - 1)
         }
         return [e for e in batch if (e.seq, e.run_id, e.name, e.time) not in stored]
+
+
+def _reserved_after(transaction: Transaction, thread: ThreadKey) -> int | None:
+    found: int | None = transaction.fetch(_THREAD, {"this": thread.thread_id})[0][-1]
+    return found

@@ -1,14 +1,17 @@
 """The writes of a thread's one writer, queued in order and committed in batches."""
 
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future, wait
+from contextlib import contextmanager
 from dataclasses import dataclass, field
+from itertools import takewhile
 from typing import Any, TypeVar
 
 from deerflow.errors import DatabaseUnavailableError, HoldLostError
 from deerflow.persistence.database import settled
 from deerflow.persistence.events import Event, EventStore
+from deerflow.persistence.numbering import Reservation
 from deerflow.persistence.retrying import until_stored
 from deerflow.persistence.statements import Prepared
 from deerflow.persistence.thread_keys import ThreadKey, lock_existing_thread
@@ -20,6 +23,8 @@ T = TypeVar("T")
 
 _MAX_BACKLOG = 2000
 _MAX_BACKLOG_BYTES = 32 * 2**20
+#: Of events that are sent and not stored. They become one row, which a reader has to load whole.
+_MAX_SENT_BYTES = 2**20
 #: How long a writer that cannot wait for a flush stands still for one.
 _YIELD_SECONDS = 0.05
 
@@ -52,6 +57,10 @@ class _Batch:
     rows: list[Row] = field(default_factory=list)
     events: list[Event] = field(default_factory=list)
     made: int = 0
+    #: Whether it is written even if it is empty, for the sake of the events that were sent.
+    is_demanded: bool = False
+    #: The number of the thread's newest event, once the batch is stored.
+    newest: int = 0
 
 
 class Journal:
@@ -62,9 +71,19 @@ class Journal:
     """
 
     def __init__(
-        self, events: EventStore, thread_id: str, holder: str, *, patient: bool = False
+        self,
+        events: EventStore,
+        thread_id: str,
+        holder: str,
+        *,
+        patient: bool = False,
+        numbers: Reservation | None = None,
     ) -> None:
-        """If it is `patient`, `aflush` waits for a database that is away."""
+        """If it is `patient`, `aflush` waits for a database that is away.
+
+        With `numbers`, loose events go to readers at once, and are stored later.
+        """
+        self.numbers = numbers
         self._patient = patient
         self.events = events
         self.database = events.database
@@ -82,11 +101,17 @@ class Journal:
         self._busy = False
         self._rows_wanted = False
         self._next: Future[None] | None = None
+        #: Another writer may have come before this journal could be told of it.
+        self._is_demanded = numbers is not None
 
     @property
     def is_behind(self) -> bool:
         """Whether the writer should wait for a flush: the last one failed, or much is queued."""
-        queued = self._queued
+        queued, numbers = self._queued, self.numbers
+        if numbers and (
+            len(numbers.unstored) > _MAX_BACKLOG or numbers.unstored_bytes > _MAX_SENT_BYTES
+        ):
+            return True
         return bool(self._failure) or len(queued.rows) + len(queued.events) > _MAX_BACKLOG
 
     @property
@@ -105,6 +130,22 @@ class Journal:
     def has_rows(self) -> bool:
         return bool(self._queued.rows)
 
+    @property
+    def needs_flush(self) -> bool:
+        return self._is_demanded or self.has_events or self.has_rows
+
+    @contextmanager
+    def sending(self) -> Iterator[None]:
+        """Let readers and other writers find the events that are sent and not stored."""
+        assert self.numbers
+        reservations = self.events.reservations
+        reservations[self.thread_id] = self.numbers
+        try:
+            yield
+        finally:
+            if reservations.get(self.thread_id) is self.numbers:  # and not the next attempt's
+                del reservations[self.thread_id]
+
     def add_row(self, row: Row) -> None:
         with self._lock:
             self._queued.rows.append(row)
@@ -114,6 +155,23 @@ class Journal:
         with self._lock:
             self._queued.events.append(event)
 
+    def send_event(self, event: Event) -> bool:
+        """Send a loose event now if no other is ahead of it, or else queue it and return False."""
+        with self._lock:
+            numbers, queued = self.numbers, self._queued.events
+            if queued or not (event.is_loose and numbers and numbers.number(event)):
+                queued.append(event)
+                return False
+            self.events.send(self.thread_id, [event])
+            return True
+
+    def demand(self) -> None:
+        """Send nothing more until the next flush, which stores what was sent."""
+        with self._lock:
+            self._is_demanded = True
+            if self.numbers:
+                self.numbers.close()
+
     def at_close(self, step: Step) -> None:
         """Have `step` done in the transaction that releases the hold."""
         self._closing.append(step)
@@ -122,6 +180,8 @@ class Journal:
         """Drop what has not been stored yet."""
         with self._lock:
             self._queued, self._closing = _Batch(), []
+            if self.numbers:
+                self.numbers.discard()
 
     def flush(self, *, rows: bool = True) -> "Future[None]":
         """Start storing what is queued. Without `rows`, loose events may leave the rows behind."""
@@ -147,12 +207,13 @@ class Journal:
     async def apply(self, step: Step) -> None:
         """Store what is queued, and then do `step` while still holding the thread."""
         await self.aflush()
-        await self.database.awrite(lambda t: step(t, self._store(t, _Batch())))
+        await self.database.awrite(lambda t: step(t, self._lock_thread(t)))
 
     async def close(self, last: Callable[[Transaction, ThreadKey], T]) -> T:
         """Store the rest, release the hold and do `last`, all or nothing. It may be retried."""
         if self._busy:
             await self.aflush()
+        self.demand()
         with self._lock:
             batch, self._queued = self._queued, _Batch()
 
@@ -181,12 +242,17 @@ class Journal:
                     if self._rows_wanted or not all(event.is_loose for event in batch.events):
                         batch.rows, queued.rows = queued.rows, []
                         batch.made = self.space.made
+                    if numbers := self.numbers:
+                        batch.is_demanded = self._is_demanded or bool(numbers.unstored)
+                        self._is_demanded = False
+                        if batch.events:
+                            numbers.close()
                     waiting.append(self._next)
                     self._next, self._rows_wanted = None, False
 
         def work(transaction: Transaction) -> None:
             take()
-            if batch.rows or batch.events:
+            if batch.rows or batch.events or batch.is_demanded:
                 self._store(transaction, batch)
 
         def done(write: "Future[None]") -> None:
@@ -196,6 +262,7 @@ class Journal:
                 self._requeue(batch)
             else:
                 self._made = max(self._made, batch.made)
+                self._go_on_sending(batch.newest)
             with self._lock:
                 again = self._busy = self._next is not None
             if failure:
@@ -207,16 +274,38 @@ class Journal:
 
         self.database.submit(work).add_done_callback(done)
 
-    def _store(self, transaction: Transaction, batch: _Batch) -> ThreadKey:
+    def _lock_thread(self, transaction: Transaction) -> ThreadKey:
         thread = lock_existing_thread(transaction, self.thread_id)
         if thread is None or thread.holder != self.holder:
             raise HoldLostError(self.thread_id)
-        insert_rows(transaction, thread, self.space, batch.rows)
-        if batch.events:
-            self.events.append(transaction, thread, batch.events)
         return thread
 
+    def _store(self, transaction: Transaction, batch: _Batch) -> ThreadKey:
+        thread = self._lock_thread(transaction)
+        insert_rows(transaction, thread, self.space, batch.rows)
+        if self.numbers:
+            self.events.store_sent(transaction, thread, self.numbers)
+        if batch.events:
+            self.events.append_as_holder(transaction, thread, batch.events)
+        elif self.numbers and thread.last_seq > self.numbers.stored:
+            transaction.on_commit(lambda: self.events.announce(self.thread_id, []))
+        batch.newest = thread.last_seq
+        return thread
+
+    def _go_on_sending(self, newest: int) -> None:
+        """Send the loose events that have waited for the batch that is now stored."""
+        if not (numbers := self.numbers):
+            return
+        with self._lock:
+            numbers.note_stored(newest)
+            numbers.is_open = not self._is_demanded
+            queued = self._queued.events
+            if sent := [*takewhile(lambda event: event.is_loose and numbers.number(event), queued)]:
+                del queued[: len(sent)]
+                self.events.send(self.thread_id, sent)
+
     def _requeue(self, batch: _Batch) -> None:
+        self.demand()
         with self._lock:
             self._queued.rows[:0] = batch.rows
             self._queued.events[:0] = batch.events

@@ -4,6 +4,7 @@ A job says only that a thread may have a run to start. It is added by the transa
 the run waiting, and removed by the one that starts it, so no job is ever lost or left half done.
 """
 
+import secrets
 from collections.abc import Coroutine, Iterator
 from contextlib import contextmanager
 from datetime import datetime
@@ -41,6 +42,7 @@ __all__ = ["Job", "Jobs", "Queue"]
 T = TypeVar("T")
 
 _YEAR_SECONDS = 365 * 86400
+_SECRET_TABLE: LiteralString = "deerflow_secret"
 _PATH = sa.bindparam("path", type_=sa.Text)
 _USE_PATH = Prepared(sa.select(sa.func.set_config("search_path", _PATH, True)))
 _NEXT_DUE = """
@@ -64,6 +66,8 @@ class Queue:
         self._usual_path = usual_path
         #: Where Postgres announces each new job.
         (self.channel,) = get_channel_for_queues([schema])
+        #: Known only to those who may read the queue's tables.
+        self.secret = ""
 
     @classmethod
     def install(cls, transaction: Transaction) -> "Queue":
@@ -78,6 +82,12 @@ class Queue:
             with queue.entered(transaction) as driver:
                 driver.execute(SchemaManager.get_schema())
                 driver.execute(f"COMMENT ON TABLE {QUEUE_TABLE} IS 'The queue of deerflow-threads'")
+        if not sa.inspect(connection).has_table(_SECRET_TABLE, queue.schema):
+            with queue.entered(transaction) as driver:
+                driver.execute(f"CREATE TABLE {_SECRET_TABLE} (secret text NOT NULL)")
+                driver.execute(f"INSERT INTO {_SECRET_TABLE} VALUES (%s)", [secrets.token_hex(16)])
+        with queue.entered(transaction) as driver:
+            (queue.secret,) = driver.execute(f"SELECT secret FROM {_SECRET_TABLE}").fetchone()
         queue._check(transaction)
         return queue
 

@@ -34,12 +34,15 @@ thread_keys = Table(
     _required("thread_id", Name),
     # Drawn anew whenever objects are deleted, which tells every process to distrust its cache.
     _required("epoch", BigInteger),
-    # The number of the thread's newest event.
+    # The number of the thread's newest stored event.
     _required("last_seq", BigInteger),
     # The thread's one writer: an attempt of a run, or an edit.
     Column("holder", Text),
     # When next to try to wake the thread. Null unless mail waits for it.
     Column("mail_due_at", Instant),
+    # The number before those that are reserved for the holder, while another writer has stored
+    # events beyond them. Streams stop there. Otherwise it is null, and they follow `last_seq`.
+    Column("reserved_after", BigInteger),
     Index("df_thread_keys_by_id", "thread_id", unique=True),
     Index(
         "df_thread_keys_by_mail",

@@ -1,8 +1,10 @@
 """A thread's key, and the lock and the hold that come with it."""
 
 import secrets
+import time
 from dataclasses import dataclass
 from datetime import datetime
+from typing import Self
 
 import sqlalchemy as sa
 
@@ -11,12 +13,31 @@ from deerflow.persistence.statements import Prepared, Upsert
 from deerflow.persistence.tables import thread_keys
 from deerflow.persistence.transaction import Transaction
 
-_THIS_ID = thread_keys.c.thread_id == sa.bindparam("this")
-_FIND = Prepared(sa.select(thread_keys).where(_THIS_ID))
-_LOCK = Prepared(sa.select(thread_keys).where(_THIS_ID).with_for_update())
-_LOCK_IF_FREE = Prepared(sa.select(thread_keys).where(_THIS_ID).with_for_update(skip_locked=True))
+#: The columns of a `ThreadKey`. Every format has them, so commands can read an older database.
+KEY_COLUMNS = [column for column in thread_keys.c if column.name != "reserved_after"]
+
+_SELECT = sa.select(*KEY_COLUMNS).where(thread_keys.c.thread_id == sa.bindparam("this"))
+_FIND = Prepared(_SELECT)
+_LOCK = Prepared(_SELECT.with_for_update())
+_LOCK_IF_FREE = Prepared(_SELECT.with_for_update(skip_locked=True))
 _CREATE = Prepared(Upsert(thread_keys, ["thread_id"]))
 _UPDATE = Prepared(sa.update(thread_keys).where(thread_keys.c.key == sa.bindparam("this")))
+
+
+class Holder(str):
+    """`PROCESS/RUN:ATTEMPT` or `PROCESS/edit:TIME:RANDOM`. A process without a lease is 0."""
+
+    @classmethod
+    def for_edit(cls, process: int) -> Self:
+        return cls(f"{process}/edit:{time.time():.0f}:{secrets.token_hex(8)}")
+
+    @property
+    def process(self) -> int:
+        return int(self.partition("/")[0])
+
+    @property
+    def is_edit(self) -> bool:
+        return "/edit:" in self
 
 
 @dataclass(slots=True)
@@ -30,6 +51,10 @@ class ThreadKey:
     holder: str | None
     mail_due_at: datetime | None
 
+    @property
+    def is_held_by_run(self) -> bool:
+        return bool(self.holder) and not Holder(self.holder).is_edit
+
     def set_holder(self, transaction: Transaction, holder: str | None) -> None:
         self.holder = holder
         transaction.run(_UPDATE, {"this": self.key, "holder": holder})
@@ -37,6 +62,9 @@ class ThreadKey:
     def set_last_seq(self, transaction: Transaction, seq: int) -> None:
         self.last_seq = seq
         transaction.run(_UPDATE, {"this": self.key, "last_seq": seq})
+
+    def set_reserved_after(self, transaction: Transaction, seq: int | None) -> None:
+        transaction.run(_UPDATE, {"this": self.key, "reserved_after": seq})
 
     def set_mail_due(self, transaction: Transaction, due: datetime | None) -> None:
         self.mail_due_at = due

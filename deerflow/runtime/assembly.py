@@ -20,6 +20,7 @@ from deerflow.persistence.ownership import sole_server
 from deerflow.persistence.thread_meta.base import Ttl
 from deerflow.persistence.thread_meta.deletions import expire_deletions
 from deerflow.persistence.thread_meta.sql import SqlThreadMetaStore
+from deerflow.persistence.write_behind import WriteBehind
 from deerflow.runtime.assistants import AssistantService
 from deerflow.runtime.auth.policy import Policy, load_policy
 from deerflow.runtime.auth.store import ScopedStore
@@ -126,6 +127,7 @@ class Runtime:
 
         self.loops = IsolatedLoops() if server.isolated_loops else SharedLoop()
         self.watchdog = Watchdog(is_isolated=server.isolated_loops)
+        self.watchdog.duties.add(WriteBehind(self.events).store_if_due)
         services = WorkerServices(
             run_store,
             backend.log,

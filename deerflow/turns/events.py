@@ -71,7 +71,7 @@ async def before_live_turn(store: EventStore, thread_id: str) -> int:
 
 
 async def lasting_events(
-    store: EventStore, subscription: Subscription, after: int, patience: float
+    store: EventStore, subscription: Subscription, after: int, patience: float | None = None
 ) -> AsyncIterator[list[Event]]:
     """Yield the log from behind `after`, until the server stops. The replay skips all tokens."""
     while True:

@@ -19,7 +19,7 @@ import structlog
 from deerflow.errors import DatabaseUnavailableError
 from deerflow.persistence.columns import now
 from deerflow.persistence.tables import thread_keys, threads
-from deerflow.persistence.thread_keys import ThreadKey
+from deerflow.persistence.thread_keys import KEY_COLUMNS, ThreadKey
 from deerflow.persistence.thread_meta.deletions import Deletion, deletions_since
 from deerflow.persistence.transaction import Transaction
 from deerflow.runtime.events.log import EventLog
@@ -37,7 +37,7 @@ _MAX_HINTS = 1000
 _MAX_BUFFERED = 5000
 
 _HEADS = (
-    sa.select(thread_keys, threads.c.created_at, threads.c.metadata)
+    sa.select(*KEY_COLUMNS, threads.c.created_at, threads.c.metadata)
     .join(threads, threads.c.thread_key == thread_keys.c.key)
     .where(threads.c.listed == sa.true())
     .order_by(threads.c.updated_at)
@@ -72,7 +72,7 @@ class FeedReader:
     is_dropped: bool = False
     arrived: asyncio.Event = field(default_factory=asyncio.Event)
 
-    async def read(self, patience: float) -> list[News]:
+    async def read(self, patience: float | None = None) -> list[News]:
         with suppress(TimeoutError):
             async with asyncio.timeout(patience):
                 await self.arrived.wait()

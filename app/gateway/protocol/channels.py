@@ -1,5 +1,6 @@
 """A thread's log, read as the channels of the thread protocol."""
 
+import asyncio
 from collections.abc import AsyncIterator, Collection
 from contextlib import suppress
 from dataclasses import dataclass
@@ -9,7 +10,7 @@ from pydantic import AfterValidator, Field
 
 from deerflow import jsonio
 from deerflow.errors import NotFoundError
-from deerflow.persistence.events import Event
+from deerflow.persistence.events import Event, Head
 from deerflow.runtime.events import names
 from deerflow.runtime.events.protocol import PROTOCOL_MODES, SHARED_MODES
 from deerflow.runtime.options import Fields
@@ -19,6 +20,8 @@ CHANNELS = PROTOCOL_MODES | {"lifecycle", "input"}
 #: How many runs a stream without a cursor replays, so that it costs the same on any thread.
 REPLAYED_RUNS = 10
 _MAX_FILTERS = 1000
+#: About how long another process takes to store what it has sent.
+_STORE_SECONDS = 0.05
 
 
 def _check_channel(name: str) -> str:
@@ -58,14 +61,15 @@ class ChannelReader:
     """Renders a thread's events. Each looks the same to every reader, and after a restart."""
 
     def __init__(self, runs: RunManager, thread_id: str) -> None:
-        self._store = runs.store
+        self._store, self._log = runs.store, runs.log
         self._thread_id = thread_id
         self._graph_of: tuple[str | None, str | None] = (None, None)
 
-    async def replay_start(self, since: int | None, newest: int) -> int:
+    async def replay_start(self, since: int | None, head: Head) -> int:
         """Return the cursor for a new subscriber. One from another log counts as none."""
-        if since is not None and since <= newest:
+        if since is not None and since <= head.highest:
             return since
+        newest = head.newest
         recent = await self._store.page(self._thread_id, limit=REPLAYED_RUNS) if newest else []
         if len(recent) < REPLAYED_RUNS:
             return 0
@@ -74,13 +78,20 @@ class ChannelReader:
         return min([newest, *starts])
 
     async def stored(self, after: int, through: int) -> AsyncIterator[Event]:
-        while after < through and (
-            events := (await self._store.events.read(self._thread_id, after))[0]
-        ):
+        """Yield the events that are still kept. It waits for any that are yet to be stored."""
+        store = self._store.events
+        while after < through:
+            events, newest = await store.read(self._thread_id, after)
             for event in events:
                 if event.seq <= through:
                     yield event
-            after = events[-1].seq
+            if events:
+                after = events[-1].seq
+            elif newest < through <= (await store.head(self._thread_id)).highest:
+                self._log.demand(self._thread_id)
+                await asyncio.sleep(_STORE_SECONDS)
+            else:
+                break
 
     async def envelope(self, event: Event, selections: Collection[Selection]) -> Envelope | None:
         """Return `event` as the protocol shows it, if it does, and one of `selections` wants it."""

@@ -180,8 +180,8 @@ class ProtocolSocket:
         if len(self._selections) + len(selections) > MAX_SUBSCRIPTIONS:
             raise TooLargeError(f"A connection has at most {MAX_SUBSCRIPTIONS:,} subscriptions")
         await self._runtime.threads.gate(self._thread_id)
-        newest = await self._runtime.events.last_seq(self._thread_id)
-        start = await self._reader.replay_start(since, newest)
+        head = await self._runtime.events.head(self._thread_id)
+        start = await self._reader.replay_start(since, head)
         for selection in selections.values():
             selection.since = start
         self._joining = selections

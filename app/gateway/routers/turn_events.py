@@ -7,7 +7,7 @@ from fastapi import Header, Query, Request, Response
 
 from deerflow import jsonio
 from deerflow.persistence.columns import now
-from deerflow.persistence.events import Event
+from deerflow.persistence.events import Event, Head
 from deerflow.persistence.thread_meta.base import ThreadQuery
 from deerflow.runtime.events.names import THREAD_DELETED
 from deerflow.runtime.ids import Id
@@ -26,7 +26,7 @@ from ..sse import (
     LastFrame,
     LiveResponse,
     event_stream,
-    patience,
+    heartbeat,
     sse_frame,
     thread_stream,
 )
@@ -76,23 +76,25 @@ async def stream_all_events(request: Request) -> Response:
 
     async def batches() -> AsyncIterator[Sequence[News]]:
         while reader.waiting or not reader.is_dropped:
-            yield await reader.read(patience(runtime))
+            yield await reader.read()
 
     async def frames(news: News) -> bytes:
         if audience and not await audience.admits(news):
             return b""
         return b"".join(_frame({**event, "thread_id": news.thread_id}) for event in news.events)
 
-    return LiveResponse(event_stream(runtime, batches(), frames), lambda _: feed.leave(reader))
+    return LiveResponse(
+        event_stream(batches(), frames), lambda _: feed.leave(reader), heartbeat=heartbeat(runtime)
+    )
 
 
 async def _stream(request: Request, thread_id: str, after: str) -> Response:
     runtime, permission = runtime_of(request), stream_permission(request, thread_id)
 
-    async def start(newest: int) -> int | None:
+    async def start(head: Head) -> int | None:
         if after == "live":
             return await before_live_turn(runtime.events, thread_id)
-        return parse_cursor(after, newest)
+        return parse_cursor(after, head.highest)
 
     async def frame(event: Event) -> bytes:
         if event.name == THREAD_DELETED:

@@ -10,7 +10,7 @@ from deerflow import jsonio
 from deerflow.persistence.columns import now
 from deerflow.persistence.statements import Prepared
 from deerflow.persistence.tables import thread_keys, threads
-from deerflow.persistence.thread_keys import ThreadKey, lock_thread
+from deerflow.persistence.thread_keys import KEY_COLUMNS, ThreadKey, lock_thread
 from deerflow.persistence.thread_meta.base import PINNED_KEY, NewThread, Summary, ThreadRecord
 from deerflow.persistence.thread_meta.terms import reindex
 from deerflow.persistence.transaction import Transaction
@@ -23,7 +23,7 @@ ThreadRow = dict[str, Any]
 COLUMNS = [column for column in threads.c if column.name not in ("summary", "checkpoint_id")]
 _GET = Prepared(sa.select(*COLUMNS).where(threads.c.thread_id == sa.bindparam("thread_id")))
 _LOCK = Prepared(
-    sa.select(thread_keys, *COLUMNS)
+    sa.select(*KEY_COLUMNS, *COLUMNS)
     .join(threads, threads.c.thread_key == thread_keys.c.key)
     .where(thread_keys.c.thread_id == sa.bindparam("thread_id"))
     .with_for_update()

@@ -12,7 +12,7 @@ from deerflow.errors import DamagedDataError, InvalidInputError
 from deerflow.persistence.database import Database
 from deerflow.persistence.metadata_filter import MetadataFilter
 from deerflow.persistence.tables import thread_keys, thread_terms, threads
-from deerflow.persistence.thread_keys import ThreadKey
+from deerflow.persistence.thread_keys import KEY_COLUMNS, ThreadKey
 from deerflow.persistence.thread_meta import rows
 from deerflow.persistence.thread_meta.base import ThreadPage, ThreadQuery, ThreadRecord
 from deerflow.persistence.thread_meta.terms import is_decisive, terms_of
@@ -27,7 +27,7 @@ logger = structlog.get_logger(__name__)
 _FEW = 1000
 _MAX_TERMS = 16
 _SUMMARY = (
-    sa.select(thread_keys, threads.c.summary)
+    sa.select(*KEY_COLUMNS, threads.c.summary)
     .join(threads, threads.c.thread_key == thread_keys.c.key)
     .where(thread_keys.c.key == sa.bindparam("key"), threads.c.summary.is_not(None))
 )

@@ -12,8 +12,9 @@ from deerflow.errors import DatabaseUnavailableError
 from deerflow.persistence.database import Database
 from deerflow.persistence.postgres import Connections
 from deerflow.persistence.queue import Queue
+from deerflow.persistence.thread_keys import Holder
 from deerflow.persistence.transaction import Transaction, driver_errors
-from deerflow.runtime.runs.store.holds import Coordinator, Holder
+from deerflow.runtime.runs.store.holds import Coordinator
 
 logger = structlog.get_logger(__name__)
 
@@ -31,6 +32,7 @@ class Lease(Coordinator):
         self._stop = threading.Event()
         #: Since when, and until when, the renewals have succeeded without a break.
         self._steady = (0.0, 0.0)
+        self._sure_until = 0.0
 
     @contextmanager
     def kept(self) -> Iterator[None]:
@@ -50,6 +52,9 @@ class Lease(Coordinator):
         self, transaction: Transaction, thread_id: str, due: datetime | None = None
     ) -> None:
         self.queue.within(transaction).add(thread_id, due)
+
+    def is_alive(self, process: int) -> bool:
+        return process == self.process and time.monotonic() < self._sure_until
 
     def has_left(self, transaction: Transaction, holder: Holder) -> bool:
         if not holder.process:
@@ -85,10 +90,12 @@ class Lease(Coordinator):
             jobs.renew(self.process)
             return self.process if self.process in jobs.silences() else jobs.join()
 
+        asked = time.monotonic()
         with driver_errors(self._database.name):
             process = self._connections.write(work)
         if self.process not in (0, process):
             logger.warning("lease had run out", process=self.process, successor=process)
         self.process, at = process, time.monotonic()
+        self._sure_until = asked + self._seconds
         since, until = self._steady
         self._steady = (since if until and at - until < self._seconds / 2 else at, at)

@@ -10,11 +10,13 @@ from deerflow.persistence.events import Event, EventStore
 from deerflow.persistence.statements import Prepared
 from deerflow.persistence.tables import thread_keys
 from deerflow.runtime.cluster.notifications import Notifications
+from deerflow.runtime.cluster.relay import Relay
 from deerflow.runtime.events.log import EventLog, Subscription
 
+_keys = thread_keys.c
 _HEADS = Prepared(
-    sa.select(thread_keys.c.thread_id, thread_keys.c.last_seq).where(
-        thread_keys.c.thread_id == sa.any_(sa.bindparam("ids", type_=sa.ARRAY(sa.Text)))
+    sa.select(_keys.thread_id, _keys.last_seq, _keys.reserved_after, _keys.holder).where(
+        _keys.thread_id == sa.any_(sa.bindparam("ids", type_=sa.ARRAY(sa.Text)))
     )
 )
 
@@ -28,31 +30,44 @@ class SharedEventLog(EventLog):
         super().__init__(store)
         #: Set when `look` has something to look at.
         self.has_news = asyncio.Event()
-        self._notifications = notifications
+        self._notifications, self._home = notifications, asyncio.get_running_loop()
         self._watch_seconds = watch_seconds
-        #: Until when each thread has an eager reader in another process.
-        self._watched: dict[str, float] = {}
+        self._relay = Relay(notifications, self._relayed)
+        #: For each thread, the other processes that have an eager reader, and until when.
+        self._watched: dict[str, dict[str, float]] = {}
         #: The threads to look at, each with whether it is said to be deleted.
         self._noted: dict[str, bool] = {}
         notifications.on("events", lambda thread_id: self._note(thread_id, deleted=False))
         notifications.on("deleted", lambda thread_id: self._note(thread_id, deleted=True))
         notifications.on("watch", self._watch)
+        notifications.on("demand", store.demand)
         notifications.on("hello", lambda _: self.poll())
 
     def subscribe(self, thread_id: str) -> Subscription:
         # Soon, and not now: the caller has yet to say whether it is eager.
-        asyncio.get_running_loop().call_soon(self._announce_reader, thread_id)
+        asyncio.get_running_loop().call_soon(self._announce_new_reader, thread_id)
         return super().subscribe(thread_id)
 
     def is_watched(self, thread_id: str) -> bool:
         return thread_id in self._watched or super().is_watched(thread_id)
 
+    def demand(self, thread_id: str) -> None:
+        if thread_id not in self.store.reservations:
+            self._notifications.notify("demand", thread_id)
+
     def poll(self) -> None:
         """Make up for lost notifications, in both directions."""
         at = time.monotonic()
-        self._watched = {key: until for key, until in self._watched.items() if until > at}
-        for thread_id in self._readers:
-            self._announce_reader(thread_id)
+        self._watched = {
+            thread_id: left
+            for thread_id, processes in self._watched.items()
+            if (left := {name: until for name, until in processes.items() if until > at})
+        }
+        held_here = self.store.reservations.copy()
+        for thread_id, readers in self._readers.items():
+            if thread_id not in held_here or not all(reader.follows_run for reader in readers):
+                self._announce_reader(thread_id)
+        for thread_id in self._readers.keys() | held_here.keys():
             self._note(thread_id, deleted=False)
 
     async def look(self) -> None:
@@ -62,18 +77,24 @@ class SharedEventLog(EventLog):
             for thread_id, is_said_deleted in noted.items()
             for reader in self._readers.get(thread_id, ())
         ]
-        if not places:
+        if not noted:
             return
+        held_here = {reservation.holder for reservation in self.store.reservations.values()}
         ids = {"ids": list(noted)}
-        heads = dict(await self.store.database.aread(lambda t: t.fetch(_HEADS, ids)))
+        rows = await self.store.database.aread(lambda transaction: transaction.fetch(_HEADS, ids))
+        heads = {thread_id: rest for thread_id, *rest in rows}
+        for thread_id, (_, reserved_after, _) in heads.items():
+            if reserved_after is not None:
+                self.store.demand(thread_id)
         for reader, known, deletions, is_said_deleted in places:
             if reader.deletions != deletions:
                 continue  # this process has deleted the thread meanwhile
-            head = heads.get(reader.thread_id)
+            last, reserved_after, holder = heads.get(reader.thread_id, (0, None, None))
             # A log only grows, so one that is shorter belongs to a new thread with the same id.
-            if (head or 0) < known or (head is None and is_said_deleted):
+            is_shorter = last < known and holder not in held_here
+            if is_shorter or (is_said_deleted and reader.thread_id not in heads):
                 reader.receive(None)
-            reader.reach(head or 0)
+            reader.reach(last if reserved_after is None else reserved_after)
 
     async def outlast_followers(self, seconds: float) -> None:
         deadline = time.monotonic() + seconds
@@ -86,16 +107,34 @@ class SharedEventLog(EventLog):
         super()._committed(thread_id, batch)
         self._notifications.notify("deleted" if batch is None else "events", thread_id)
 
-    def _announce_reader(self, thread_id: str) -> None:
-        if super().is_watched(thread_id):
-            self._notifications.notify("watch", thread_id)
+    def _sent(self, thread_id: str, batch: Sequence[Event]) -> None:
+        super()._sent(thread_id, batch)
+        processes = self._watched.get(thread_id)
+        if processes and not self._relay.add(processes, thread_id, batch):
+            self._home.call_soon_threadsafe(self.store.demand, thread_id)
 
-    def _watch(self, thread_id: str) -> None:
-        self._watched[thread_id] = time.monotonic() + self._watch_seconds
+    def _relayed(self, thread_id: str, batch: list[Event]) -> None:
+        for reader in self._readers.get(thread_id, ()):
+            reader.offer(batch)
+
+    def _announce_new_reader(self, thread_id: str) -> None:
+        if self._announce_reader(thread_id):
+            self.demand(thread_id)  # what was sent before it came is not relayed
+
+    def _announce_reader(self, thread_id: str) -> bool:
+        if is_eager := super().is_watched(thread_id):
+            self._notifications.notify("watch", f"{self._notifications.name} {thread_id}")
+        return is_eager
+
+    def _watch(self, subject: str) -> None:
+        process, _, thread_id = subject.partition(" ")
+        until = time.monotonic() + self._watch_seconds
+        # A new dict, since graphs on other threads read it.
+        self._watched[thread_id] = self._watched.get(thread_id, {}) | {process: until}
 
     def _note(self, thread_id: str, *, deleted: bool) -> None:
         if self.on_change:
             self.on_change(thread_id)
-        if thread_id in self._readers:
+        if thread_id in self._readers or thread_id in self.store.reservations:
             self._noted[thread_id] = deleted or self._noted.get(thread_id, False)
             self.has_news.set()

@@ -1,7 +1,8 @@
 """Notifications between processes, by LISTEN and NOTIFY.
 
 A notification only says where to look in the tables, and whoever needs it also looks there now and
-then. So one that is lost, late or repeated costs time and nothing else.
+then. So one that is lost, late or repeated costs time and nothing else. The same must hold for a
+message, which goes to one process, on a channel whose name only our own role can know.
 """
 
 import asyncio
@@ -20,12 +21,16 @@ from deerflow.persistence.queue import Queue
 logger = structlog.get_logger(__name__)
 
 #: `jobs` comes from Postgres, and `missed` from the listener each time that it has connected.
-Topic = Literal[
-    "events", "deleted", "watch", "cancel", "crons", "webhooks", "mail", "hello", "jobs", "missed"
-]
+Topic = (
+    Literal["events", "deleted", "watch", "demand", "cancel", "crons", "webhooks", "mail"]
+    | Literal["hello", "message", "jobs", "missed"]
+)
 
 #: Postgres takes less than 8,000 bytes.
 _PAYLOAD_BYTES = 7900
+#: While the connection is lost or slow, messages beyond this many parts are dropped.
+_MAX_PARTS = 1000
+_NOTIFY = "SELECT pg_notify(c, p) FROM unnest(%s::text[], %s::text[]) AS notice(c, p)"
 _RETRY_SECONDS = 0.5
 _ECHO_SECONDS = 1
 
@@ -38,11 +43,13 @@ class Notifications:
         self.heard = 0
         self._queue = queue
         self._conninfo, self._listen_conninfo = conninfo, listen_conninfo
-        self._name = secrets.token_hex(8)
+        self.name = secrets.token_hex(8)
         self._handlers: dict[str, list[Callable[[str], object]]] = {}
         self._loop = asyncio.get_running_loop()
         self._lock = threading.Lock()
         self._outbox: dict[str, None] = {}
+        #: The parts of messages, each with its channel.
+        self._parts: list[tuple[str, str]] = []
         self._has_outgoing, self._listening = asyncio.Event(), asyncio.Event()
         self._sent = asyncio.Event()
 
@@ -61,6 +68,17 @@ class Notifications:
             self._outbox[f"{topic} {subject}"] = None
         if is_first and not self._loop.is_closed():
             self._loop.call_soon_threadsafe(self._has_outgoing.set)
+
+    def send_to(self, process: str, message: str) -> None:
+        """Send ASCII text of any length to the process of this `name`. Call it on the loop."""
+        if len(self._parts) < _MAX_PARTS:
+            starts = range(0, len(message), _PAYLOAD_BYTES)
+            # Each part says where it starts and where the whole ends.
+            self._parts += [
+                (self._channel_of(process), f"{n} {len(message)} {message[n : n + _PAYLOAD_BYTES]}")
+                for n in starts
+            ]
+            self._has_outgoing.set()
 
     @asynccontextmanager
     async def connected(self) -> AsyncIterator[None]:
@@ -81,7 +99,8 @@ class Notifications:
 
     async def _listen(self, connection: psycopg.AsyncConnection[Any]) -> None:
         await self._await_echo(connection)
-        for channel in (self._queue.schema, self._queue.channel):
+        own, parts = self._channel_of(self.name), list[str]()
+        for channel in (self._queue.schema, self._queue.channel, own):
             await connection.execute(sql.SQL("LISTEN {}").format(sql.Identifier(channel)))
         self._listening.set()
         self.alone = False
@@ -91,7 +110,13 @@ class Notifications:
             sender, *lines = notice.payload.split("\n")
             if notice.channel == self._queue.channel:
                 self._handle("jobs", "")
-            elif sender != self._name:
+            elif notice.channel == own:  # the parts of one transaction come together, in order
+                start, end, part = notice.payload.split(" ")
+                parts.append(part)
+                if int(start) + len(part) == int(end):
+                    self._handle("message", "".join(parts))
+                    parts = []
+            elif sender != self.name:
                 self.alone, self.heard = False, self.heard + 1
                 for line in lines:
                     topic, _, subject = line.partition(" ")
@@ -124,21 +149,26 @@ class Notifications:
 
     async def _send(self, connection: psycopg.AsyncConnection[Any]) -> None:
         while True:
-            if not self._outbox:
+            if not (self._outbox or self._parts):
                 self._sent.set()
                 await self._has_outgoing.wait()
             self._has_outgoing.clear()
             self._sent.clear()
             with self._lock:
                 lines, self._outbox = self._outbox, {}
+            notices, self._parts = self._parts, []
+            notices += [(self._queue.schema, payload) for payload in _payloads(self.name, lines)]
             try:
-                for payload in _payloads(self._name, lines):
-                    arguments = [self._queue.schema, payload]
-                    await connection.execute("SELECT pg_notify(%s, %s)", arguments)
+                if notices:
+                    await connection.execute(_NOTIFY, [*map(list, zip(*notices, strict=True))])
             except psycopg.OperationalError:
                 with self._lock:
                     self._outbox |= lines
                 raise
+
+    def _channel_of(self, process: str) -> str:
+        """Any role may listen on any channel of the database, if it knows the name."""
+        return f"{self._queue.secret}_{process}"
 
     def _handle(self, topic: str, subject: str) -> None:
         for handler in self._handlers.get(topic, ()):

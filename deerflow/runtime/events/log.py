@@ -1,34 +1,39 @@
 """Following a thread's log. Live and replay are the same read, from a cursor."""
 
 import asyncio
+import threading
 from collections.abc import AsyncIterator, Callable, Sequence
-from contextlib import suppress
+from operator import attrgetter
 from typing import Self
 
 from deerflow.errors import DatabaseUnavailableError
 from deerflow.persistence.events import Event, EventStore
-from deerflow.runtime.events.names import GAP, THREAD_DELETED
+from deerflow.runtime.events.names import GAP, RUN_ENDED, THREAD_DELETED
 
 #: A reader that falls further behind than this goes back to the table.
 _MAX_BUFFERED = 2000
+_MAX_BUFFERED_BYTES = 4 * 2**20
 _OUTAGE_PAUSE_SECONDS = 0.25
+_SEQ = attrgetter("seq")
 
 
 class EventLog:
-    """Passes committed events to the readers in this process."""
+    """Passes events to the readers in this process, once they are sent or committed."""
 
     def __init__(self, store: EventStore) -> None:
         self.store = store
         self._readers: dict[str, set[Subscription]] = {}
         self._loop: asyncio.AbstractEventLoop | None = None
+        self._loop_thread = 0
         self.closed = False
         #: Is told, on any thread, of threads that may be new, gone or have new lasting events.
         self.on_change: Callable[[str], object] | None = None
         store.listeners.append(self._committed)
+        store.send = self._sent
 
     def subscribe(self, thread_id: str) -> "Subscription":
         """Start listening. Then `seek`, so that nothing falls between the two."""
-        self._loop = asyncio.get_running_loop()
+        self._loop, self._loop_thread = asyncio.get_running_loop(), threading.get_ident()
         subscription = Subscription(self, thread_id)
         self._readers.setdefault(thread_id, set()).add(subscription)
         return subscription
@@ -42,6 +47,9 @@ class EventLog:
     def is_watched(self, thread_id: str) -> bool:
         """Whether some reader wants each event as soon as it can be had. Any thread may ask."""
         return any(reader.eager for reader in [*self._readers.get(thread_id, ())])
+
+    def demand(self, thread_id: str) -> None:
+        """Ask a holder in another process to store what it has sent."""
 
     async def outlast_followers(self, seconds: float) -> None:
         """Wait up to `seconds` for the clients of runs that other processes execute."""
@@ -57,6 +65,15 @@ class EventLog:
     def _committed(self, thread_id: str, batch: Sequence[Event] | None) -> None:
         if (tell := self.on_change) and (not batch or any(e.keep is None for e in batch)):
             tell(thread_id)
+        self._pass_on(thread_id, batch)
+
+    def _sent(self, thread_id: str, batch: Sequence[Event]) -> None:
+        if threading.get_ident() == self._loop_thread:
+            self._deliver(thread_id, batch)
+        else:
+            self._pass_on(thread_id, batch)
+
+    def _pass_on(self, thread_id: str, batch: Sequence[Event] | None) -> None:
         if thread_id in self._readers and self._loop and not self._loop.is_closed():
             self._loop.call_soon_threadsafe(self._deliver, thread_id, batch)
 
@@ -82,11 +99,15 @@ class Subscription:
         self.deletions = 0
         self._log = log
         self._newest = 0
+        #: The client's last event, while that lies ahead of `cursor`.
+        self._claimed = 0
         self._buffer: list[Event] = []
+        self._buffered_bytes = 0
         self._deleted = False
         #: The newest event of a thread that was made again under this id.
         self._newest_again = 0
-        self._arrived = asyncio.Event()
+        self._loop = asyncio.get_running_loop()
+        self._arrival: asyncio.Future[None] | None = None
 
     def __enter__(self) -> Self:
         return self
@@ -99,17 +120,21 @@ class Subscription:
 
     @property
     def newest(self) -> int:
-        """The number of the last event known to be committed."""
+        """The number of the last event that this process is known to be able to read."""
         return self._newest_again if self._deleted else self._newest
 
     @property
     def is_current(self) -> bool:
-        """Whether every event known to be committed has been read."""
+        """Whether every such event has been read."""
         return self.cursor >= self._newest
 
     def seek(self, after: int, newest: int) -> None:
-        """Read on from `after`, in a log that is known to reach `newest`."""
-        self.cursor, self._newest = after, max(self._newest, newest)
+        """Read on from `after`, in a log that is known to reach `newest`.
+
+        A client may have more than that, from a process that has yet to store it.
+        """
+        self.cursor, self._newest = min(after, newest), max(self._newest, newest)
+        self._claimed = after if after > newest else 0
         self.is_placed = True
 
     def reach(self, newest: int) -> None:
@@ -118,7 +143,7 @@ class Subscription:
             self._newest_again = max(self._newest_again, newest)
         elif newest > self._newest:
             self._newest = newest
-            self._arrived.set()
+            self._wake()
 
     def receive(self, batch: Sequence[Event] | None) -> None:
         if batch is None:
@@ -128,10 +153,17 @@ class Subscription:
             self._newest_again = batch[-1].seq
         elif batch:
             self._newest = max(self._newest, batch[-1].seq)
-            if len(self._buffer) > _MAX_BUFFERED:
-                self._buffer = []
-            self._buffer += batch
-        self._arrived.set()
+            self.offer(batch)
+        self._wake()
+
+    def offer(self, batch: Sequence[Event]) -> None:
+        """Take events that the table may not have yet. They are read when their turn has come."""
+        if len(self._buffer) > _MAX_BUFFERED or self._buffered_bytes > _MAX_BUFFERED_BYTES:
+            self._buffer, self._buffered_bytes = [], 0
+        for event in () if self._deleted else batch:
+            self._buffer.append(event)
+            self._buffered_bytes += event.size
+        self._wake()
 
     async def batches(self, patience: float | None = None) -> AsyncIterator[list[Event]]:
         """Yield what `read` returns, until the server stops."""
@@ -140,42 +172,66 @@ class Subscription:
 
     async def read(self, patience: float | None = None) -> list[Event] | None:
         """Return the next events; none if `patience` seconds pass; None if the server stops."""
-        if self.is_current and not (self._deleted or self._log.closed):
-            self._arrived.clear()
-            with suppress(TimeoutError):
-                async with asyncio.timeout(patience):
-                    await self._arrived.wait()
-        if events := self._from_buffer():
-            return events
-        if not (self.is_current or self._deleted):
+        events = self._from_buffer()
+        if not events and self.is_current and not (self._deleted or self._log.closed):
+            self._arrival = arrival = self._loop.create_future()
+            if patience is None:
+                await arrival
+            else:
+                await asyncio.wait([arrival], timeout=patience)
+            events = self._from_buffer()
+        if not (events or self.is_current or self._deleted):
             try:
-                return await self._from_table()
+                events = await self._from_table()
             except DatabaseUnavailableError:  # the stream stays open, and goes on afterwards
                 await asyncio.sleep(_OUTAGE_PAUSE_SECONDS)
+        if events:
+            return self._unclaimed(events) if self._claimed else events
         if self._deleted:  # a thread made again under this id starts a new log
-            self.cursor, self._newest = 0, self._newest_again
+            self.cursor, self._newest, self._claimed = 0, self._newest_again, 0
             self._buffer, self._deleted = [], False
             return [Event(THREAD_DELETED, [b"null"])]
         return None if self._log.closed else []
 
+    def _wake(self) -> None:
+        if self._arrival and not self._arrival.done():
+            self._arrival.set_result(None)
+
     def _from_buffer(self) -> list[Event]:
+        if not (buffer := self._buffer):
+            return []
+        if len(buffer) > 1:
+            buffer.sort(key=_SEQ)  # what is sent overtakes what a commit has just passed on
         events: list[Event] = []
-        for event in self._buffer:
-            if event.seq == self.cursor + 1:
+        self._buffer, self._buffered_bytes = [], 0
+        for event in buffer:
+            if event.previous > self.cursor:
+                self._buffer.append(event)
+                self._buffered_bytes += event.size
+            elif event.seq > self.cursor:
                 events.append(event)
                 self.cursor = event.seq
-        self._buffer = [event for event in self._buffer if event.seq > self.cursor]
         return events
 
     async def _from_table(self) -> list[Event]:
+        known = self._newest
         stored, newest = await self._log.store.read(self.thread_id, self.cursor)
         events: list[Event] = []
         for event in stored:
-            if event.seq > self.cursor + 1:
-                events.append(Event(GAP, [b"null"], seq=event.seq - 1))
+            if event.previous > self.cursor:
+                events.append(Event(GAP, [b"null"], seq=event.previous))
             events.append(event)
             self.cursor = event.seq
         if not stored:
-            self.cursor = max(self.cursor, newest) if newest else self._newest
+            self.cursor = max(self.cursor, newest, known)
             events.append(Event(GAP, [b"null"], seq=self.cursor))
         return events
+
+    def _unclaimed(self, events: list[Event]) -> list[Event]:
+        """Leave out what the client says that it has. It cannot have an end that is new."""
+        for index, event in enumerate(events):
+            if event.seq > self._claimed or event.name == RUN_ENDED:
+                is_wrong, self._claimed = event.seq <= self._claimed, 0
+                gap = [Event(GAP, [b"null"], seq=event.previous)] if is_wrong else []
+                return gap + events[index:]
+        return []

@@ -11,8 +11,8 @@ import structlog
 
 from deerflow.errors import UnavailableError
 from deerflow.persistence.columns import now
+from deerflow.persistence.thread_keys import Holder
 from deerflow.runtime.model import Cancel, Run, Suspect
-from deerflow.runtime.runs.store.holds import Holder
 from deerflow.runtime.runs.store.sql import SqlRunStore
 from deerflow.runtime.runs.suspects import Suspects
 

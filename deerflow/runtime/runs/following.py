@@ -66,13 +66,16 @@ class Follower:
             subscription = stack.enter_context(manager.log.subscribe(thread_id))
             subscription.eager = streams
             run, newest = await manager.store.get(thread_id, run_id)
+            cursor = parse_cursor(last_event_id, newest) if last_event_id else newest
+            if last_event_id and cursor is None:
+                head = await manager.store.events.head(thread_id)
+                cursor = parse_cursor(last_event_id, head.highest)
             stack.pop_all()
-        cursor = parse_cursor(last_event_id, newest) if last_event_id else newest
         start = newest if run.first_seq is None else run.first_seq - 1
         subscription.seek(max(start, newest if cursor is None else cursor), newest)
         return cls(manager, run, subscription, lost=cursor is None)
 
-    async def batches(self, patience: float) -> AsyncIterator[list[Event]]:
+    async def batches(self, patience: float | None = None) -> AsyncIterator[list[Event]]:
         """Yield the run's events until its last, and an empty batch after `patience` seconds."""
         run, subscription = self.run, self.subscription
         started = run.first_seq is not None

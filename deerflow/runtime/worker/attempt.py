@@ -7,7 +7,6 @@ import structlog
 from deerflow.errors import DatabaseUnavailableError, HoldLostError, RunTimeoutError
 from deerflow.langgraph_private import UnknownInterruptError
 from deerflow.persistence.columns import now
-from deerflow.persistence.journal import Journal
 from deerflow.persistence.retrying import until_stored
 from deerflow.runtime.auth.users import current_user, user_of
 from deerflow.runtime.model import Cancel, Ending, LateRollbackError, Run, error_of
@@ -25,7 +24,7 @@ class Attempt:
     def __init__(self, services: WorkerServices, run: Run) -> None:
         self._services = services
         self._run = run
-        self._journal = Journal(services.runs.events, run.thread_id, run.holder, patient=True)
+        self._journal = services.runs.new_journal(run)
         self._executor = GraphExecutor(services, run, self._journal)
         self._cancel = run.cancel
         self._stopping = run.cancel is not None
@@ -47,7 +46,7 @@ class Attempt:
         duties, duty = self._services.watchdog.duties, self._executor.flush_overdue
         duties.add(duty)
         try:
-            with run_span(run):
+            with run_span(run), self._journal.sending():
                 return await self._see_through()
         finally:
             duties.discard(duty)

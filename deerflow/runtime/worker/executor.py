@@ -111,7 +111,7 @@ class GraphExecutor:
 
     async def run(self) -> BaseException | None:
         """Return what the graph has failed with. It sets context variables, so give it a task."""
-        self._recorder.use_running_loop()
+        self._recorder.begin()
         current_sink.set(self._emit)
         current_attempt.set(RunContext(self._run, self._services.runs, self._saver, self._journal))
         try:

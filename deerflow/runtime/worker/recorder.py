@@ -1,7 +1,6 @@
 """Putting a run's events in its journal, and deciding when the journal is flushed."""
 
 import asyncio
-import concurrent.futures
 import math
 import threading
 import time
@@ -14,19 +13,20 @@ from deerflow.persistence.values.encoding import Encoder
 from deerflow.persistence.values.templates import Template, make_template
 from deerflow.persistence.values.workspace import Workspace
 from deerflow.runtime.events.log import EventLog
+from deerflow.runtime.events.names import protocol_name
 from deerflow.runtime.worker.context import emitted_event
 
 #: How long what nobody is waiting for stays queued. A short run then takes one transaction.
 _LINGER_SECONDS = 0.05
-#: The least time between two flushes for a reader. The first token goes out at once.
+#: The least time between two flushes for a reader.
 _PACE_SECONDS = 0.01
-#: How long a step's output waits for the run's ending, which often follows at once.
+#: How long a step's output waits for its checkpoint and the run's ending, which follow at once.
 _STEP_SECONDS = 0.003
-#: How long the event loop may stand still for a run's first token.
-_FIRST_TOKEN_SECONDS = 0.001
 #: A flush that the event loop has not made after this long is made by the watchdog.
 _OVERDUE_SECONDS = 0.1
-_STEP_EVENTS = ("values", "updates")
+#: Events that promise nothing, since a crash has their node run again in any case.
+_LOOSE = ("messages", "custom", "tools", protocol_name("messages"), protocol_name("tools"))
+_MODEL_TOKENS = ("on_chat_model_stream", "on_llm_stream")
 
 
 class Recorder:
@@ -38,47 +38,49 @@ class Recorder:
         self._workspace = workspace
         self._run_id = run_id
         self._keep = keep
-        self.use_running_loop()
+        self._use_running_loop()
         self._timer: asyncio.TimerHandle | None = None
         #: Keeps a flush from another thread out of the transaction that ends the run.
         self._closing = threading.Lock()
         self._due = math.inf
         self._flushed = -math.inf
         self._closed = False
+        self._is_first = True
         journal.on_row = self._row_queued
-
-    def use_running_loop(self) -> None:
-        """Keep the timers on the loop that runs the graph."""
-        self._loop, self._thread = asyncio.get_running_loop(), threading.get_ident()
+        if journal.numbers:
+            journal.numbers.on_demand = self._flush_on_demand
 
     def flush_overdue(self) -> None:
         """Store what a node that blocks the loop would keep in memory. It is called on a thread."""
-        if time.monotonic() > self._due + _OVERDUE_SECONDS and self._has_queued():
+        if time.monotonic() > self._due + _OVERDUE_SECONDS and self._journal.needs_flush:
             self._start_flush()
 
+    def begin(self) -> None:
+        """Call this on the loop that runs the graph, which then keeps the timers."""
+        self._use_running_loop()
+        self._flush_within(_LINGER_SECONDS)
+
     async def record(self, name: str, payload: Any) -> None:
-        """Queue an event. A payload that is `bytes` is its JSON."""
-        self.record_last(name, payload)
+        """Send or queue an event. A payload that is `bytes` is its JSON."""
+        data = self._template(payload, self._workspace)
+        event = Event(name, data, self._run_id, self._keep, is_loose=self._is_loose(name, payload))
+        is_sent = not self._closed and self._journal.send_event(event)
         if self._journal.is_behind:
             await self._journal.aflush()
-        elif not self._log.is_watched(self._journal.thread_id):
-            self._flush_within(_LINGER_SECONDS)
-        elif name in _STEP_EVENTS:
-            self._flush_within(_STEP_SECONDS)
+        elif is_sent:
+            return
+        elif event.is_loose or not self._log.is_watched(self._journal.thread_id):
+            self._flush_within(_LINGER_SECONDS)  # a loose one goes out with what it waits for
         else:
-            self._flush_within(self._flushed + _PACE_SECONDS - time.monotonic())
+            paced = self._flushed + _PACE_SECONDS - time.monotonic()
+            self._flush_within(max(paced, _STEP_SECONDS))
 
     def record_last(self, name: str, payload: Any, workspace: Workspace | None = None) -> None:
         """Queue an event and flush nothing. `workspace` is the one that has read the payload."""
-        data: Template = [payload]
-        if not isinstance(payload, bytes):
-            data = make_template(Encoder(workspace or self._workspace), payload)
-        self.add(name, data)
+        self.add(name, self._template(payload, workspace or self._workspace))
 
     def add(self, name: str, data: Template) -> None:
-        self._journal.add_event(
-            Event(name, data, self._run_id, self._keep, is_loose=name.startswith("messages"))
-        )
+        self._journal.add_event(Event(name, data, self._run_id, self._keep))
 
     def emit(self, type: str, data: Mapping[str, Any]) -> None:
         """Store an event for good, at once. It may be called on any thread."""
@@ -92,6 +94,21 @@ class Recorder:
             self._closed = True
         if self._timer and threading.get_ident() == self._thread:
             self._timer.cancel()
+
+    def _use_running_loop(self) -> None:
+        self._loop, self._thread = asyncio.get_running_loop(), threading.get_ident()
+
+    def _template(self, payload: Any, workspace: Workspace) -> Template:
+        is_json = isinstance(payload, bytes)
+        return [payload] if is_json else make_template(Encoder(workspace), payload)
+
+    def _is_loose(self, name: str, payload: Any) -> bool:
+        is_first, self._is_first = self._is_first, False
+        if name.startswith(_LOOSE):
+            return True
+        if name == "values":  # the first has only what is stored, and the run's input
+            return is_first and not (isinstance(payload, dict) and "__interrupt__" in payload)
+        return name == "events" and payload["event"] in _MODEL_TOKENS
 
     def _row_queued(self) -> None:
         if threading.get_ident() == self._thread:
@@ -107,37 +124,24 @@ class Recorder:
 
     def _flush_within(self, seconds: float) -> None:
         due = time.monotonic() + seconds
-        if self._closed or (seconds > 0 and due > self._due - 0.001):
+        if self._closed or due > self._due - 0.001:
             return
         if self._timer:
             self._timer.cancel()
-        if seconds > 0:
-            self._due, self._timer = due, self._loop.call_later(seconds, self._flush)
-        elif self._flushed == -math.inf:
-            self._flush_first_token()
-        else:
-            self._flush()
-
-    def _flush_first_token(self) -> None:
-        """Store it ahead of the checkpoints, and let the writer have the interpreter for that.
-
-        A busy event loop takes the interpreter back at each of the writer's statements.
-        """
-        self._due, self._timer, self._flushed = math.inf, None, time.monotonic()
-        if flush := self._start_flush(rows=False):
-            concurrent.futures.wait([flush], _FIRST_TOKEN_SECONDS)
-        self._flush_within(_PACE_SECONDS)
+        self._due, self._timer = due, self._loop.call_later(seconds, self._flush)
 
     def _flush(self) -> None:
         self._due, self._timer = math.inf, None
         if self._journal.has_events:
             self._flushed = time.monotonic()
-        if self._has_queued():
+        if self._journal.needs_flush:
             self._start_flush()
 
-    def _has_queued(self) -> bool:
-        return self._journal.has_events or self._journal.has_rows
+    def _flush_on_demand(self) -> None:
+        self._journal.demand()
+        self._start_flush(rows=False)
 
-    def _start_flush(self, *, rows: bool = True) -> "concurrent.futures.Future[None] | None":
+    def _start_flush(self, *, rows: bool = True) -> None:
         with self._closing:
-            return None if self._closed else self._journal.flush(rows=rows)
+            if not self._closed:
+                self._journal.flush(rows=rows)

@@ -62,3 +62,24 @@ async def after(state):
 
 
 work = StateGraph(State).add_sequence([before, pause, after]).add_edge(START, "before").compile()
+
+
+async def count(state, config):
+    """Stream `[process, n]` for as many n as a file `count.N` allows, until the gate opens."""
+    settings, said = config["configurable"], 0
+    folder, padding = settings["gate"], "x" * settings.get("padding", 0)
+    visit(folder)
+    while not is_open(folder):
+        while said < allowed(folder):
+            get_stream_writer()([os.getpid(), said, padding])
+            said += 1
+            await asyncio.sleep(0)
+        await asyncio.sleep(0.01)
+    return {}
+
+
+def allowed(folder):
+    return max((int(file.suffix[1:]) for file in Path(folder).glob("count.*")), default=0)
+
+
+counting = StateGraph(State).add_sequence([count, after]).add_edge(START, "count").compile()

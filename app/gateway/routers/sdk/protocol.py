@@ -5,7 +5,7 @@ from typing import Annotated, Any
 from fastapi import Body, Header, Request, Response, WebSocket
 
 from deerflow.errors import CheckpointModeMismatchError, DeerflowError, TooManyError
-from deerflow.persistence.events import Event
+from deerflow.persistence.events import Event, Head
 from deerflow.runtime.ids import Id
 from deerflow.runtime.runs.following import parse_cursor
 
@@ -55,9 +55,9 @@ async def stream_events(
         envelope = await reader.envelope(event, [body])
         return sse_frame(envelope.method, envelope.json, envelope.seq) if envelope else b""
 
-    async def start(newest: int) -> int:
-        since = parse_cursor(last_event_id, newest) if last_event_id else body.since
-        return await reader.replay_start(since, newest)
+    async def start(head: Head) -> int:
+        since = parse_cursor(last_event_id, head.highest) if last_event_id else body.since
+        return await reader.replay_start(since, head)
 
     permission = stream_permission(request, thread_id)
     return await thread_stream(runtime, thread_id, start, frame, permission)

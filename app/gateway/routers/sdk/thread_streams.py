@@ -9,7 +9,7 @@ from langgraph_sdk.schema import ThreadStreamMode
 
 from deerflow import jsonio
 from deerflow.errors import DeerflowError, NotFoundError
-from deerflow.persistence.events import Event
+from deerflow.persistence.events import Event, Head
 from deerflow.runtime.assembly import Runtime
 from deerflow.runtime.checkpoint_state import thread_config
 from deerflow.runtime.events import names
@@ -44,8 +44,8 @@ async def join_thread_stream(
     await runtime.threads.require(thread_id)
     await runtime.threads.gate(thread_id)
 
-    async def start(newest: int) -> int | None:
-        return parse_cursor(last_event_id, newest) if last_event_id else newest
+    async def start(head: Head) -> int | None:
+        return parse_cursor(last_event_id, head.highest) if last_event_id else head.newest
 
     frame = partial(_frame, runtime, thread_id, set(modes))
     location = f"{thread_path(thread_id)}/stream?stream_mode={','.join(modes)}"

@@ -1,16 +1,20 @@
 """Who holds each thread, and taking it from those who are gone."""
 
-import secrets
 import time
 from datetime import datetime
-from typing import Self
 
 import sqlalchemy as sa
 
 from deerflow.persistence.columns import now
-from deerflow.persistence.database import Database
+from deerflow.persistence.events import EventStore
 from deerflow.persistence.tables import runs, thread_keys
-from deerflow.persistence.thread_keys import ThreadKey, find_thread, lock_thread_if_free
+from deerflow.persistence.thread_keys import (
+    KEY_COLUMNS,
+    Holder,
+    ThreadKey,
+    find_thread,
+    lock_thread_if_free,
+)
 from deerflow.persistence.transaction import Transaction
 
 #: After this long, an edit by a process without a lease is taken to have died with it.
@@ -24,22 +28,6 @@ _HELD = sa.select(thread_keys.c.thread_id, thread_keys.c.holder).where(
 _HELD_WITH_RUNS = _HELD.where(thread_keys.c.key.in_(sa.select(runs.c.thread_key).where(_IS_LIVE)))
 
 
-class Holder(str):
-    """`PROCESS/RUN:ATTEMPT` or `PROCESS/edit:TIME:RANDOM`. A process without a lease is 0."""
-
-    @classmethod
-    def for_edit(cls, process: int) -> Self:
-        return cls(f"{process}/edit:{time.time():.0f}:{secrets.token_hex(8)}")
-
-    @property
-    def process(self) -> int:
-        return int(self.partition("/")[0])
-
-    @property
-    def is_edit(self) -> bool:
-        return "/edit:" in self
-
-
 class Coordinator:
     """The processes that execute runs. This one is a single process, which needs no lease."""
 
@@ -50,6 +38,10 @@ class Coordinator:
     ) -> None:
         """Let some process know that the thread has a run to start, now or when it is `due`."""
 
+    def is_alive(self, process: int) -> bool:
+        """Whether no other process can have taken this one, under that number, for dead."""
+        return True
+
     def has_left(self, transaction: Transaction, holder: Holder) -> bool:
         return holder.is_edit and time.time() - int(holder.split(":")[1]) > _EDIT_SECONDS
 
@@ -57,8 +49,8 @@ class Coordinator:
 class Holds:
     """Taking a hold is always safe: its owner's next write is refused."""
 
-    def __init__(self, database: Database) -> None:
-        self._database = database
+    def __init__(self, events: EventStore) -> None:
+        self._events, self._database = events, events.database
         self.coordinator = Coordinator()
 
     async def current(self, *, everywhere: bool = False) -> dict[str, Holder]:
@@ -84,16 +76,22 @@ class Holds:
 
     async def take_all(self) -> None:
         """Take every thread from the server that held it, which must have stopped."""
-        held = sa.update(thread_keys).where(thread_keys.c.holder.is_not(None))
+        held = sa.select(*KEY_COLUMNS).where(thread_keys.c.holder.is_not(None)).with_for_update()
 
         def work(transaction: Transaction) -> None:
-            transaction.execute(held.values(holder=None))
+            for row in transaction.execute(held).all():
+                self._release(transaction, ThreadKey(*row))
             transaction.execute(_RUNNING.values(status="pending"))
 
         await self._database.awrite(work)
 
-    def _free(self, transaction: Transaction, thread: ThreadKey) -> None:
+    def _release(self, transaction: Transaction, thread: ThreadKey) -> None:
+        if thread.is_held_by_run:
+            self._events.revoke(transaction, thread)
         thread.set_holder(transaction, None)
+
+    def _free(self, transaction: Transaction, thread: ThreadKey) -> None:
+        self._release(transaction, thread)
         transaction.execute(_RUNNING.filter_by(thread_key=thread.key).values(status="pending"))
         self.coordinator.hand_over(transaction, thread.thread_id)
 

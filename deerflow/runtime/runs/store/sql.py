@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from datetime import datetime, timedelta
+from functools import partial
 
 import sqlalchemy as sa
 
@@ -10,8 +11,11 @@ from deerflow.persistence.columns import now
 from deerflow.persistence.database import Database
 from deerflow.persistence.events import EventStore
 from deerflow.persistence.journal import Journal, Step
+from deerflow.persistence.numbering import Reservation
 from deerflow.persistence.tables import runs, thread_keys
 from deerflow.persistence.thread_keys import (
+    KEY_COLUMNS,
+    Holder,
     ThreadKey,
     find_thread,
     lock_existing_thread,
@@ -26,12 +30,12 @@ from deerflow.persistence.values.workspace import Workspace
 from deerflow.runtime.auth.users import is_in_process
 from deerflow.runtime.model import SUSPECT_AFTER, Admission, Cancel, Ending, Run, RunStatus, Suspect
 from deerflow.runtime.runs.store import rows
-from deerflow.runtime.runs.store.holds import Holder, Holds, free_threads_with_due_runs
+from deerflow.runtime.runs.store.holds import Holds, free_threads_with_due_runs
 from deerflow.runtime.runs.store.transitions import EndHook, Transitions
 from deerflow.runtime.runs.store.users import UserLimits, user_key_of
 
 _WITH_THREAD = runs.join(thread_keys, thread_keys.c.key == runs.c.thread_key)
-_GET = sa.select(thread_keys, runs).select_from(_WITH_THREAD)
+_GET = sa.select(*KEY_COLUMNS, thread_keys.c.reserved_after, runs).select_from(_WITH_THREAD)
 _GET = _GET.where(runs.c.run_id == sa.bindparam("run_id"))
 _LIVE = sa.select(thread_keys.c.thread_id, runs.c.run_id).select_from(_WITH_THREAD)
 _LIVE = _LIVE.where(runs.c.due_at.is_not(None))
@@ -45,7 +49,7 @@ class SqlRunStore:
     ) -> None:
         self.database = database
         self.events = EventStore(database)
-        self.holds = Holds(database)
+        self.holds = Holds(self.events)
         self.on_end: list[EndHook] = []
         #: Called, on any thread, when the time to wake some thread for its mail has changed.
         self.on_mail_due: Callable[[], object] = lambda: None
@@ -141,6 +145,12 @@ class SqlRunStore:
 
         return await self.database.awrite(work)
 
+    def new_journal(self, run: Run) -> Journal:
+        """Return the journal of an attempt that has just been started."""
+        is_held = partial(self.holds.coordinator.is_alive, run.process)
+        reservation = Reservation(run.holder, run.attempt_seq, is_held)
+        return Journal(self.events, run.thread_id, run.holder, patient=True, numbers=reservation)
+
     def new_edit(self, thread_id: str) -> Journal:
         return Journal(self.events, thread_id, Holder.for_edit(self.holds.coordinator.process))
 
@@ -171,8 +181,9 @@ class SqlRunStore:
             row = transaction.execute(_GET, {"run_id": run_id}).first()
             if row is None or thread_id not in (None, row.thread_id):
                 raise NotFoundError("Run", run_id)
-            thread = ThreadKey(*row[: len(thread_keys.c)])
-            return rows.decode(self.database, transaction, thread, row._mapping), thread.last_seq
+            thread = ThreadKey(*row[: len(KEY_COLUMNS)])
+            newest = self.events.head_of(thread, row.reserved_after).newest
+            return rows.decode(self.database, transaction, thread, row._mapping), newest
 
         return await self.database.aread(work)
 

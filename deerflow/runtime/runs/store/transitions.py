@@ -230,10 +230,11 @@ class Transitions:
         return [other for other in earlier if other.is_live]
 
     def _take_thread(self, run: Run) -> None:
+        self._announce(RUN_STARTED, run, {"attempt": run.attempt})
+        run.attempt_seq = self._thread.last_seq
         self._thread.set_holder(self._transaction, run.holder)
         if self._users:
             self._users.note_turn(run.user_key)
-        self._announce(RUN_STARTED, run, {"attempt": run.attempt})
 
     def _announce(self, name: str, run: Run, data: dict[str, Any]) -> None:
         event = Event(name, [jsonio.dumps(data)], run.run_id)

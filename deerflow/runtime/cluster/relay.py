@@ -1,0 +1,69 @@
+"""Passing events that are not stored yet to the processes that have readers for them.
+
+They travel in notifications, which Postgres does not write to its log. Each has its number, so one
+that is lost or repeated costs time and nothing else: its reader finds it in the table later.
+"""
+
+import asyncio
+import base64
+import math
+import threading
+import time
+from collections.abc import Callable, Iterable, Sequence
+
+import ormsgpack
+
+from deerflow.persistence.events import Event
+from deerflow.persistence.values.compression import compress, decompress
+from deerflow.runtime.cluster.notifications import Notifications
+
+#: The least time between two messages. Each is a transaction, for Postgres and for each listener.
+_PACE_SECONDS = 0.1
+#: A larger event goes through the table.
+_MAX_EVENT_BYTES = 32 * 1024
+
+
+class Relay:
+    def __init__(
+        self, notifications: Notifications, on_events: Callable[[str, list[Event]], None]
+    ) -> None:
+        self._notifications = notifications
+        self._on_events = on_events
+        self._loop = asyncio.get_running_loop()
+        self._lock = threading.Lock()
+        #: By process, and then by thread.
+        self._waiting: dict[str, dict[str, list[Event]]] = {}
+        self._sent_at = -math.inf
+        notifications.on("message", self._receive)
+
+    def add(self, processes: Iterable[str], thread_id: str, batch: Sequence[Event]) -> bool:
+        """Send `batch` soon, from any thread. Returns False if it has to be read from the table."""
+        if any(len(event.data) > 1 or event.size > _MAX_EVENT_BYTES for event in batch):
+            return False
+        with self._lock:
+            is_first = not self._waiting
+            for process in processes:
+                self._waiting.setdefault(process, {}).setdefault(thread_id, []).extend(batch)
+        if is_first and not self._loop.is_closed():
+            self._loop.call_soon_threadsafe(self._send_when_due)
+        return True
+
+    def _send_when_due(self) -> None:
+        self._loop.call_later(self._sent_at + _PACE_SECONDS - time.monotonic(), self._send)
+
+    def _send(self) -> None:
+        with self._lock:
+            waiting, self._waiting = self._waiting, {}
+        self._sent_at = time.monotonic()
+        for process, by_thread in waiting.items():
+            plain = {
+                thread_id: [(e.name, e.data, e.run_id, e.keep, e.time, e.seq) for e in events]
+                for thread_id, events in by_thread.items()
+            }
+            message = base64.b64encode(compress(ormsgpack.packb(plain))).decode()
+            self._notifications.send_to(process, message)
+
+    def _receive(self, message: str) -> None:
+        by_thread = ormsgpack.unpackb(decompress(base64.b64decode(message)))
+        for thread_id, entries in by_thread.items():
+            self._on_events(thread_id, [Event(*fields) for fields in entries])
