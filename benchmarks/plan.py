@@ -11,12 +11,23 @@ from functools import partial
 from benchmarks.heats import Heat
 from benchmarks.lab import Lab
 from benchmarks.results import BARE, FLOOR, MODES, OURS, OURS_DELTA, OURS_POSTGRES, PEERS, Results
-from benchmarks.scenarios import cold, crowd, gaps, growth, long, search, shapes, short
+from benchmarks.scenarios import cold, crowd, gaps, growth, long, search, shapes, short, sizing
 from benchmarks.timing import Figures
 
-SCENARIOS = ("short", "crowd", "long", "size", "cold", "gaps", "search", "growth", "shapes")
+SCENARIOS = (
+    "short",
+    "crowd",
+    "sizing",
+    "long",
+    "size",
+    "cold",
+    "gaps",
+    "search",
+    "growth",
+    "shapes",
+)
 #: Sharing the machine with these would gain nothing.
-_TIMED_THROUGHOUT = ("short", "crowd")
+_TIMED_THROUGHOUT = ("short", "crowd", "sizing")
 _LONG_GRAPHS = ("coder", "chat", "chat_delta")
 _GROWTH_GRAPHS = ("subgraph", "agent", "chat_delta", "chat")  # the slowest first
 #: Its checkpoints do not hold its messages, so the bare server cannot run it.
@@ -46,6 +57,8 @@ def all_jobs(lab: Lab) -> Iterator[Job]:
     yield Job("crowd", OURS_POSTGRES, "remote", partial(crowd.across_processes, lab))
     for name in (OURS, OURS_POSTGRES):
         yield Job("crowd", name, "silent", partial(crowd.silent, lab, name))
+    yield Job("sizing", OURS_POSTGRES, "served", partial(sizing.served_turns, lab))
+    yield Job("sizing", OURS_POSTGRES, "load", partial(sizing.without_graphs, lab))
     reads = {graph: Heat(lab) for graph in _LONG_GRAPHS}
     for graph in _LONG_GRAPHS:
         heat = Heat(lab)

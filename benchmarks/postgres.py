@@ -6,6 +6,7 @@ import secrets
 import shutil
 import socket
 import tempfile
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
@@ -13,11 +14,14 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
 
+import psutil
 import psycopg
 
 from benchmarks.errors import SetupError
 from benchmarks.virtualenvs import run
 
+#: An idle connection reports its transactions to the statistics after 10 seconds.
+REPORT_SECONDS = 10.5
 #: Below the ports that Linux gives to connections, which could take one while its server starts.
 _PORTS = itertools.count(10_000 + secrets.randbelow(20_000))
 
@@ -53,9 +57,14 @@ class Postgres:
             "wal": "SELECT pg_current_wal_insert_lsn() - '0/0'",
         }
         columns = ", ".join(f"({query})::float8" for query in queries.values())
-        return dict(zip(queries, self._ask(f"SELECT ARRAY[{columns}]"), strict=True))
+        counts = dict(zip(queries, self._ask(f"SELECT ARRAY[{columns}]"), strict=True))
+        return counts | self._cpu()
+
+    def vacuum(self) -> None:
+        self._ask("VACUUM df_events, df_thread_keys")
 
     def since(self, before: dict[str, float]) -> dict[str, float]:
+        time.sleep(0.5)  # connections report as they close
         return {name: count - before[name] for name, count in self.activity().items()}
 
     @contextmanager
@@ -66,6 +75,16 @@ class Postgres:
             yield Postgres(urlsplit(self.url)._replace(path=f"/{name}").geturl())
         finally:
             self._ask(f"DROP DATABASE {name} WITH (FORCE)")
+
+    def _cpu(self) -> dict[str, float]:
+        """Return the CPU time of all the cluster's processes, if they are on this machine."""
+        one = self._ask("SELECT pid FROM pg_stat_activity WHERE backend_type = 'checkpointer'")
+        with suppress(psutil.Error):
+            if (parent := psutil.Process(one).parent()) and parent.name() == "postgres":
+                time.sleep(0.05)  # until the process that has answered is counted as its child
+                seconds = sum(sum(p.cpu_times()[:4]) for p in [parent, *parent.children()])
+                return {"cpu_ms": 1000 * seconds}
+        return {}
 
     def _ask(self, statement: str) -> Any:
         try:

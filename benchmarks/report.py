@@ -97,6 +97,12 @@ def render(results: Results) -> str:
             _crowd_rows(results),
         ),
         _table(
+            "What Postgres spends",
+            "A stream has 40 tokens a second. Behind a server, its costs include those of its run.",
+            ["For each", "Source", "Reached a second", "CPU", "Transactions", "Bytes of WAL"],
+            _sizing_rows(results),
+        ),
+        _table(
             "Growth of a turn",
             f"Turn {settings['growth_turns']:,} against a new thread's turn, streaming `updates`.",
             ["Graph", "Mode", "Bare: new, long", "Bare ratio", "New", "Long", *_VERDICT],
@@ -206,6 +212,25 @@ def _crowd_rows(results: Results) -> Iterator[Row]:
             if (value := results.get(f"crowd/{key}", figure)) is not None:
                 verdict = (goal if is_ours else Goal()).judge(value)
                 yield [server, label, _show(value, figure), *verdict]
+
+
+def _sizing_rows(results: Results) -> Iterator[Row]:
+    served, load = f"sizing/{OURS_POSTGRES}/served", f"sizing/{OURS_POSTGRES}/load"
+    for label, key, name, times, rate in [
+        ("Turn", served, "turn", 1, ""),
+        ("Turn", load, "turn", 1, "turns_per_s"),
+        ("Second of a stream", f"crowd/{OURS_POSTGRES}", "token", 40, ""),
+        ("Second of a stream", load, "stream", 1, "streams_per_s"),
+        ("Deleting and vacuuming that second", load, "cleanup", 1, ""),
+    ]:
+        costs = [
+            (results.get(key, f"{name}_{kind}"), kind) for kind in ("cpu_ms", "commits", "wal")
+        ]
+        shown = (_show(cost and cost * times, kind) for cost, kind in costs)
+        source = "No graphs" if key == load else "A server"
+        yield [label, source, _show(results.get(key, rate), "rate"), *shown]
+    label = f"Poll of one process, with {results.settings.get('sizing_streams', 0):,} live runs"
+    yield [label, "No graphs", _NONE, _show(results.get(load, "poll_ms")), _NONE, _NONE]
 
 
 def _versus(

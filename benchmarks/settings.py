@@ -40,6 +40,9 @@ class Settings:
     crowd_limit: int = 400
     silent_streams: int = 2000
     silent_seconds: float = 20
+    sizing_turns: int = 30
+    sizing_streams: int = 10_000
+    sizing_seconds: int = 10
 
 
 QUICK = Settings(
@@ -70,4 +73,7 @@ QUICK = Settings(
     crowd_limit=10,
     silent_streams=50,
     silent_seconds=2,
+    sizing_turns=2,
+    sizing_streams=200,
+    sizing_seconds=2,
 )

@@ -15,6 +15,7 @@ import uvloop
 from benchmarks.client import Http
 from benchmarks.errors import expect
 from benchmarks.lab import Lab
+from benchmarks.postgres import REPORT_SECONDS
 from benchmarks.results import OURS_POSTGRES
 from benchmarks.servers import Worker
 from benchmarks.timing import Figures, percentile
@@ -24,8 +25,6 @@ LATE_MS = 100
 _STAMP = re.compile(rb'"@(\d+\.\d{4}) "')
 #: The runs of a crowd start within this time.
 _RAMP_SECONDS = 2
-#: An idle connection reports its transactions to Postgres's statistics after 10 seconds.
-_STATISTICS_SECONDS = 10.5
 _ROOM = {"DEERFLOW_SERVER_MAX_CONCURRENT_RUNS": "10000"}
 
 
@@ -80,7 +79,7 @@ async def _costs(lab: Lab, http: Http) -> Figures:
     async with lab.alone(http):
         await _lateness(lab, http, 2, 5)
         threads = await _new_threads(http, count)
-        await asyncio.sleep(_STATISTICS_SECONDS if postgres else 0)
+        await asyncio.sleep(REPORT_SECONDS if postgres else 0)
         before, cpu = postgres and postgres.activity(), http.cpu_ms()
         late = await lab.elsewhere(
             partial(_listen, http.server.url, threads, lab.settings.crowd_tokens)
@@ -89,9 +88,8 @@ async def _costs(lab: Lab, http: Http) -> Figures:
             "token_us": 1000 * (http.cpu_ms() - cpu) / len(late),
             "late_ms": percentile(late, 0.99),
         }
-        http.server.kill()  # its connections report as they close
+        http.server.kill()
         if postgres and before:
-            await asyncio.sleep(0.5)
             figures |= {f"token_{k}": n / len(late) for k, n in postgres.since(before).items()}
     return figures
 

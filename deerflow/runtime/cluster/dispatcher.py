@@ -62,7 +62,7 @@ class QueueDispatcher(LocalDispatcher):
         await self.check_cancels()
         # Nothing but its thread's row leads to the hold of an edit.
         search_all = self._members is None or not self._members <= members
-        held = await self.check_holds(everywhere=search_all)
+        held = await self.check_holds(everywhere=search_all, others=members - {self._lease.process})
         results = [
             await self._store.holds.take_back(thread_id, holder)
             for thread_id, holder in held.items()

@@ -3,7 +3,7 @@
 import asyncio
 import contextvars
 from collections import deque
-from collections.abc import Callable, Coroutine
+from collections.abc import Callable, Collection, Coroutine
 from datetime import datetime
 from typing import Any, Protocol
 
@@ -83,10 +83,15 @@ class LocalDispatcher:
         for run_id, cancel in cancelled.items():
             self._stop(run_id, cancel)
 
-    async def check_holds(self, *, everywhere: bool = False) -> dict[str, Holder]:
-        """Stop executions without a hold, free holds without an execution, and return all."""
+    async def check_holds(
+        self, *, everywhere: bool = False, others: Collection[int] = ()
+    ) -> dict[str, Holder]:
+        """Stop executions without a hold, and free holds without an execution.
+
+        Returns all holds but those of the `others`, which are processes that are alive.
+        """
         holds, going = self._store.holds, list(self._executions.values())
-        held = await holds.current(everywhere=everywhere)
+        held = await holds.current(everywhere=everywhere, apart_from=others)
         for run, execution in going:
             if held.get(run.thread_id) != run.holder:
                 execution.stop(None)

@@ -1,6 +1,7 @@
 """Who holds each thread, and taking it from those who are gone."""
 
 import time
+from collections.abc import Collection
 from datetime import datetime
 
 import sqlalchemy as sa
@@ -53,9 +54,17 @@ class Holds:
         self._events, self._database = events, events.database
         self.coordinator = Coordinator()
 
-    async def current(self, *, everywhere: bool = False) -> dict[str, Holder]:
-        """Return the holder of each thread that has a live run or, slowly, of every thread."""
+    async def current(
+        self, *, everywhere: bool = False, apart_from: Collection[int] = ()
+    ) -> dict[str, Holder]:
+        """Return the holder of each thread that has a live run or, slowly, of every thread.
+
+        On Postgres, the holds of the processes `apart_from` can be left out.
+        """
         query = _HELD if everywhere else _HELD_WITH_RUNS
+        if apart_from:
+            process = sa.func.split_part(thread_keys.c.holder, "/", 1)
+            query = query.where(process.not_in([*map(str, apart_from)]))
         found = await self._database.aread(lambda transaction: transaction.execute(query).all())
         return {thread_id: Holder(holder) for thread_id, holder in found}
 
