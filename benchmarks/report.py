@@ -223,9 +223,7 @@ def _sizing_rows(results: Results) -> Iterator[Row]:
         ("Second of a stream", load, "stream", 1, "streams_per_s"),
         ("Deleting and vacuuming that second", load, "cleanup", 1, ""),
     ]:
-        costs = [
-            (results.get(key, f"{name}_{kind}"), kind) for kind in ("cpu_ms", "commits", "wal")
-        ]
+        costs = [(results.get(key, f"{name}_{k}"), k) for k in ("cpu_ms", "commits", "wal")]
         shown = (_show(cost and cost * times, kind) for cost, kind in costs)
         source = "No graphs" if key == load else "A server"
         yield [label, source, _show(results.get(key, rate), "rate"), *shown]
