@@ -34,8 +34,8 @@ T = TypeVar("T")
 
 _CHUNK_BYTES = 64 * 1024
 _HEARTBEAT = b": heartbeat\r\n\r\n"
-#: The share of its interval by which a heartbeat may come early, so that it is not late.
-_EARLY = 0.1
+#: Heartbeats go out at this many moments in their interval. Waking for each would cost far more.
+_STEPS = 10
 _REFUSED = "The credentials of this request are no longer accepted, and the run goes on"
 EVENT_STREAM = "text/event-stream"
 
@@ -140,10 +140,11 @@ class LiveResponse(Response):
         """One timer that is set again when it rings costs a token nothing."""
         if self._heartbeat is None:
             return
-        left = min(self._sent_at - time.monotonic(), 0) + self._heartbeat
-        if left > self._heartbeat * _EARLY:
-            ring = left - self._heartbeat * _EARLY / 2
-            self._beating = asyncio.get_running_loop().call_later(ring, self._beat_when_due, send)
+        at, step = time.monotonic(), self._heartbeat / _STEPS
+        due = (min(self._sent_at, at) + self._heartbeat) // step * step
+        if due - at > step / 2:
+            loop = asyncio.get_running_loop()
+            self._beating = loop.call_later(due - at, self._beat_when_due, send)
         else:
             self._beating = asyncio.create_task(self._beat(send))
 

@@ -74,7 +74,7 @@ def _each(name: str, postgres: Postgres, before: Figures, count: float) -> Figur
 
 
 async def _start(store: SqlRunStore, thread_id: str, prompt: str) -> tuple[Run, Journal]:
-    options = RunOptions(input={"messages": [{"role": "user", "content": prompt}]})
+    options = RunOptions.model_validate({"input": {"messages": [["user", prompt]]}})
     run = Run(str(uuid.uuid4()), thread_id, "load", "load", options)
     started = (await store.admit(run, NewThread(thread_id), start=True)).started
     assert started
@@ -171,11 +171,7 @@ def _in_parts(count: int) -> Iterator[range]:
 
 
 def _one_second(seed: str) -> bytes:
-    ids = [str(uuid.uuid4()) for _ in range(5)]
-    metadata = dict(
-        zip(["thread_id", "run_id", "assistant_id", "checkpoint_ns"], ids, strict=False)
-    )
-    chunks = (
-        AIMessageChunk(content=t, id=ids[4]) for t in corpus.token_texts(seed, _TOKENS_A_SECOND)
-    )
-    return b"".join(orjson.dumps([n * 25, c.model_dump(), metadata]) for n, c in enumerate(chunks))
+    ids = {name: str(uuid.uuid4()) for name in ("id", "thread_id", "run_id", "assistant_id", "ns")}
+    texts = corpus.token_texts(seed, _TOKENS_A_SECOND)
+    chunks = (AIMessageChunk(content=text, id=ids["id"]) for text in texts)
+    return b"".join(orjson.dumps([n * 25, c.model_dump(), ids]) for n, c in enumerate(chunks))

@@ -57,8 +57,9 @@ class _Batch:
     rows: list[Row] = field(default_factory=list)
     events: list[Event] = field(default_factory=list)
     made: int = 0
-    #: Whether it is written even if it is empty, for the sake of the events that were sent.
+    #: Whether someone has asked for it, and whether it is written even if it is empty.
     is_demanded: bool = False
+    is_needed: bool = False
     #: The number of the thread's newest event, once the batch is stored.
     newest: int = 0
 
@@ -101,8 +102,9 @@ class Journal:
         self._busy = False
         self._rows_wanted = False
         self._next: Future[None] | None = None
+        self._is_demanded = False
         #: Another writer may have come before this journal could be told of it.
-        self._is_demanded = numbers is not None
+        self._has_looked = numbers is None
 
     @property
     def is_behind(self) -> bool:
@@ -132,7 +134,7 @@ class Journal:
 
     @property
     def needs_flush(self) -> bool:
-        return self._is_demanded or self.has_events or self.has_rows
+        return self._is_demanded or self.has_events or self.has_rows or not self._has_looked
 
     @contextmanager
     def sending(self) -> Iterator[None]:
@@ -243,8 +245,9 @@ class Journal:
                         batch.rows, queued.rows = queued.rows, []
                         batch.made = self.space.made
                     if numbers := self.numbers:
-                        batch.is_demanded = self._is_demanded or bool(numbers.unstored)
-                        self._is_demanded = False
+                        batch.is_needed = bool(numbers.unstored) or not self._has_looked
+                        batch.is_demanded, self._is_demanded = self._is_demanded, False
+                        self._has_looked = True
                         if batch.events:
                             numbers.close()
                     waiting.append(self._next)
@@ -252,7 +255,7 @@ class Journal:
 
         def work(transaction: Transaction) -> None:
             take()
-            if batch.rows or batch.events or batch.is_demanded:
+            if batch.rows or batch.events or batch.is_demanded or batch.is_needed:
                 self._store(transaction, batch)
 
         def done(write: "Future[None]") -> None:
@@ -287,7 +290,7 @@ class Journal:
             self.events.store_sent(transaction, thread, self.numbers)
         if batch.events:
             self.events.append_as_holder(transaction, thread, batch.events)
-        elif self.numbers and thread.last_seq > self.numbers.stored:
+        elif batch.is_demanded:  # by a reader in another process, perhaps
             transaction.on_commit(lambda: self.events.announce(self.thread_id, []))
         batch.newest = thread.last_seq
         return thread

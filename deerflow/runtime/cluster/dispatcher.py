@@ -88,9 +88,13 @@ class QueueDispatcher(LocalDispatcher):
 
     async def _take_job(self) -> None:
         taken: list[Job] = []
-        found: Run | Suspect | float | None = None
+
+        def work(transaction: Transaction) -> tuple[Run | Suspect | None, float | None]:
+            found, jobs = self._claim(transaction, taken), self._lease.queue.within(transaction)
+            return found, 0 if taken and jobs.has_due_job() else jobs.seconds_to_next_job()
+
         try:
-            found = await self._store.database.awrite(lambda t: self._claim(t, taken))
+            found, seconds = await self._store.database.awrite(work)
         except UnavailableError as error:
             logger.warning("queue has to wait", cause=str(error))
             return
@@ -100,22 +104,23 @@ class QueueDispatcher(LocalDispatcher):
             raise
         finally:
             self._is_taking = False
-        if taken:
+        if seconds == 0:
             self.wake("")
+        elif seconds is not None:
+            if self._timer:
+                self._timer.cancel()
+            self._timer = asyncio.get_running_loop().call_later(seconds + 0.001, self.wake, "")
+        self._fill()  # for a job that has been announced meanwhile
         if isinstance(found, Run):
             await self._execute(found)
         elif isinstance(found, Suspect):
             self._suspects.add(found)
-        elif found is not None:
-            if self._timer:
-                self._timer.cancel()
-            self._timer = asyncio.get_running_loop().call_later(found + 0.001, self.wake, "")
 
-    def _claim(self, transaction: Transaction, taken: list[Job]) -> Run | Suspect | float | None:
-        """Start the first job's run. With no job due, return the seconds until one is."""
+    def _claim(self, transaction: Transaction, taken: list[Job]) -> Run | Suspect | None:
+        """Start the run of the first job that is due."""
         jobs = self._lease.queue.within(transaction)
         if (job := jobs.take(self._lease.process)) is None:
-            return jobs.seconds_to_next_job()
+            return None
         taken.append(job)
         asking = str(job.task_kwargs["thread_id"])
         thread_id = self._store.whose_turn(transaction, asking)

@@ -39,6 +39,7 @@ class SharedEventLog(EventLog):
         self._noted: dict[str, bool] = {}
         notifications.on("events", lambda thread_id: self._note(thread_id, deleted=False))
         notifications.on("deleted", lambda thread_id: self._note(thread_id, deleted=True))
+        notifications.on("reached", self._reached)
         notifications.on("watch", self._watch)
         notifications.on("demand", store.demand)
         notifications.on("hello", lambda _: self.poll())
@@ -64,10 +65,12 @@ class SharedEventLog(EventLog):
             if (left := {name: until for name, until in processes.items() if until > at})
         }
         held_here = self.store.reservations.copy()
-        for thread_id, readers in self._readers.items():
+        for thread_id, readers in () if self._notifications.alone else self._readers.items():
             if thread_id not in held_here or not all(reader.follows_run for reader in readers):
                 self._announce_reader(thread_id)
-        for thread_id in self._readers.keys() | held_here.keys():
+        # Without another process, nobody else writes to a thread that is held here.
+        alone, read = self._notifications.alone, self._readers.keys()
+        for thread_id in read - held_here.keys() if alone else read | held_here.keys():
             self._note(thread_id, deleted=False)
 
     async def look(self) -> None:
@@ -105,7 +108,19 @@ class SharedEventLog(EventLog):
 
     def _committed(self, thread_id: str, batch: Sequence[Event] | None) -> None:
         super()._committed(thread_id, batch)
-        self._notifications.notify("deleted" if batch is None else "events", thread_id)
+        if not batch:
+            self._notifications.notify("deleted" if batch is None else "events", thread_id)
+            return
+        if processes := self._watched.get(thread_id):  # which spares them a read
+            self._relay.add(processes, thread_id, batch)
+        self._notifications.notify("reached", f"{batch[-1].seq} {thread_id}")
+
+    def _reached(self, subject: str) -> None:
+        seq, _, thread_id = subject.partition(" ")
+        if self.on_change:
+            self.on_change(thread_id)
+        for reader in self._readers.get(thread_id, ()):
+            reader.hint(int(seq))
 
     def _sent(self, thread_id: str, batch: Sequence[Event]) -> None:
         super()._sent(thread_id, batch)

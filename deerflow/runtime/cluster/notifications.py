@@ -22,8 +22,8 @@ logger = structlog.get_logger(__name__)
 
 #: `jobs` comes from Postgres, and `missed` from the listener each time that it has connected.
 Topic = (
-    Literal["events", "deleted", "watch", "demand", "cancel", "crons", "webhooks", "mail"]
-    | Literal["hello", "message", "jobs", "missed"]
+    Literal["events", "reached", "deleted", "watch", "demand", "cancel", "crons", "webhooks"]
+    | Literal["mail", "hello", "message", "jobs", "missed"]
 )
 
 #: Postgres takes less than 8,000 bytes.
@@ -41,6 +41,8 @@ class Notifications:
         self.alone = False
         #: How many notifications have come from other processes.
         self.heard = 0
+        #: Called before anything is sent, so that messages can go with it.
+        self.before_sending: Callable[[], None] = lambda: None
         self._queue = queue
         self._conninfo, self._listen_conninfo = conninfo, listen_conninfo
         self.name = secrets.token_hex(8)
@@ -152,6 +154,7 @@ class Notifications:
             if not (self._outbox or self._parts):
                 self._sent.set()
                 await self._has_outgoing.wait()
+            self.before_sending()
             self._has_outgoing.clear()
             self._sent.clear()
             with self._lock:

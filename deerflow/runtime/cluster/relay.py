@@ -17,8 +17,9 @@ from deerflow.persistence.events import Event
 from deerflow.persistence.values.compression import compress, decompress
 from deerflow.runtime.cluster.notifications import Notifications
 
-#: The least time between two messages. Each is a transaction, for Postgres and for each listener.
-_PACE_SECONDS = 0.1
+#: How long events wait for others, unless a notification takes them along. Sending is a
+#: transaction, for Postgres and for each listener.
+_PACE_SECONDS = 0.11
 #: A larger event goes through the table.
 _MAX_EVENT_BYTES = 32 * 1024
 
@@ -34,7 +35,9 @@ class Relay:
         #: By process, and then by thread.
         self._waiting: dict[str, dict[str, list[Event]]] = {}
         self._sent_at = -math.inf
+        self._timer: asyncio.TimerHandle | None = None
         notifications.on("message", self._receive)
+        notifications.before_sending = self._send
 
     def add(self, processes: Iterable[str], thread_id: str, batch: Sequence[Event]) -> bool:
         """Send `batch` soon, from any thread. Returns False if it has to be read from the table."""
@@ -49,12 +52,18 @@ class Relay:
         return True
 
     def _send_when_due(self) -> None:
-        self._loop.call_later(self._sent_at + _PACE_SECONDS - time.monotonic(), self._send)
+        if self._waiting and not self._timer:
+            left = self._sent_at + _PACE_SECONDS - time.monotonic()
+            self._timer = self._loop.call_later(left, self._send)
 
     def _send(self) -> None:
         with self._lock:
             waiting, self._waiting = self._waiting, {}
-        self._sent_at = time.monotonic()
+        if self._timer:
+            self._timer.cancel()
+        self._timer = None
+        if any(event.is_loose for part in waiting.values() for e in part.values() for event in e):
+            self._sent_at = time.monotonic()
         for process, by_thread in waiting.items():
             plain = {
                 thread_id: [(e.name, e.data, e.run_id, e.keep, e.time, e.seq) for e in events]

@@ -101,6 +101,8 @@ class Subscription:
         self._newest = 0
         #: The client's last event, while that lies ahead of `cursor`.
         self._claimed = 0
+        #: How far another process has said that the table reaches.
+        self._hinted = 0
         self._buffer: list[Event] = []
         self._buffered_bytes = 0
         self._deleted = False
@@ -145,6 +147,11 @@ class Subscription:
             self._newest = newest
             self._wake()
 
+    def hint(self, newest: int) -> None:
+        """Like `reach`, for news that may be late, and so be of a thread that has been deleted."""
+        self._hinted = max(self._hinted, newest)
+        self._wake()
+
     def receive(self, batch: Sequence[Event] | None) -> None:
         if batch is None:
             self._deleted, self._newest_again = True, 0
@@ -173,14 +180,14 @@ class Subscription:
     async def read(self, patience: float | None = None) -> list[Event] | None:
         """Return the next events; none if `patience` seconds pass; None if the server stops."""
         events = self._from_buffer()
-        if not events and self.is_current and not (self._deleted or self._log.closed):
+        if not (events or self._is_behind() or self._deleted or self._log.closed):
             self._arrival = arrival = self._loop.create_future()
             if patience is None:
                 await arrival
             else:
                 await asyncio.wait([arrival], timeout=patience)
             events = self._from_buffer()
-        if not (events or self.is_current or self._deleted):
+        if self._is_behind() and not (events or self._deleted):
             try:
                 events = await self._from_table()
             except DatabaseUnavailableError:  # the stream stays open, and goes on afterwards
@@ -192,6 +199,11 @@ class Subscription:
             self._buffer, self._deleted = [], False
             return [Event(THREAD_DELETED, [b"null"])]
         return None if self._log.closed else []
+
+    def _is_behind(self) -> bool:
+        if 0 < self._hinted <= self.cursor and not self._deleted:
+            self._newest, self._hinted = max(self._newest, self._hinted), 0
+        return self.cursor < self._newest or self.cursor < self._hinted
 
     def _wake(self) -> None:
         if self._arrival and not self._arrival.done():
@@ -214,16 +226,20 @@ class Subscription:
         return events
 
     async def _from_table(self) -> list[Event]:
-        known = self._newest
+        known, hinted = self._newest, self._hinted
         stored, newest = await self._log.store.read(self.thread_id, self.cursor)
+        if hinted == self._hinted:
+            self._hinted = 0
+        if hinted and not self._deleted:
+            self._newest = max(self._newest, newest)
         events: list[Event] = []
         for event in stored:
             if event.previous > self.cursor:
                 events.append(Event(GAP, [b"null"], seq=event.previous))
             events.append(event)
             self.cursor = event.seq
-        if not stored:
-            self.cursor = max(self.cursor, newest, known)
+        if not stored and self.cursor < max(newest, known):
+            self.cursor = max(newest, known)
             events.append(Event(GAP, [b"null"], seq=self.cursor))
         return events
 

@@ -203,7 +203,7 @@ class Translator:
         if "messages-tuple" in self._modes:
             if self._metadata[0] is not metadata:  # it is one object for all tokens of a reply
                 self._metadata = metadata, jsonio.dumps(self._public(metadata))
-            pair = b"[%b,%b]" % (jsonio.dumps(message), self._metadata[1])
+            pair = b"[%b,%b]" % (jsonio.dumps(_fields_of(message)), self._metadata[1])
             yield event_name("messages", namespace), pair
         if "messages" not in self._modes:
             return
@@ -225,6 +225,12 @@ class Translator:
         name = self._tool_names.setdefault(call_id, data.get("tool_name", ""))
         fields = {ours: data[theirs] for theirs, ours in _TOOL_FIELDS.items() if theirs in data}
         return {"event": _TOOL_EVENTS[data["event"]], "toolCallId": call_id, "name": name, **fields}
+
+
+def _fields_of(message: BaseMessage) -> Any:
+    """A plain chunk's fields are what `model_dump` would return, at a third of the cost."""
+    is_plain = type(message) is AIMessageChunk and not message.__pydantic_extra__
+    return vars(message) if is_plain else message
 
 
 def _as_dict(state: Any) -> Any:

@@ -100,8 +100,9 @@ class LocalDispatcher:
         strays = {
             (thread_id, holder)
             for thread_id, holder in held.items()
-            if holder.process == holds.coordinator.process
-            and not (holder.is_edit or holder in executed)
+            if holder not in executed
+            and holder.process == holds.coordinator.process
+            and not holder.is_edit
         }
         confirmed, self._strays = strays & self._strays, strays
         for thread_id, holder in confirmed:

@@ -43,13 +43,8 @@ class Attempt:
         run = self._run
         current_user.set(user_of(run.caller))  # not that of the request which woke the thread
         structlog.contextvars.bind_contextvars(thread_id=run.thread_id, run_id=run.run_id)
-        duties, duty = self._services.watchdog.duties, self._executor.flush_overdue
-        duties.add(duty)
-        try:
-            with run_span(run), self._journal.sending():
-                return await self._see_through()
-        finally:
-            duties.discard(duty)
+        with run_span(run), self._journal.sending():
+            return await self._see_through()
 
     async def _see_through(self) -> bool:
         ending = await self._drive()

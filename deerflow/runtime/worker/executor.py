@@ -102,6 +102,7 @@ class GraphExecutor:
             settings.resumable_retention_seconds
             if run.options.stream_resumable
             else settings.stream_retention_seconds,
+            services.watchdog.duties,
         )
         self._translator = Translator(run)
         self._hooks = services.hooks(run, self._journal)
@@ -130,9 +131,6 @@ class GraphExecutor:
         except BaseException as error:  # noqa: BLE001 - the run's error, even a panic or an exit
             return error
         return None
-
-    def flush_overdue(self) -> None:
-        self._recorder.flush_overdue()
 
     def return_objects(self) -> None:
         """Offer the graph's objects to the thread's next run. No node may be running any more."""

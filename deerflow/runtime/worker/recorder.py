@@ -4,7 +4,7 @@ import asyncio
 import math
 import threading
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from deerflow.persistence.events import Event
@@ -31,8 +31,16 @@ _MODEL_TOKENS = ("on_chat_model_stream", "on_llm_stream")
 
 class Recorder:
     def __init__(
-        self, journal: Journal, log: EventLog, workspace: Workspace, run_id: str, keep: float
+        self,
+        journal: Journal,
+        log: EventLog,
+        workspace: Workspace,
+        run_id: str,
+        keep: float,
+        duties: set[Callable[[], None]] | None = None,
     ) -> None:
+        """`duties` are the watchdog's. It has one of ours while a flush is due."""
+        self._duties = set() if duties is None else duties
         self._journal = journal
         self._log = log
         self._workspace = workspace
@@ -52,7 +60,9 @@ class Recorder:
 
     def flush_overdue(self) -> None:
         """Store what a node that blocks the loop would keep in memory. It is called on a thread."""
-        if time.monotonic() > self._due + _OVERDUE_SECONDS and self._journal.needs_flush:
+        if self._closed:
+            self._duties.discard(self.flush_overdue)
+        elif time.monotonic() > self._due + _OVERDUE_SECONDS and self._journal.needs_flush:
             self._start_flush()
 
     def begin(self) -> None:
@@ -92,6 +102,7 @@ class Recorder:
         """Leave the rest to the transaction that ends the run."""
         with self._closing:
             self._closed = True
+        self._duties.discard(self.flush_overdue)
         if self._timer and threading.get_ident() == self._thread:
             self._timer.cancel()
 
@@ -114,7 +125,8 @@ class Recorder:
         if threading.get_ident() == self._thread:
             self._flush_within(_LINGER_SECONDS)
         elif self._due == math.inf and not self._closed:
-            self._due = time.monotonic() + _LINGER_SECONDS  # for the watchdog
+            self._due = time.monotonic() + _LINGER_SECONDS
+            self._duties.add(self.flush_overdue)
             self._loop.call_soon_threadsafe(self._flush_when_due)
 
     def _flush_when_due(self) -> None:
@@ -129,8 +141,10 @@ class Recorder:
         if self._timer:
             self._timer.cancel()
         self._due, self._timer = due, self._loop.call_later(seconds, self._flush)
+        self._duties.add(self.flush_overdue)
 
     def _flush(self) -> None:
+        self._duties.discard(self.flush_overdue)
         self._due, self._timer = math.inf, None
         if self._journal.has_events:
             self._flushed = time.monotonic()
