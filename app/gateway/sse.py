@@ -105,7 +105,8 @@ class LiveResponse(Response):
             watchers.append(asyncio.create_task(recheck(self.until_refused)))
         try:
             await send({"type": "http.response.start", "status": 200, "headers": self.raw_headers})
-            await self._send_chunks(send)
+            # In a task of its own, or each token would resume every middleware above this call.
+            await asyncio.create_task(self._send_chunks(send))
             stop_watching()
             await send({"type": "http.response.body", "body": b""})
         except ResponseAbandonedError:
