@@ -90,13 +90,14 @@ class Pipeline:
     def receive(self) -> list[Any]:
         """Wait for every answer. Return the rows of the last call, or raise the first failure."""
         answers = self._answers()
-        while (rows := next(answers)) is None:
+        while (results := next(answers)) is None:
             self._wait()
-        return rows
+        return self._rows(results[-1]) if results else []
 
-    async def areceive(self) -> list[Any]:
+    async def areceive(self, count: int = 1) -> list[list[Any]]:
+        """Like `receive`, for the rows of each of the last `count` calls."""
         loop, readable, answers = asyncio.get_running_loop(), asyncio.Event(), self._answers()
-        while (rows := next(answers)) is None:
+        while (results := next(answers)) is None:
             readable.clear()
             loop.add_reader(self._socket, readable.set)
             try:
@@ -104,7 +105,7 @@ class Pipeline:
             finally:  # before reading, since libpq closes a socket that it finds broken
                 loop.remove_reader(self._socket)
             self._pq.consume_input()
-        return rows
+        return [*map(self._rows, results[-count:])]
 
     def leave(self) -> None:
         """Give the connection back to psycopg."""
@@ -120,9 +121,9 @@ class Pipeline:
             self._wait()  # reading too, or both ends could wait for room to write
             self._selector.modify(self._socket, selectors.EVENT_READ)
 
-    def _answers(self) -> Generator[list[Any] | None, None, None]:
-        """Yield None whenever more has to be read, and at last the rows."""
-        last, failure = None, None
+    def _answers(self) -> Generator[list[PGresult] | None, None, None]:
+        """Yield None whenever more has to be read, and at last the result of each call."""
+        results, failure = [], None
         while self._unanswered:
             for prepared in self._unanswered.pop(0):
                 last = yield from self._next_result()
@@ -134,14 +135,18 @@ class Pipeline:
                         self._fatal = psycopg.OperationalError(str(error))
                 elif prepared and last.status == ExecStatus.COMMAND_OK:
                     self._names[prepared[0]] = prepared[1]
+                elif not prepared:
+                    results.append(last)
             yield from self._next_result()  # the end of the batch
         if failure:
             raise failure
-        if last is None or not last.ntuples:
-            yield []
-        else:
-            self._adapter.set_pgresult(last)
-            yield self._adapter.load_rows(0, last.ntuples, tuple)
+        yield results
+
+    def _rows(self, result: PGresult) -> list[Any]:
+        if not result.ntuples:
+            return []
+        self._adapter.set_pgresult(result)
+        return self._adapter.load_rows(0, result.ntuples, tuple)
 
     def _dump(self, values: Sequence[Any]) -> Any:
         formats = [PyFormat.BINARY if isinstance(v, _BYTES) else PyFormat.TEXT for v in values]

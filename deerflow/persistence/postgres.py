@@ -14,6 +14,7 @@ from psycopg.pq import ConnStatus, TransactionStatus
 from sqlalchemy.dialects.postgresql.psycopg import PGDialect_psycopg
 
 from deerflow.persistence.connecting import create_engine
+from deerflow.persistence.lookups import Lookups
 from deerflow.persistence.pipeline import Call, Pipeline
 from deerflow.persistence.statements import Prepared
 from deerflow.persistence.transaction import Transaction
@@ -24,7 +25,6 @@ logger = structlog.get_logger(__name__)
 
 _DIALECT = PGDialect_psycopg(paramstyle="numeric_dollar", dbapi=psycopg)  # type: ignore[no-untyped-call]
 _PATIENCE_SECONDS = 30
-_LOOKUPS = 4
 _READ: list[Call] = [("BEGIN ISOLATION LEVEL REPEATABLE READ", ())]
 _WRITE: list[Call] = [("BEGIN ISOLATION LEVEL READ COMMITTED", ())]
 _COMMIT: Call = ("COMMIT", ())
@@ -141,30 +141,6 @@ class PipelinedTransaction(Transaction):
         return link.pipeline.receive()
 
 
-class _UnansweredError(Exception):
-    def __init__(self, call: Call | None = None) -> None:
-        self.call = call
-
-
-class _OneQuery(Transaction):
-    """Shows which query a read makes. Given the answer, it lets that read finish."""
-
-    def __init__(self, answer: list[Any] | None = None) -> None:
-        self._answer = answer
-        self._begin()
-
-    @property
-    def connection(self) -> sa.Connection:
-        raise _UnansweredError
-
-    def fetch(self, query: Prepared, parameters: Mapping[str, Any]) -> list[Any]:
-        plan = query.plan(_DIALECT, parameters)
-        answer, self._answer = self._answer, None
-        if answer is None:
-            raise _UnansweredError((plan.sql, plan.bind(parameters)))
-        return plan.convert(answer)
-
-
 class Connections:
     """Runs each transaction on the calling thread, and at most `size` at once."""
 
@@ -178,8 +154,7 @@ class Connections:
         self._prepare = prepare
         self._idle: deque[_Link] = deque()
         self._room = threading.BoundedSemaphore(size)
-        # Counted apart, since a node that blocks the loop would keep them from every thread.
-        self._lookups = threading.BoundedSemaphore(_LOOKUPS)
+        self._lookups = Lookups(_DIALECT, self._ask)
         _, path = split_search_path(url)
         self._path: list[Call] = []
         if path is not None:
@@ -193,20 +168,7 @@ class Connections:
         return self._transact(work, self._read)
 
     async def lookup(self, work: Callable[[Transaction], T]) -> tuple[T] | None:
-        """Do a read of one query on the event loop, which saves a thread, BEGIN and COMMIT.
-
-        `work` is called twice. Returns None if it has to be done by `read` after all.
-        """
-        try:
-            return (work(_OneQuery()),)
-        except _UnansweredError as asked:
-            call = asked.call
-        if call and (answer := await self._ask(call)) is not None:
-            with suppress(_UnansweredError):
-                result = work(transaction := _OneQuery(answer))
-                transaction.committed()
-                return (result,)
-        return None
+        return await self._lookups.read(work)
 
     def write(self, work: Callable[[Transaction], T]) -> T:
         return self._transact(work, self._write)
@@ -243,24 +205,21 @@ class Connections:
     def put_back(self, link: _Link) -> None:
         self._idle.append(link)
 
-    async def _ask(self, call: Call) -> list[Any] | None:
-        if not self._lookups.acquire(blocking=False):
-            return None
+    async def _ask(self, calls: list[Call]) -> list[list[Any]] | None:
         link = self.take_idle()
         try:
             if link is None:
                 return None
-            link.pipeline.send([_BY_INDEX, *self._path, call])
-            rows = await link.pipeline.areceive()
+            link.pipeline.send([_BY_INDEX, *self._path, *calls])
+            answers = await link.pipeline.areceive(len(calls))
             self.put_back(link)
             link = None
-            return rows
+            return answers
         except psycopg.Error:
             return None
         finally:
             if link:
                 link.close()
-            self._lookups.release()
 
     def _transact(self, work: Callable[[Transaction], T], begin: Sequence[Call]) -> T:
         if not self._room.acquire(timeout=_PATIENCE_SECONDS):

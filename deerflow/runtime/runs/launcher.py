@@ -1,14 +1,16 @@
 """From a caller's request to a stored run."""
 
+import asyncio
 import uuid
 from collections.abc import Mapping, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import KW_ONLY, dataclass, field
-from typing import Any
+from typing import Any, cast
 
 from deerflow.config.app_config import CheckpointMode
 from deerflow.errors import (
     ConflictError,
+    DeerflowError,
     InvalidInputError,
     NotFoundError,
     QueueFullError,
@@ -18,7 +20,7 @@ from deerflow.persistence.assistants import Assistant
 from deerflow.persistence.idempotency import IdempotencyKey, RepeatedRequestError
 from deerflow.persistence.journal import Step
 from deerflow.persistence.thread_keys import ThreadKey
-from deerflow.persistence.thread_meta.base import NewThread, ThreadMetaStore, Ttl
+from deerflow.persistence.thread_meta.base import NewThread, ThreadMetaStore, ThreadRecord, Ttl
 from deerflow.persistence.transaction import Transaction
 from deerflow.runtime.assistants import AssistantService, mirrored
 from deerflow.runtime.auth.users import REQUEST_ID, USER_PREFIX, User, caller_of, harmless
@@ -133,7 +135,7 @@ class RunLauncher:
         create_thread, headers = request.create_thread, request.from_headers
         if options.multitask_strategy == "rollback":
             savers.require(self.checkpointer, "rollback")
-        assistant = await self.assistants.for_run(request.assistant_id)
+        assistant, thread, gated = await self._look_up(request)
         run_id, grant = str(uuid.uuid4()), None
         context_keys = _context_keys(assistant, options)
         if self.authorizer and (access := self.authorizer.access(user)):
@@ -141,7 +143,6 @@ class RunLauncher:
                 access, assistant, thread_id, run_id, options, create_thread=create_thread
             )
             options = grant.options
-        thread = await self.threads.get(thread_id) if thread_id else None
         own_metadata = (
             options.metadata if request.thread_metadata is None else request.thread_metadata
         )
@@ -163,7 +164,9 @@ class RunLauncher:
         )
         if thread_id is None and options.checkpoint:
             raise InvalidInputError("checkpoint: a run without a thread has none to start from")
-        has_checkpoints = thread_id is not None and await self._gate(run)
+        if thread_id is not None and (options.checkpoint or gated is None):
+            gated = await self._gate(thread_id, options.checkpoint)
+        has_checkpoints = bool(gated)
         self.graphs.require_runnable(run.graph_id)
         new = None
         if thread_id is None or create_thread or has_checkpoints:
@@ -235,11 +238,27 @@ class RunLauncher:
             if waiting + new > users.max_queued:
                 raise users.queue_is_full()
 
-    async def _gate(self, run: Run) -> bool:
+    async def _look_up(
+        self, request: RunRequest
+    ) -> tuple[Assistant, ThreadRecord | None, bool | None]:
+        """Return the assistant, the thread and, if that is known, what `_gate` says of it."""
+        thread_id, assistant = request.thread_id, self.assistants.for_run(request.assistant_id)
+        if thread_id is None or self.manager.store.database.is_sqlite:
+            return await assistant, await self.threads.get(thread_id) if thread_id else None, None
+
+        async def gate() -> bool | None:
+            with suppress(DeerflowError):  # it is raised again once the caller may know of it
+                return await self._gate(thread_id)
+            return None
+
+        found = await asyncio.gather(assistant, self.threads.get(thread_id), gate())  # in one trip
+        return cast(tuple[Assistant, ThreadRecord | None, bool | None], found)
+
+    async def _gate(self, thread_id: str, checkpoint: CheckpointAddress | None = None) -> bool:
         """Refuse a thread that this mode cannot read. Returns whether it has checkpoints."""
-        at = run.options.checkpoint.configurable() if run.options.checkpoint else {}
+        at = checkpoint.configurable() if checkpoint else {}
         gate = CheckpointStateAccessor.without_graph(self.checkpointer, mode=self.mode, problem="")
-        return await gate.agate({"configurable": at | {"thread_id": run.thread_id}}) is not None
+        return await gate.agate({"configurable": at | {"thread_id": thread_id}}) is not None
 
 
 def _context_keys(assistant: Assistant, options: RunOptions) -> list[str]:
