@@ -106,9 +106,7 @@ class LiveResponse(Response):
         try:
             await send({"type": "http.response.start", "status": 200, "headers": self.raw_headers})
             # In a task of its own, or each token would resume every middleware above this call.
-            await asyncio.create_task(self._send_chunks(send))
-            stop_watching()
-            await send({"type": "http.response.body", "body": b""})
+            await asyncio.create_task(self._send_chunks(send, stop_watching))
         except ResponseAbandonedError:
             pass
         except asyncio.CancelledError:
@@ -122,7 +120,8 @@ class LiveResponse(Response):
             for close in self.on_close:
                 close(left)
 
-    async def _send_chunks(self, send: Send) -> None:
+    async def _send_chunks(self, send: Send, before_end: Callable[[], None]) -> None:
+        last = b""
         self._sent_at, was_large, pacer = time.monotonic(), False, Pacer()
         self._beat_when_due(send)
         async with aclosing(self._chunks) as chunks:
@@ -134,8 +133,13 @@ class LiveResponse(Response):
                     await pacer.pause()
                 if isinstance(self._beating, asyncio.Task):
                     await self._beating
+                if type(chunk) is LastFrame:
+                    last = bytes(chunk)  # it goes out in one write with the response's end
+                    break
                 await send({"type": "http.response.body", "body": chunk, "more_body": True})
                 self._sent_at, was_large = time.monotonic(), len(chunk) > _CHUNK_BYTES // 2
+        before_end()
+        await send({"type": "http.response.body", "body": last})
 
     def _beat_when_due(self, send: Send) -> None:
         """One timer that is set again when it rings costs a token nothing."""
@@ -292,7 +296,8 @@ def run_result(
             yield jsonio.dumps(failure(error_of(problem)))
         else:
             urls = follower.feedback and runtime.events.json(follower.feedback)
-            yield _with_feedback(output, urls) if urls else output
+            output = _with_feedback(output, urls) if urls else output
+            yield LastFrame(output) if len(output) < _CHUNK_BYTES else output  # which copies it
 
     return LiveResponse(
         chunks(),
