@@ -10,8 +10,8 @@ _REST_SECONDS = 0.001
 class Pacer:
     """Has the loop stand idle now and then.
 
-    Yielding is not enough. A token is stored before it is sent, and the thread that stores it
-    seldom gets the interpreter from a loop that always has more to do.
+    Yielding is not enough. A token takes several turns of the loop to reach its socket, and the
+    thread that stores a step seldom gets the interpreter from a loop that always has more to do.
     """
 
     def __init__(self) -> None:

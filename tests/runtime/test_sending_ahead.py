@@ -2,6 +2,7 @@
 
 import signal
 import sqlite3
+import uuid
 from contextlib import ExitStack, closing, contextmanager
 from itertools import islice
 
@@ -237,3 +238,19 @@ def test_a_process_that_has_lost_its_lease_sends_no_more(tmp_path_factory, postg
     lost, heir = gate.visitors[:2]
     assert said == [[lost, n] for n in range(5)] + [[heir, n] for n in range(10)]
     assert_ascending(seen)
+
+
+@pytest.mark.parametrize("mode", ["checkpoints", "updates"])
+def test_a_checkpoint_and_an_interrupt_are_stored_when_they_arrive(serve, database_url, mode):
+    server, thread = serve("cluster", database=database_url), str(uuid.uuid4())
+    options = {"stream_mode": mode, "interrupt_before": ["after"], "if_not_exists": "create"}
+    checked = 0
+    for _ in range(10):
+        for part in server.sdk.runs.stream(thread, "work", input=user("hi"), **options):
+            if part.event == "checkpoints":
+                assert server.sdk.threads.get_state(thread, part.data["checkpoint"])["values"]
+                checked += 1
+            elif "__interrupt__" in part.data:
+                assert server.sdk.threads.get_state(thread)["next"] == ["after"]
+                checked += 1
+    assert checked == (40 if mode == "checkpoints" else 10)

@@ -74,7 +74,11 @@ class Recorder:
         """Send or queue an event. A payload that is `bytes` is its JSON."""
         data = self._template(payload, self._workspace)
         event = Event(name, data, self._run_id, self._keep, is_loose=self._is_loose(name, payload))
-        is_sent = not self._closed and self._journal.send_event(event)
+        try:
+            if not event.is_loose:  # LangGraph streams a checkpoint before its task has put it
+                await asyncio.sleep(0)
+        finally:
+            is_sent = not self._closed and self._journal.send_event(event)
         if self._journal.is_behind:
             await self._journal.aflush()
         elif is_sent:
