@@ -227,6 +227,7 @@ async def thread_stream(
         subscription = stack.enter_context(runtime.runs.log.subscribe(thread_id))
         subscription.eager = not only_lasting  # those are flushed at once in any case
         head = await runtime.events.head(thread_id)
+        subscription.thread_key = head.thread_key
         after = await start(head)
         stack.pop_all()
     if only_lasting:

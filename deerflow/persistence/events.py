@@ -24,6 +24,7 @@ from deerflow.persistence.values.templates import render
 __all__ = ["Event", "EventStore", "Head", "Listener"]
 
 _ROWS_PER_READ = 32
+_BYTES_PER_READ = 2**20
 #: Longer than any stream is replayed. Afterwards its numbers look like those of expired events.
 _UNUSED_SECONDS = 30 * 86400
 _THREAD = Prepared(
@@ -68,6 +69,7 @@ class Head(NamedTuple):
     newest: int = 0
     #: No client can have a higher one. It may have one that another process has yet to store.
     highest: int = 0
+    thread_key: int | None = None
 
 
 class EventStore:
@@ -130,21 +132,27 @@ class EventStore:
         for listener in self.listeners:
             listener(thread_id, batch)
 
-    async def read(self, thread_id: str, after: int) -> tuple[list[Event], int]:
-        """Return the next events that are still kept, and the number of the thread's newest."""
+    async def read(
+        self, thread_id: str, after: int, thread_key: int | None = None
+    ) -> tuple[list[Event], int]:
+        """Return the next events that are still kept, and the number of the thread's newest.
+
+        With `thread_key`, a later thread of the same id counts as missing.
+        """
         reservation = self.reservations.get(thread_id)
         # Before the table is read, so that no event passes from here to there unseen.
         sent = reservation.sent_after(after)[0] if reservation else []
 
         def work(transaction: Transaction) -> tuple[list[Event], int]:
-            if not (rows := transaction.fetch(_THREAD, {"this": thread_id})):
+            rows = transaction.fetch(_THREAD, {"this": thread_id})
+            if not rows or thread_key not in (None, rows[0][0]):
                 return [], 0
             *key, reserved_after = rows[0]
             thread = ThreadKey(*key)
             stored = thread.last_seq if reserved_after is None else reserved_after
             own = reservation is not None and reservation.holder == thread.holder
             tail = [event for event in sent if event.seq > stored] if own else []
-            found = self._after(transaction, thread, after) if after < stored else []
+            found = self._some_after(transaction, thread, after) if after < stored else []
             found = [event for event in found if event.seq <= stored]
             return found or tail, tail[-1].seq if tail else stored
 
@@ -192,11 +200,12 @@ class EventStore:
     def head_of(self, thread: ThreadKey, reserved_after: int | None) -> Head:
         newest = thread.last_seq if reserved_after is None else reserved_after
         if not thread.is_held_by_run:
-            return Head(newest, newest)
+            return Head(newest, newest, thread.key)
         reservation = self.reservations.get(thread.thread_id)
         if reservation and reservation.holder == thread.holder:
-            return Head(max(newest, reservation.last), max(thread.last_seq, reservation.last))
-        return Head(newest, max(thread.last_seq, newest + RESERVED))
+            sent = reservation.last
+            return Head(max(newest, sent), max(thread.last_seq, sent), thread.key)
+        return Head(newest, max(thread.last_seq, newest + RESERVED), thread.key)
 
     async def expire(self) -> None:
         """Delete the events whose time is up, apart from those of a run that is still going."""
@@ -209,7 +218,7 @@ class EventStore:
         self, transaction: Transaction, thread: ThreadKey, batch: Sequence[Event]
     ) -> None:
         for seq, event in enumerate(batch, thread.last_seq + 1):
-            event.seq = seq
+            event.seq, event.thread_key = seq, thread.key
         self._insert(transaction, thread, batch)
         thread.set_last_seq(transaction, batch[-1].seq)
 
@@ -235,6 +244,7 @@ class EventStore:
     ) -> None:
         """End a reservation, and so let streams go on to the events that lie beyond it."""
         batch = [Event(UNUSED, [b"%d" % used], keep=_UNUSED_SECONDS, seq=through)]
+        batch[0].thread_key = thread.key
         self._insert(transaction, thread, batch)
         thread.set_reserved_after(transaction, None)
         thread.set_last_seq(transaction, max(thread.last_seq, through))
@@ -250,13 +260,24 @@ class EventStore:
         rows = transaction.fetch(query, {"thread": thread.key, "after": after})
         return [e for row in rows for e in self._opened(transaction, thread, *row) if e.seq > after]
 
+    def _some_after(self, transaction: Transaction, thread: ThreadKey, after: int) -> list[Event]:
+        """Like `_after`, within the bytes that a slow reader may hold."""
+        found: list[Event] = []
+        size = 0
+        for row in transaction.fetch(_READ, {"thread": thread.key, "after": after}):
+            opened = [e for e in self._opened(transaction, thread, *row) if e.seq > after]
+            found += opened
+            if (size := size + sum(event.size for event in opened)) > _BYTES_PER_READ:
+                break
+        return found
+
     def _opened(
         self, transaction: Transaction, thread: ThreadKey, last: int, data: bytes
     ) -> list[Event]:
         space = self.database.spaces[thread.thread_id]
         run_id, entries = objects.open_record(transaction, thread, space, data)
         return [
-            Event(name, template, run_id, time=at, seq=seq)
+            Event(name, template, run_id, time=at, seq=seq, thread_key=thread.key)
             for seq, (name, at, template) in enumerate(entries, last - len(entries) + 1)
         ]
 

@@ -30,6 +30,8 @@ class Event:
     seq: int = 0
     #: Whether it promises nothing of the state, and so may be sent before it is stored.
     is_loose: bool = False
+    #: The key of the thread that has numbered it. A thread that is made again has another.
+    thread_key: int | None = None
 
     @property
     def previous(self) -> int:
@@ -45,9 +47,11 @@ class Event:
 class Reservation:
     """An attempt's numbers, and the events that it has sent and not stored. Any thread may call."""
 
-    def __init__(self, holder: str, newest: int, is_held: Callable[[], bool]) -> None:
+    def __init__(
+        self, thread_key: int | None, holder: str, newest: int, is_held: Callable[[], bool]
+    ) -> None:
         """`is_held` says whether the hold is sure not to have been taken away."""
-        self.holder = holder
+        self.thread_key, self.holder = thread_key, holder
         #: The last number that is known to be stored, and the last that was given out.
         self.stored = self.last = newest
         self.unstored: list[Event] = []
@@ -65,6 +69,7 @@ class Reservation:
             if not (self.is_open and self.last + 1 < self.stored + RESERVED and self._is_held()):
                 return False
             event.seq = self.last = self.last + 1
+            event.thread_key = self.thread_key
             self.unstored.append(event)
             self.unstored_bytes += event.size
             return True

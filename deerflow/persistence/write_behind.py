@@ -1,7 +1,7 @@
 """Storing the events that runs have sent already, in transactions that many runs share."""
 
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from concurrent.futures import Future
 from functools import partial
 from itertools import islice
@@ -29,8 +29,9 @@ _LOCK = (
 class WriteBehind:
     """It does only the plain case. At any other, the run's own journal is asked to flush."""
 
-    def __init__(self, events: EventStore) -> None:
-        self._events = events
+    def __init__(self, events: EventStore, is_blocked: Callable[[], bool] = bool) -> None:
+        """While the event loop `is_blocked`, no run is told of other processes' events."""
+        self._events, self._is_blocked = events, is_blocked
         self._due = 0.0
         self._writing: Future[None] | None = None
 
@@ -39,7 +40,8 @@ class WriteBehind:
         if time.monotonic() < self._due or (self._writing and not self._writing.done()):
             return
         self._due = time.monotonic() + _SECONDS
-        waiting = (item for item in self._events.reservations.copy().items() if item[1].unstored)
+        everyone, reservations = self._is_blocked(), self._events.reservations.copy()
+        waiting = (item for item in reservations.items() if everyone or item[1].unstored)
         while part := dict(islice(waiting, _THREADS_AT_ONCE)):
             self._writing = self._events.database.submit(partial(self._store, part))
             self._writing.add_done_callback(partial(_hand_back, part))

@@ -127,7 +127,7 @@ class Runtime:
 
         self.loops = IsolatedLoops() if server.isolated_loops else SharedLoop()
         self.watchdog = Watchdog(is_isolated=server.isolated_loops)
-        self.watchdog.duties.add(WriteBehind(self.events).store_if_due)
+        self.watchdog.duties.add(WriteBehind(self.events, self.watchdog.is_blocked).store_if_due)
         services = WorkerServices(
             run_store,
             backend.log,

@@ -80,6 +80,8 @@ class Run:
     context_keys: list[str] = field(default_factory=list)
     #: The number of the event that began this attempt. Only the attempt's process knows it.
     attempt_seq: int = 0
+    #: The key of its thread, once it is stored.
+    thread_key: int | None = None
 
     @property
     def is_live(self) -> bool:

@@ -159,6 +159,9 @@ def test_a_rejoin_after_a_kill_goes_on_from_its_cursor(serve, tmp_path):
     body = {"assistant_id": "chat", "input": user(text), "stream_mode": "messages-tuple"}
     with sse(server, "POST", f"/threads/{thread}/runs/stream", json=body) as frames:
         first, one, two = (next(f for f in frames if f.event != ":") for _ in range(3))
+    with closing(sqlite3.connect(tmp_path / "threads.db")) as database:  # tokens are stored later
+        stored = "SELECT 1 FROM df_thread_keys WHERE last_seq = ?"
+        eventually(lambda: database.execute(stored, [int(two.id)]).fetchall())
     server.restart(signal.SIGKILL)
     (tmp_path / "go").touch()
     again = list(server.sdk.runs.join_stream(thread, first.data["run_id"], last_event_id=one.id))

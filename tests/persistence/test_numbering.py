@@ -38,7 +38,7 @@ class Play:
             thread.set_holder(transaction, holder)
 
         await self.store.database.awrite(work)
-        numbers = Reservation(holder, event.seq, lambda: True)
+        numbers = Reservation(event.thread_key, holder, event.seq, lambda: True)
         journal = self.journal = Journal(self.events, self.thread_id, holder, numbers=numbers)
         numbers.on_demand = lambda: (journal.demand(), journal.flush())
         self.events.reservations[self.thread_id] = numbers
@@ -140,5 +140,22 @@ def test_a_holder_sends_nothing_beyond_its_numbers(database_url):
             assert sent == [True] * (RESERVED - 1) + [False] * 6
             await play.end()
             assert await play.events.last_seq("t") == 1 + RESERVED + 5
+
+    asyncio.run(play())
+
+
+def test_a_reader_takes_no_event_of_another_thread_with_its_id(database_url):
+    async def play():
+        with Database(database_url) as database:
+            play = Play(SqlRunStore(database), "t")
+            subscription = EventLog(play.events).subscribe("t")
+            await play.start()
+            assert [event.seq for event in await subscription.read()] == [1]
+            key = subscription.thread_key
+            subscription.offer([Event("late", [b"1"], seq=2, thread_key=key - 1)])
+            subscription.receive([Event("early", [b"1"], seq=2, thread_key=key + 1)])
+            await play.send()
+            assert await subscription.read() == play.pending
+            assert await play.events.read("t", 0, key + 1) == ([], 0)
 
     asyncio.run(play())

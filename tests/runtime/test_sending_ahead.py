@@ -9,7 +9,7 @@ from itertools import islice
 import psycopg
 import pytest
 from support import clusters
-from support.clusters import frozen, sql, together
+from support.clusters import cut_connections, frozen, sql, together
 from support.databases import new_postgres_database
 from support.servers import Server, eventually
 from support.streams import Thread, sse, through
@@ -220,6 +220,41 @@ def test_another_writers_events_take_their_place_among_the_tokens(
     assert_ascending(seen[api])
     with counting.stream(api, of_thread=True) as frames:
         assert up_to(frames, 4000) == seen[api]
+
+
+def test_a_socket_with_an_id_that_was_never_given_still_gets_the_end(api, holder, gate):
+    counting = Counting(holder, gate)
+    counting.thread.server = api
+    with counting.thread.socket() as socket:
+        socket.command("subscription.subscribe", channels=["lifecycle"], since=1000)
+        gate.open()
+        assert next(socket)["params"]["data"]["event"] == "completed"
+
+
+def test_a_reader_asks_for_tokens_that_the_relay_has_lost(api, holder, gate):
+    counting = Counting(holder, gate)
+    with counting.stream(api) as frames:
+        counting.allow(1)
+        seen = up_to(frames, 0)
+        with frozen(api):
+            assert cut_connections(api.database)
+            with counting.stream(holder) as own:
+                counting.allow(5)
+                up_to(own, 4)
+        counting.allow(10)
+        assert numbers(seen + up_to(frames, 9)) == [*range(10)]
+
+
+def test_a_blocked_holder_holds_up_no_other_writers_events(tmp_path_factory, postgres_url, gate):
+    env, kinds = {"DEERFLOW_SERVER_LEASE_SECONDS": "3"}, [(Server, "--no-worker"), (Server,)]
+    with together(tmp_path_factory, postgres_url, env, *kinds) as (api, _):
+        thread, _ = gate.hold(api, blocks=True)
+        eventually(lambda: api.sdk.threads.get_state(thread)["next"] == ["pause"])
+        waiting = api.sdk.runs.create(thread, "work", input=user("never"))["run_id"]
+        with sse(api, "GET", f"/threads/{thread}/runs/{waiting}/stream") as frames:
+            api.sdk.runs.cancel(thread, waiting)
+            assert [frame for frame in islice(frames, 4) if frame.event != ":"] == []
+            assert next(frames, None) is None
 
 
 def test_a_process_that_has_lost_its_lease_sends_no_more(tmp_path_factory, postgres_url, gate):

@@ -77,17 +77,19 @@ class ChannelReader:
         starts = [run.first_seq - 1 for run in (*recent, *running) if run.first_seq]
         return min([newest, *starts])
 
-    async def stored(self, after: int, through: int) -> AsyncIterator[Event]:
+    async def stored(
+        self, after: int, through: int, thread_key: int | None = None
+    ) -> AsyncIterator[Event]:
         """Yield the events that are still kept. It waits for any that are yet to be stored."""
         store = self._store.events
         while after < through:
-            events, newest = await store.read(self._thread_id, after)
+            events, newest = await store.read(self._thread_id, after, thread_key)
             for event in events:
                 if event.seq <= through:
                     yield event
             if events:
                 after = events[-1].seq
-            elif newest < through <= (await store.head(self._thread_id)).highest:
+            elif 0 < newest < through <= (await store.head(self._thread_id)).highest:
                 self._log.demand(self._thread_id)
                 await asyncio.sleep(_STORE_SECONDS)
             else:

@@ -13,8 +13,9 @@ from starlette.websockets import WebSocketState
 from deerflow import jsonio
 from deerflow.errors import DeerflowError, NotFoundError, TooLargeError
 from deerflow.persistence.events import Event
+from deerflow.persistence.numbering import UNUSED
 from deerflow.runtime.events.log import Subscription
-from deerflow.runtime.events.names import THREAD_DELETED
+from deerflow.runtime.events.names import RUN_ENDED, THREAD_DELETED
 from deerflow.runtime.ids import Id
 from deerflow.runtime.options import Fields
 
@@ -54,6 +55,8 @@ class ProtocolSocket:
         self._joining: dict[str, Selection] = {}
         #: The number of the last event that `_selections` were offered.
         self._offered = 0
+        #: For subscriptions whose cursor no process has stored yet, the newest event at the time.
+        self._claims: dict[str, int] = {}
         self._sending = asyncio.Lock()
         self._handlers = Commands(socket, thread_id).handlers | {
             "subscription.subscribe": self._subscribe,
@@ -64,8 +67,9 @@ class ProtocolSocket:
     async def serve(self) -> None:
         runs = self._runtime.runs
         with runs.log.subscribe(self._thread_id) as log:
-            self._offered = newest = await runs.store.events.last_seq(self._thread_id)
-            log.seek(newest, newest)
+            self._log = log
+            self._offered, _, log.thread_key = await runs.store.events.head(self._thread_id)
+            log.seek(self._offered, self._offered)
             await self._socket.accept()
             try:
                 async with asyncio.TaskGroup() as tasks:
@@ -130,7 +134,7 @@ class ProtocolSocket:
     async def _catch_up(self) -> None:
         joining, self._joining = self._joining, {}
         start = min((selection.since or 0 for selection in joining.values()), default=self._offered)
-        async for event in self._reader.stored(start, self._offered):
+        async for event in self._reader.stored(start, self._offered, self._log.thread_key):
             await self._offer(event, joining)
         self._selections |= joining
 
@@ -141,9 +145,19 @@ class ProtocolSocket:
             raise WebSocketDisconnect
         if verdict != "send":
             return
+        if event.name in (RUN_ENDED, UNUSED):
+            self._settle_claims(event, selections)
         due = [selection for selection in selections.values() if event.seq > (selection.since or 0)]
         if envelope := await self._reader.envelope(event, due):
             await self._send(envelope.json)
+
+    def _settle_claims(self, event: Event, selections: dict[str, Selection]) -> None:
+        """A client cannot have had an end that is new, so its cursor was of another log."""
+        for name, selection in selections.items():
+            if event.seq > self._claims.get(name, event.seq):
+                del self._claims[name]
+                if event.name == RUN_ENDED:
+                    selection.since = min(selection.since or 0, event.previous)
 
     async def _send(self, data: bytes) -> None:
         if self._socket.application_state is not WebSocketState.CONNECTED:
@@ -162,6 +176,7 @@ class ProtocolSocket:
         name = Unsubscribe.model_validate(params).subscription_id
         if self._selections.pop(name, None) is None:
             raise _no_such_subscription(name)
+        self._claims.pop(name, None)
         return {"result": {}}
 
     async def _reconnect(self, params: Params) -> dict[str, Any]:
@@ -184,6 +199,7 @@ class ProtocolSocket:
         start = await self._reader.replay_start(since, head)
         for selection in selections.values():
             selection.since = start
+        self._claims |= dict.fromkeys(selections if start > head.newest else (), head.newest)
         self._joining = selections
 
 

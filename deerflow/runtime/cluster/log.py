@@ -15,7 +15,7 @@ from deerflow.runtime.events.log import EventLog, Subscription
 
 _keys = thread_keys.c
 _HEADS = Prepared(
-    sa.select(_keys.thread_id, _keys.last_seq, _keys.reserved_after, _keys.holder).where(
+    sa.select(_keys.thread_id, _keys.key, _keys.last_seq, _keys.reserved_after).where(
         _keys.thread_id == sa.any_(sa.bindparam("ids", type_=sa.ARRAY(sa.Text)))
     )
 )
@@ -35,6 +35,8 @@ class SharedEventLog(EventLog):
         self._relay = Relay(notifications, self._relayed)
         #: For each thread, the other processes that have an eager reader, and until when.
         self._watched: dict[str, dict[str, float]] = {}
+        #: Threads whose readers the others are not told of, since their run executes here.
+        self._unannounced: set[str] = set()
         #: The threads to look at, each with whether it is said to be deleted.
         self._noted: dict[str, bool] = {}
         notifications.on("events", lambda thread_id: self._note(thread_id, deleted=False))
@@ -42,7 +44,8 @@ class SharedEventLog(EventLog):
         notifications.on("reached", self._reached)
         notifications.on("watch", self._watch)
         notifications.on("demand", store.demand)
-        notifications.on("hello", lambda _: self.poll())
+        notifications.on("hello", lambda _: self._catch_up())
+        notifications.on("missed", lambda _: self._catch_up())
 
     def subscribe(self, thread_id: str) -> Subscription:
         # Soon, and not now: the caller has yet to say whether it is eager.
@@ -65,8 +68,11 @@ class SharedEventLog(EventLog):
             if (left := {name: until for name, until in processes.items() if until > at})
         }
         held_here = self.store.reservations.copy()
+        self._unannounced = set()
         for thread_id, readers in () if self._notifications.alone else self._readers.items():
-            if thread_id not in held_here or not all(reader.follows_run for reader in readers):
+            if thread_id in held_here and all(reader.follows_run for reader in readers):
+                self._unannounced.add(thread_id)
+            else:
                 self._announce_reader(thread_id)
         # Without another process, nobody else writes to a thread that is held here.
         alone, read = self._notifications.alone, self._readers.keys()
@@ -76,27 +82,25 @@ class SharedEventLog(EventLog):
     async def look(self) -> None:
         noted, self._noted = self._noted, {}
         places = [
-            (reader, reader.newest, reader.deletions, is_said_deleted and reader.is_placed)
+            (reader, reader.thread_key, reader.deletions, is_said_deleted and reader.is_placed)
             for thread_id, is_said_deleted in noted.items()
             for reader in self._readers.get(thread_id, ())
         ]
         if not noted:
             return
-        held_here = {reservation.holder for reservation in self.store.reservations.values()}
         ids = {"ids": list(noted)}
         rows = await self.store.database.aread(lambda transaction: transaction.fetch(_HEADS, ids))
-        heads = {thread_id: rest for thread_id, *rest in rows}
-        for thread_id, (_, reserved_after, _) in heads.items():
+        heads = {row[0]: row for row in rows}
+        for thread_id, _, _, reserved_after in rows:
             if reserved_after is not None:
                 self.store.demand(thread_id)
-        for reader, known, deletions, is_said_deleted in places:
+        for reader, known_key, deletions, is_said_deleted in places:
             if reader.deletions != deletions:
                 continue  # this process has deleted the thread meanwhile
-            last, reserved_after, holder = heads.get(reader.thread_id, (0, None, None))
-            # A log only grows, so one that is shorter belongs to a new thread with the same id.
-            is_shorter = last < known and holder not in held_here
-            if is_shorter or (is_said_deleted and reader.thread_id not in heads):
+            _, key, last, reserved_after = heads.get(reader.thread_id, (None, None, 0, None))
+            if known_key not in (None, key) or (is_said_deleted and key is None):
                 reader.receive(None)
+            reader.thread_key = reader.thread_key or key
             reader.reach(last if reserved_after is None else reserved_after)
 
     async def outlast_followers(self, seconds: float) -> None:
@@ -115,12 +119,24 @@ class SharedEventLog(EventLog):
             self._relay.add(processes, thread_id, batch)
         self._notifications.notify("reached", f"{batch[-1].seq} {thread_id}")
 
+    def _catch_up(self) -> None:
+        """A listener, here or in another process, has been away."""
+        self.poll()
+        for thread_id in self._readers:
+            self.demand(thread_id)
+
     def _reached(self, subject: str) -> None:
         seq, _, thread_id = subject.partition(" ")
         if self.on_change:
             self.on_change(thread_id)
         for reader in self._readers.get(thread_id, ()):
-            reader.hint(int(seq))
+            if reader.thread_key is None:
+                self._note(thread_id, deleted=False)
+            else:
+                reader.hint(int(seq))
+        if thread_id in self._unannounced:  # its run has moved to another process
+            self._unannounced.remove(thread_id)
+            self._announce_new_reader(thread_id)
 
     def _sent(self, thread_id: str, batch: Sequence[Event]) -> None:
         super()._sent(thread_id, batch)
@@ -130,7 +146,8 @@ class SharedEventLog(EventLog):
 
     def _relayed(self, thread_id: str, batch: list[Event]) -> None:
         for reader in self._readers.get(thread_id, ()):
-            reader.offer(batch)
+            if not reader.offer(batch) and batch[-1].is_loose:
+                self.demand(thread_id)
 
     def _announce_new_reader(self, thread_id: str) -> None:
         if self._announce_reader(thread_id):

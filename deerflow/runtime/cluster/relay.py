@@ -10,6 +10,8 @@ import math
 import threading
 import time
 from collections.abc import Callable, Iterable, Sequence
+from dataclasses import fields
+from operator import attrgetter
 
 import ormsgpack
 
@@ -22,6 +24,7 @@ from deerflow.runtime.cluster.notifications import Notifications
 _PACE_SECONDS = 0.11
 #: A larger event goes through the table.
 _MAX_EVENT_BYTES = 32 * 1024
+_FIELDS = attrgetter(*(field.name for field in fields(Event)))
 
 
 class Relay:
@@ -65,14 +68,11 @@ class Relay:
         if any(event.is_loose for part in waiting.values() for e in part.values() for event in e):
             self._sent_at = time.monotonic()
         for process, by_thread in waiting.items():
-            plain = {
-                thread_id: [(e.name, e.data, e.run_id, e.keep, e.time, e.seq) for e in events]
-                for thread_id, events in by_thread.items()
-            }
+            plain = {thread_id: [*map(_FIELDS, events)] for thread_id, events in by_thread.items()}
             message = base64.b64encode(compress(ormsgpack.packb(plain))).decode()
             self._notifications.send_to(process, message)
 
     def _receive(self, message: str) -> None:
         by_thread = ormsgpack.unpackb(decompress(base64.b64decode(message)))
         for thread_id, entries in by_thread.items():
-            self._on_events(thread_id, [Event(*fields) for fields in entries])
+            self._on_events(thread_id, [Event(*entry) for entry in entries])

@@ -8,6 +8,7 @@ from typing import Self
 
 from deerflow.errors import DatabaseUnavailableError
 from deerflow.persistence.events import Event, EventStore
+from deerflow.persistence.numbering import UNUSED
 from deerflow.runtime.events.names import GAP, RUN_ENDED, THREAD_DELETED
 
 #: A reader that falls further behind than this goes back to the table.
@@ -87,6 +88,8 @@ class Subscription:
 
     def __init__(self, log: EventLog, thread_id: str) -> None:
         self.thread_id = thread_id
+        #: Tells the thread from earlier and later ones of the same id. None until it is known.
+        self.thread_key: int | None = None
         #: The number of the last event that was read.
         self.cursor = 0
         #: False for a reader that only waits for a run to end.
@@ -101,6 +104,9 @@ class Subscription:
         self._newest = 0
         #: The client's last event, while that lies ahead of `cursor`.
         self._claimed = 0
+        self._is_claim_sure = False
+        #: The last event that was offered.
+        self._offered = 0
         #: How far another process has said that the table reaches.
         self._hinted = 0
         self._buffer: list[Event] = []
@@ -154,23 +160,25 @@ class Subscription:
 
     def receive(self, batch: Sequence[Event] | None) -> None:
         if batch is None:
-            self._deleted, self._newest_again = True, 0
+            self._deleted, self._newest_again, self.thread_key = True, 0, None
+            self._offered = 0
             self.deletions += 1
         elif batch and self._deleted:
             self._newest_again = batch[-1].seq
-        elif batch:
-            self._newest = max(self._newest, batch[-1].seq)
-            self.offer(batch)
+        elif batch and self.thread_key in (None, batch[-1].thread_key):
+            self._newest, self.thread_key = max(self._newest, batch[-1].seq), batch[-1].thread_key
+            self._add(batch)
         self._wake()
 
-    def offer(self, batch: Sequence[Event]) -> None:
-        """Take events that the table may not have yet. They are read when their turn has come."""
-        if len(self._buffer) > _MAX_BUFFERED or self._buffered_bytes > _MAX_BUFFERED_BYTES:
-            self._buffer, self._buffered_bytes = [], 0
-        for event in () if self._deleted else batch:
-            self._buffer.append(event)
-            self._buffered_bytes += event.size
+    def offer(self, batch: Sequence[Event]) -> bool:
+        """Take events that the table may not have yet. Returns False if it lacks earlier ones."""
+        if self._deleted or batch[0].thread_key != self.thread_key:
+            return self.thread_key is not None
+        is_next = batch[0].previous <= max(self.cursor, self._newest, self._hinted, self._offered)
+        self._offered = batch[-1].seq
+        self._add(batch)
         self._wake()
+        return is_next
 
     async def batches(self, patience: float | None = None) -> AsyncIterator[list[Event]]:
         """Yield what `read` returns, until the server stops."""
@@ -196,9 +204,16 @@ class Subscription:
             return self._unclaimed(events) if self._claimed else events
         if self._deleted:  # a thread made again under this id starts a new log
             self.cursor, self._newest, self._claimed = 0, self._newest_again, 0
-            self._buffer, self._deleted = [], False
+            self._buffer, self._deleted, self.thread_key = [], False, None
             return [Event(THREAD_DELETED, [b"null"])]
         return None if self._log.closed else []
+
+    def _add(self, batch: Sequence[Event]) -> None:
+        if len(self._buffer) > _MAX_BUFFERED or self._buffered_bytes > _MAX_BUFFERED_BYTES:
+            self._buffer, self._buffered_bytes = [], 0
+        for event in batch:
+            self._buffer.append(event)
+            self._buffered_bytes += event.size
 
     def _is_behind(self) -> bool:
         if 0 < self._hinted <= self.cursor and not self._deleted:
@@ -227,7 +242,7 @@ class Subscription:
 
     async def _from_table(self) -> list[Event]:
         known, hinted = self._newest, self._hinted
-        stored, newest = await self._log.store.read(self.thread_id, self.cursor)
+        stored, newest = await self._log.store.read(self.thread_id, self.cursor, self.thread_key)
         if hinted == self._hinted:
             self._hinted = 0
         if hinted and not self._deleted:
@@ -246,7 +261,9 @@ class Subscription:
     def _unclaimed(self, events: list[Event]) -> list[Event]:
         """Leave out what the client says that it has. It cannot have an end that is new."""
         for index, event in enumerate(events):
-            if event.seq > self._claimed or event.name == RUN_ENDED:
+            # Past that, a run's end is stored before the claim, or lies beyond it.
+            self._is_claim_sure |= event.name == UNUSED
+            if event.seq > self._claimed or (event.name == RUN_ENDED and not self._is_claim_sure):
                 is_wrong, self._claimed = event.seq <= self._claimed, 0
                 gap = [Event(GAP, [b"null"], seq=event.previous)] if is_wrong else []
                 return gap + events[index:]

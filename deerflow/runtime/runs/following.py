@@ -49,6 +49,7 @@ class Follower:
 
     def __post_init__(self) -> None:
         self.subscription.follows_run = True
+        self.subscription.thread_key = self.run.thread_key
         self.error = self.run.error
 
     @classmethod

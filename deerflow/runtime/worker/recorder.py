@@ -53,7 +53,6 @@ class Recorder:
         self._due = math.inf
         self._flushed = -math.inf
         self._closed = False
-        self._is_first = True
         journal.on_row = self._row_queued
         if journal.numbers:
             journal.numbers.on_demand = self._flush_on_demand
@@ -73,7 +72,7 @@ class Recorder:
     async def record(self, name: str, payload: Any) -> None:
         """Send or queue an event. A payload that is `bytes` is its JSON."""
         data = self._template(payload, self._workspace)
-        event = Event(name, data, self._run_id, self._keep, is_loose=self._is_loose(name, payload))
+        event = Event(name, data, self._run_id, self._keep, is_loose=_is_loose(name, payload))
         try:
             if not event.is_loose:  # LangGraph streams a checkpoint before its task has put it
                 await asyncio.sleep(0)
@@ -117,14 +116,6 @@ class Recorder:
         is_json = isinstance(payload, bytes)
         return [payload] if is_json else make_template(Encoder(workspace), payload)
 
-    def _is_loose(self, name: str, payload: Any) -> bool:
-        is_first, self._is_first = self._is_first, False
-        if name.startswith(_LOOSE):
-            return True
-        if name == "values":  # the first has only what is stored, and the run's input
-            return is_first and not (isinstance(payload, dict) and "__interrupt__" in payload)
-        return name == "events" and payload["event"] in _MODEL_TOKENS
-
     def _row_queued(self) -> None:
         if threading.get_ident() == self._thread:
             self._flush_within(_LINGER_SECONDS)
@@ -163,3 +154,7 @@ class Recorder:
         with self._closing:
             if not self._closed:
                 self._journal.flush(rows=rows)
+
+
+def _is_loose(name: str, payload: Any) -> bool:
+    return name.startswith(_LOOSE) or (name == "events" and payload["event"] in _MODEL_TOKENS)

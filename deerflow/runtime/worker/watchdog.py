@@ -39,6 +39,10 @@ class Watchdog:
         self._loop, self._loop_thread = asyncio.get_running_loop(), threading.get_ident()
         self._stop = threading.Event()
         self._has_answered = True
+        self._ticks = 0
+
+    def is_blocked(self) -> bool:
+        return self._ticks >= _TICKS_TO_REPORT
 
     @contextmanager
     def watching(self) -> Iterator[None]:
@@ -51,19 +55,19 @@ class Watchdog:
             thread.join()
 
     def _watch(self) -> None:
-        blocker, ticks = None, 0
+        blocker = None
         while not self._stop.wait(_TICK_SECONDS):
             try:
                 for duty in self.duties.copy():
                     duty()
                 task = id(asyncio.current_task(self._loop))
                 # A loop that is only busy gets through many tasks before it answers.
-                ticks = 0 if self._has_answered or task != blocker else ticks + 1
+                self._ticks = 0 if self._has_answered or task != blocker else self._ticks + 1
                 blocker = task
                 if self._has_answered:
                     self._has_answered = False
                     self._loop.call_soon_threadsafe(self._answer)
-                elif ticks == _TICKS_TO_REPORT:
+                elif self._ticks == _TICKS_TO_REPORT:
                     self._report(sys._current_frames()[self._loop_thread])
             except Exception:
                 logger.exception("watchdog failed")

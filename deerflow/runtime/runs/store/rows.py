@@ -61,7 +61,7 @@ def decode(
     usual["context_keys"] = usual["options"].pop("context_keys", [])
     usual["options"] = RunOptions(**usual["options"], input=run_input, command=command)
     state = {name: row[name] for name in _STATE + _WHILE_LIVE}
-    return Run(row["run_id"], thread.thread_id, **usual, **state)
+    return Run(row["run_id"], thread.thread_id, **usual, **state, thread_key=thread.key)
 
 
 def update(transaction: Transaction, run: Run, **changes: Any) -> None:

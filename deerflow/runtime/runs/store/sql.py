@@ -148,7 +148,7 @@ class SqlRunStore:
     def new_journal(self, run: Run) -> Journal:
         """Return the journal of an attempt that has just been started."""
         is_held = partial(self.holds.coordinator.is_alive, run.process)
-        reservation = Reservation(run.holder, run.attempt_seq, is_held)
+        reservation = Reservation(run.thread_key, run.holder, run.attempt_seq, is_held)
         return Journal(self.events, run.thread_id, run.holder, patient=True, numbers=reservation)
 
     def new_edit(self, thread_id: str) -> Journal:

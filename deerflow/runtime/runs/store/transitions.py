@@ -102,6 +102,7 @@ class Transitions:
             raise NotFoundError("Thread", run.thread_id)
         if isinstance(row, NewThread):
             row = thread_rows.insert(transaction, thread, row)
+        run.thread_key = thread.key
         after_seq, busy = thread.last_seq, row["status"] == "busy"
         superseded = self._make_way(run) if busy else []
         stamps = {"graph_id": run.graph_id, "assistant_id": run.assistant_id}
