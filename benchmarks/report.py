@@ -385,7 +385,7 @@ def _show(value: Figure, figure: str = "ms") -> str:
 def _table(title: str, note: str, header: Row, rows: Iterable[Row]) -> str:
     """Return nothing for a table of which no row was measured."""
     rows = list(rows)
-    if not any(cell.endswith((" ms", " MB")) for row in rows for cell in row):
+    if not any(cell.endswith((" ms", " MB")) for row in rows for cell in row[1:]):
         return ""
     lines = (f"| {' | '.join(row)} |" for row in [header, ["---"] * len(header), *rows])
     return f"### {title}\n\n{note}\n\n" + "\n".join(lines)

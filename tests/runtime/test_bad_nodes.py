@@ -182,7 +182,9 @@ def test_a_run_that_kills_the_process_is_the_only_one_to_fail(request, tmp_path,
     assert error["error"] == "TooManyAttemptsError"
     assert "likely that this run kills the process" in error["message"]
     assert nodes.visits["crash"] == 4
-    assert nodes.visits["wait"] <= 3 * 3
+    # Each process tries its own suspects. In its last two attempts, the culprit may come to one
+    # where a neighbour is on trial already, and these neighbours outlast a trial.
+    assert nodes.visits["wait"] <= 3 * 3 + 2 * (processes - 1)
 
 
 def test_one_crash_resumes_all_at_once_and_a_second_one_at_a_time(serve, nodes):
