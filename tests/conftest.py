@@ -1,12 +1,26 @@
 """Fixtures for every area. Tests on Postgres run when POSTGRES_URL names a server."""
 
+import gc
 import os
+import ssl
 from contextlib import ExitStack
 
 import pytest
 from support.databases import new_postgres_database
 from support.fake_model import FakeModel
 from support.servers import Server
+
+
+def pytest_configure():
+    """Each httpx client would spend 80 ms on a file of certificates. A folder is read on demand."""
+    os.environ.pop("SSL_CERT_FILE", None)
+    os.environ.setdefault("SSL_CERT_DIR", ssl.get_default_verify_paths().openssl_capath)
+
+
+def pytest_collection_finish():
+    """Spare the garbage collector the imported modules and the collected tests."""
+    gc.freeze()
+    gc.set_threshold(20_000)
 
 
 @pytest.fixture

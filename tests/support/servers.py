@@ -106,7 +106,7 @@ class Server:
             return re.search(r"URL +(\S+)\n", self.log)
 
         self.url = eventually(announced, timeout=90)[1]
-        self.http = httpx.Client(base_url=self.url, timeout=60, trust_env=False)
+        self.http = httpx.Client(base_url=self.url, timeout=60, trust_env=False, verify=False)
         self.sdk = get_sync_client(url=self.url, api_key=None, timeout=60)
         return self
 
