@@ -38,6 +38,7 @@ class Settings:
     #: The smallest crowd, and by how much each is larger than the last.
     crowd_step: int = 25
     crowd_limit: int = 400
+    crowd_rounds: int = 3
     silent_streams: int = 2000
     silent_seconds: float = 20
     sizing_turns: int = 30
@@ -71,6 +72,7 @@ QUICK = Settings(
     crowd_tokens=40,
     crowd_step=5,
     crowd_limit=10,
+    crowd_rounds=1,
     silent_streams=50,
     silent_seconds=2,
     sizing_turns=2,

@@ -3,6 +3,7 @@
 import asyncio
 import gc
 import re
+import statistics
 import time
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
@@ -25,6 +26,8 @@ LATE_MS = 100
 _STAMP = re.compile(rb'"@(\d+\.\d{4}) "')
 #: The runs of a crowd start within this time.
 _RAMP_SECONDS = 2
+#: A server that was suspended stores each token before it sends it, until it has renewed its lease.
+_RENEWAL_SECONDS = 2.2
 _ROOM = {"DEERFLOW_SERVER_MAX_CONCURRENT_RUNS": "10000"}
 
 
@@ -37,14 +40,20 @@ async def on_server(lab: Lab, name: str) -> Figures:
             await http.server.start()
         figures["held"] = 0
         for count in range(step, lab.settings.crowd_limit + 1, step):
-            async with lab.alone(http):
-                await _lateness(lab, http, 2, 5)  # warm-up
-                late = percentile(await _lateness(lab, http, count), 0.99)
-            figures[f"late_{count}_ms"] = late
+            # The median, since a crowd lasts too short a time to average over full collections.
+            rounds = [await _round(lab, http, count) for _ in range(lab.settings.crowd_rounds)]
+            figures[f"late_{count}_ms"] = late = statistics.median(rounds)
             if late > LATE_MS:
                 break
             figures["held"] = count
     return figures
+
+
+async def _round(lab: Lab, http: Http, count: int) -> float:
+    async with lab.alone(http):
+        await asyncio.sleep(_RENEWAL_SECONDS if http.server.postgres else 0)
+        await _lateness(lab, http, 2, 5)  # warm-up
+        return percentile(await _lateness(lab, http, count), 0.99)
 
 
 async def across_processes(lab: Lab) -> Figures:
