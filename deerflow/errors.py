@@ -21,7 +21,10 @@ class MissingExtraError(ConfigError):
     """`what` takes a package that is not installed."""
 
     def __init__(self, what: str, extra: str, cause: ImportError) -> None:
-        super().__init__(f"{what} needs the `{extra}` extra of deerflow-threads ({cause})")
+        super().__init__(
+            f"{what} needs the `{extra}` extra of deerflow-threads ({cause}). "
+            f"Install it with: pip install 'deerflow-threads[{extra}]'"
+        )
 
 
 class IncompatibleVersionError(ConfigError):

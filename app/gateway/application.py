@@ -15,16 +15,20 @@ from .console import data as console_data
 from .console import page as console_page
 from .middleware.request_log import RequestLogMiddleware, RequestSpans
 from .routers import (
+    a2a,
+    ag_ui,
     api_docs,
     compaction,
     conversion,
     mailbox,
+    mcp,
     meta,
     operations,
     thread_runs,
     threads,
     turn_events,
     turns,
+    ui,
 )
 from .routers.sdk import assistants, crons, protocol, runs, state, store, thread_streams
 from .routers.sdk import threads as sdk_threads
@@ -46,6 +50,10 @@ _ROUTERS = (
     compaction,
     conversion,
     mailbox,
+    mcp,
+    a2a,
+    ag_ui,
+    ui,
     operations,
     meta,
     api_docs,
@@ -102,6 +110,14 @@ def _is_disabled(path: str, http: HttpConfig) -> bool:
             return http.disable_threads or http.disable_runs  # these start runs
         case ["mailbox", *_] | ["threads", _, "mailbox", *_]:
             return http.disable_threads or http.disable_runs
+        case ["mcp"]:
+            return http.disable_mcp or http.disable_runs
+        case ["a2a", *_] | [".well-known", _]:
+            return http.disable_a2a or http.disable_threads or http.disable_runs
+        case ["ag-ui", *_]:
+            return http.disable_ag_ui or http.disable_threads or http.disable_runs
+        case ["ui", *_]:
+            return http.disable_ui
         case ["threads" | "events", *_]:
             return http.disable_threads
         case ["console", *_]:

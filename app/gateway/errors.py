@@ -21,6 +21,7 @@ _STATUSES: dict[type[Exception], int] = {
     errors.UnserializableError: 422,
     RequestValidationError: 422,
     errors.TooManyError: 429,
+    errors.MissingExtraError: 501,
     errors.UnavailableError: 503,
 }
 _HEADERS = {429: {"Retry-After": "1"}}

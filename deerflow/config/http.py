@@ -102,9 +102,9 @@ class HttpConfig(Section):
     disable_meta: bool = False
     disable_ui: bool = False
     disable_webhooks: bool = False
-    # This server has none of these routes, so they are off whatever is asked.
-    disable_mcp: bool = True
-    disable_a2a: bool = True
+    disable_mcp: bool = False
+    disable_a2a: bool = False
+    disable_ag_ui: bool = False
     middleware_order: Literal["auth_first", "middleware_first"] = "middleware_first"
     enable_custom_route_auth: bool = False
 
@@ -120,8 +120,5 @@ class HttpConfig(Section):
         return not (self.disable_ui or self.disable_meta or self.disable_threads)
 
     def warnings(self) -> Iterator[str]:
-        for name in ("mcp", "a2a"):
-            if not getattr(self, f"disable_{name}"):
-                yield f"http.disable_{name} is false, but this server has no /{name} routes"
         if "*" in (self.cors.allow_origins or ()):
             yield "http.cors.allow_origins has *, so any web page may use this server"

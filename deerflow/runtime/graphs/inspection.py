@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any, get_type_hints
 
 import structlog
@@ -13,6 +14,22 @@ from deerflow.errors import ImpossibleRequestError, describe
 from deerflow.runtime.checkpoint_state.channels import Graph
 
 logger = structlog.get_logger(__name__)
+
+
+@dataclass(frozen=True, slots=True)
+class Interface:
+    """What a graph takes and gives, as JSON schemas. One that its types do not allow is None."""
+
+    input_schema: dict[str, Any] | None
+    output_schema: dict[str, Any] | None
+    #: Whether it takes a conversation, as `messages`.
+    is_chat: bool
+
+
+def interface_of(graph: Graph, graph_id: str) -> Interface:
+    schemas, builder = schemas_of(graph, graph_id), getattr(graph, "builder", None)
+    is_chat = builder is not None and "messages" in builder.schemas[builder.input_schema]
+    return Interface(schemas["input_schema"], schemas["output_schema"], is_chat)
 
 
 def schemas_of(graph: Graph, graph_id: str) -> dict[str, Any]:

@@ -10,7 +10,6 @@ from langgraph_sdk.schema import AssistantSelectField
 from pydantic import Field, TypeAdapter
 
 from deerflow.errors import InvalidInputError, NotFoundError
-from deerflow.langgraph_private import server_runtime
 from deerflow.persistence.assistants import Assistant, Definition
 from deerflow.persistence.thread_meta.base import ThreadQuery
 from deerflow.runtime.assistants import AssistantQuery, AssistantSortKey
@@ -25,9 +24,9 @@ from deerflow.runtime.permissions.assistants import (
     claim_assistant,
     narrow_assistants,
 )
-from deerflow.runtime.runs.launcher import callers_settings
 
 from ... import services
+from ...assistants import graph_of
 from ...auth.rules import access_of, checks_itself, is_allowed
 from ...fields import Limit, Offset, SortOrder, selected
 from ...responses import json_response, page_response
@@ -226,17 +225,8 @@ async def _allowed(request: Request, name: str, action: str) -> Assistant:
 
 
 async def _graph_of(request: Request, assistant_id: str) -> tuple[Graph, str]:
-    runtime = services.runtime_of(request)
     assistant = await _allowed(request, assistant_id, "read")
-    definition, threads = assistant.definition, runtime.threads
-    ids = {"assistant_id": assistant.assistant_id, "graph_id": definition.graph_id}
-    graph = await threads.graph_cache.get(
-        runtime.graphs.factory(definition.graph_id),
-        definition.config | {"configurable": callers_settings(definition.context) | ids},
-        threads.mode,
-        server_runtime("assistants.read", runtime.store),
-    )
-    return graph, definition.graph_id
+    return await graph_of(request, assistant), assistant.definition.graph_id
 
 
 def _assistant(assistant: Assistant) -> dict[str, Any]:

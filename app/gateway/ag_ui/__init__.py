@@ -1,0 +1,1 @@
+"""Assistants as agents of AG-UI. It needs the extra `ag-ui`."""

@@ -1,0 +1,1 @@
+"""Assistants as tools of the Model Context Protocol. It needs the extra `mcp`."""

@@ -1,0 +1,5 @@
+"""AG-UI."""
+
+from ..routing import make_router
+
+router = make_router("AG-UI")

@@ -1,0 +1,5 @@
+"""MCP."""
+
+from ..routing import make_router
+
+router = make_router("MCP")
