@@ -208,6 +208,19 @@ class Listing:
         return query.order_by(*(column.desc() for column in order))
 
 
+def last_of_run(transaction: Transaction, thread_id: str, run_id: str) -> str | None:
+    """Return the last checkpoint of the root graph that a run has made, or has written at."""
+    found: list[str] = []
+    for table in (checkpoints, writes):
+        query = sa.select(table.c.checkpoint_id).filter_by(ns="", run_id=run_id)
+        query = query.where(table.c.thread_key == _KEY.scalar_subquery())
+        if found:  # or every write of the thread would be looked at, for a run that has none
+            query = query.where(table.c.checkpoint_id > found[0])
+        query = query.order_by(table.c.checkpoint_id.desc()).limit(1)
+        found += transaction.execute(query, {"thread_id": thread_id}).scalars()
+    return found[-1] if found else None
+
+
 def threads_of_runs(transaction: Transaction, run_ids: Sequence[str]) -> list[str]:
     keys = sa.union(
         *(sa.select(t.c.thread_key).where(t.c.run_id.in_(run_ids)) for t in (checkpoints, writes))
