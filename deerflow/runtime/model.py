@@ -78,6 +78,8 @@ class Run:
     user_key: int | None = None
     #: The keys that were given as `context`. Its other keys only mirror `configurable`.
     context_keys: list[str] = field(default_factory=list)
+    #: The A2A request that made it, if one did. It shares its texts with the input.
+    task_request: dict[str, Any] | None = None
     #: The number of the event that began this attempt. Only the attempt's process knows it.
     attempt_seq: int = 0
     #: The key of its thread, once it is stored.

@@ -24,9 +24,9 @@ def question_of(interrupt: Interrupt) -> str:
         return "\n".join([*lines, *([f"Answer {' or '.join(words)}."] if words else [])])
     if isinstance(value, dict):
         for key in _QUESTION_KEYS:
-            if isinstance(words := value.get(key), str):
+            if isinstance(question := value.get(key), str):
                 rest = {name: each for name, each in value.items() if name != key}
-                return f"{words}\n{_json(rest)}" if rest else words
+                return f"{question}\n{_json(rest)}" if rest else question
     return _json(value)
 
 

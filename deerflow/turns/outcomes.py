@@ -36,13 +36,16 @@ class Outcome:
 
 async def outcome_of(threads: ThreadService, thread_id: str, run_id: str) -> Outcome:
     """Read what a run that has just ended has left, though the thread's next run may have begun."""
+    return await outcome_at(threads, thread_id, await last_checkpoint(threads, thread_id, run_id))
+
+
+async def last_checkpoint(threads: ThreadService, thread_id: str, run_id: str) -> str | None:
+    """Return the id of the checkpoint at which a run has ended, unless that has been pruned."""
     saver = threads.checkpointer
     if isinstance(saver, SqlSaver):
-        found = await saver.database.aread(lambda t: rows.last_of_run(t, thread_id, run_id))
-    else:
-        own = saver.alist(thread_config(thread_id), filter={"run_id": run_id}, limit=1)
-        found = next(iter([saved.checkpoint["id"] async for saved in own]), None)
-    return await outcome_at(threads, thread_id, found)
+        return await saver.database.aread(lambda t: rows.last_of_run(t, thread_id, run_id))
+    own = saver.alist(thread_config(thread_id), filter={"run_id": run_id}, limit=1)
+    return next(iter([saved.checkpoint["id"] async for saved in own]), None)
 
 
 async def outcome_at(threads: ThreadService, thread_id: str, checkpoint_id: str | None) -> Outcome:

@@ -42,6 +42,8 @@ def encode(encoder: Encoder, run: Run) -> Record:
         "input": run.options.input,
         "command": command,
     }
+    if run.task_request:
+        parts["task_request"] = run.task_request
     return Record([encoder.encode(value, name) for name, value in parts.items()])
 
 
@@ -56,10 +58,11 @@ def decode(
 ) -> Run:
     space = database.spaces[thread.thread_id]
     refs = open_record(transaction, thread, space, row["record"])
-    usual, run_input, command = (build(ref, database.serde) for ref in refs)
+    usual, run_input, command, *more = (build(ref, database.serde) for ref in refs)
     usual = jsonio.loads(usual)
     usual["context_keys"] = usual["options"].pop("context_keys", [])
     usual["options"] = RunOptions(**usual["options"], input=run_input, command=command)
+    usual["task_request"] = more[0] if more else None
     state = {name: row[name] for name in _STATE + _WHILE_LIVE}
     return Run(row["run_id"], thread.thread_id, **usual, **state, thread_key=thread.key)
 

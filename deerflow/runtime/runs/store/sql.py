@@ -31,7 +31,7 @@ from deerflow.runtime.auth.users import is_in_process
 from deerflow.runtime.model import SUSPECT_AFTER, Admission, Cancel, Ending, Run, RunStatus, Suspect
 from deerflow.runtime.runs.store import rows
 from deerflow.runtime.runs.store.holds import Holds, free_threads_with_due_runs
-from deerflow.runtime.runs.store.transitions import EndHook, Transitions
+from deerflow.runtime.runs.store.transitions import EndHook, Transitions, UnpauseHook
 from deerflow.runtime.runs.store.users import UserLimits, user_key_of
 
 _WITH_THREAD = runs.join(thread_keys, thread_keys.c.key == runs.c.thread_key)
@@ -51,6 +51,7 @@ class SqlRunStore:
         self.events = EventStore(database)
         self.holds = Holds(self.events)
         self.on_end: list[EndHook] = []
+        self.on_unpause: list[UnpauseHook] = []
         #: Called, on any thread, when the time to wake some thread for its mail has changed.
         self.on_mail_due: Callable[[], object] = lambda: None
         #: How many runs may wait on one thread.
@@ -235,7 +236,13 @@ class SqlRunStore:
 
     def transitions(self, transaction: Transaction, thread: ThreadKey) -> Transitions:
         return Transitions(
-            self.events, self.on_end, transaction, thread, self.max_queued, self.users
+            self.events,
+            self.on_end,
+            transaction,
+            thread,
+            self.max_queued,
+            self.users,
+            self.on_unpause,
         )
 
     def set_mail_due(self, transaction: Transaction, thread: ThreadKey, due: datetime) -> None:

@@ -37,6 +37,8 @@ from deerflow.runtime.runs.store.users import UserLimits
 #: Called in the transaction that ends a run, to store what must follow from that. It must
 #: neither add a run nor change the thread's row.
 EndHook = Callable[[Transaction, ThreadKey, Run, Ending], None]
+#: Called in the transaction that first starts a run on a thread that was paused.
+UnpauseHook = Callable[[Transaction, ThreadKey, Run], None]
 
 #: How long the thread of a stateless run stays, hidden, for clients that have yet to join it.
 STATELESS_GRACE = timedelta(seconds=60)
@@ -73,7 +75,9 @@ class Transitions:
         thread: ThreadKey,
         max_queued: int | None = None,
         users: UserLimits | None = None,
+        on_unpause: Sequence[UnpauseHook] = (),
     ) -> None:
+        self._on_unpause = on_unpause
         self._max_queued = max_queued
         self._users = users
         self._on_end = on_end
@@ -123,6 +127,7 @@ class Transitions:
             started = replace(run, status="running", attempt=1, first_seq=thread.last_seq + 1)
             started.started_at = run.created_at
             self._take_thread(started)
+            self._unpause(started, row)
         space = self._database.spaces[run.thread_id]
         insert_rows(transaction, thread, space, [rows.to_row(started or run, record)])
         return Admission(after_seq, started, superseded)
@@ -157,6 +162,7 @@ class Transitions:
         if row := thread_rows.get(self._transaction, run.thread_id):
             used = {"graph_id": run.graph_id, "assistant_id": run.assistant_id}
             thread_rows.update(self._transaction, row, used | {"settings": run.settings})
+            self._unpause(run, row)
         return run
 
     def cancel(self, run: Run, cancel: Cancel) -> None:
@@ -236,6 +242,11 @@ class Transitions:
         self._thread.set_holder(self._transaction, run.holder)
         if self._users:
             self._users.note_turn(run.user_key)
+
+    def _unpause(self, run: Run, row: ThreadRow) -> None:
+        if row["rest_status"] == "interrupted" and run.attempt == 1:
+            for hook in self._on_unpause:
+                hook(self._transaction, self._thread, run)
 
     def _announce(self, name: str, run: Run, data: dict[str, Any]) -> None:
         event = Event(name, [jsonio.dumps(data)], run.run_id)
