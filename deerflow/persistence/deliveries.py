@@ -1,16 +1,28 @@
 """Webhooks that have yet to be delivered."""
 
+import uuid
 from dataclasses import dataclass
 from datetime import datetime, timedelta
+from typing import TypedDict
 
 import sqlalchemy as sa
 
 from deerflow.persistence.columns import now
 from deerflow.persistence.database import Database
 from deerflow.persistence.tables import deliveries
+from deerflow.persistence.tasks import PushTarget
 from deerflow.persistence.transaction import Transaction
 
 _c = deliveries.c
+
+
+class Push(TypedDict):
+    """A push notification of A2A."""
+
+    #: The same in every attempt.
+    message_id: str
+    task_id: str
+    target: PushTarget
 
 
 @dataclass(slots=True)
@@ -21,11 +33,18 @@ class Delivery:
     run_id: str
     url: str
     payload: bytes
+    push: Push | None = None
 
 
 def add_delivery(transaction: Transaction, run_id: str, url: str, payload: bytes) -> None:
     row = {"due_at": now(), "attempts": 0, "run_id": run_id, "url": url, "payload": payload}
     transaction.execute(sa.insert(deliveries), row)
+
+
+def add_push(transaction: Transaction, task_id: str, run_id: str, target: PushTarget) -> None:
+    push = Push(message_id=str(uuid.uuid4()), task_id=task_id, target=target)
+    row = {"due_at": now(), "attempts": 0, "run_id": run_id, "url": target["url"], "push": push}
+    transaction.execute(sa.insert(deliveries), row | {"payload": b""})
 
 
 class DeliveryStore:
@@ -46,7 +65,7 @@ class DeliveryStore:
                 sa.update(deliveries)
                 .where(_c.id.in_(ids))
                 .values(attempts=_c.attempts + 1, due_at=now() + timedelta(seconds=seconds))
-                .returning(_c.id, _c.attempts, _c.run_id, _c.url, _c.payload)
+                .returning(_c.id, _c.attempts, _c.run_id, _c.url, _c.payload, _c.push)
             )
             return [Delivery(*row) for row in transaction.execute(taken)]
 

@@ -14,6 +14,7 @@ _BY_THREAD = (
     tables.events,
     tables.runs,
     tables.failures,
+    tables.tasks,
     tables.threads,
     tables.mail,
     tables.mail_routes,

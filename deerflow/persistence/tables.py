@@ -292,7 +292,28 @@ deliveries = Table(
     _required("run_id", Name),
     _required("url", Document),
     _required("payload", LargeBinary),
+    # For a push notification of A2A, its task and its target. Its payload is made as it is sent.
+    Column("push", Document),
     Index("df_deliveries_by_time", "due_at"),
+)
+
+#: The tasks of A2A. Each has the id of its first run.
+tasks = Table(
+    "df_tasks",
+    metadata,
+    Column("task_id", Name, primary_key=True),
+    _thread_key(),
+    _required("assistant_id", Name),
+    _required("state", Text),
+    _required("updated_at", Instant),
+    # Its runs, and the last of them.
+    _required("run_ids", Document),
+    _required("run_id", Name),
+    # Where to send push notifications, with their credentials.
+    _required("push", Document),
+    Index("df_tasks_by_thread", "thread_key", "state"),
+    Index("df_tasks_by_update", "assistant_id", "updated_at"),
+    sqlite_with_rowid=False,
 )
 
 #: The run that each `Idempotency-Key` has made. Both the key and the request are hashed.

@@ -42,6 +42,7 @@ from deerflow.runtime.runs.manager import RunManager
 from deerflow.runtime.runs.store.sql import SqlRunStore
 from deerflow.runtime.runs.store.users import UserLimits
 from deerflow.runtime.store import open_store
+from deerflow.runtime.tasks import TaskService
 from deerflow.runtime.threads import ThreadService, expire_threads
 from deerflow.runtime.webhooks.service import Webhooks, open_webhooks
 from deerflow.runtime.worker.attempt import Attempt
@@ -165,6 +166,7 @@ class Runtime:
             self._lookup_assistant,
         )
         self.crons = CronService(self.database, self.launcher)
+        self.tasks = TaskService(self.runs, webhooks.wake)
 
         self.streams = StreamLimit(server.max_open_streams, server.max_open_streams_per_user)
         self.health = Health(self.database)

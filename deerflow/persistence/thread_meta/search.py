@@ -81,6 +81,14 @@ class Search:
             return self._count(None)
         return sum(1 for _ in self._verified(sa.select(*rows.COLUMNS).where(*self._conditions)))
 
+    def conditions(self) -> list[sa.ColumnElement[bool]]:
+        """Return what picks the matches, for a query that is joined to the table of threads."""
+        if self._exact:
+            return self._conditions
+        matches = self._verified(sa.select(*rows.COLUMNS).where(*self._conditions))
+        keys = [row["thread_key"] for row in matches]  # as literals, of which any number will do
+        return [threads.c.thread_key.in_(sa.bindparam("keys", keys, literal_execute=True))]
+
     def _count(self, at_most: int | None) -> int:
         matches = sa.select(threads.c.thread_key).where(*self._conditions).limit(at_most)
         if self._rarest is not None:  # a count needs no order, so it can start from the term

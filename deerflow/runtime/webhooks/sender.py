@@ -56,9 +56,13 @@ class Sender:
 
     def _request(self, delivery: Delivery, url: httpx.URL) -> httpx.Request:
         at = now()
-        body = b'%b,"webhook_sent_at":"%b"}' % (delivery.payload[:-1], at.isoformat().encode())
-        message_id, timestamp = delivery.run_id, str(int(at.timestamp()))
-        headers = self._headers.copy()
+        timestamp, headers = str(int(at.timestamp())), self._headers.copy()
+        if delivery.push:
+            body, message_id = delivery.payload, delivery.push["message_id"]
+            headers.update(delivery.push["target"]["headers"])
+        else:
+            body = b'%b,"webhook_sent_at":"%b"}' % (delivery.payload[:-1], at.isoformat().encode())
+            message_id = delivery.run_id
         headers["content-type"] = "application/json"
         headers["webhook-id"], headers["webhook-timestamp"] = message_id, timestamp
         if self._key:

@@ -1,7 +1,7 @@
 """Webhooks: stored by the write that ends their run, and delivered at least once."""
 
 import asyncio
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import AbstractAsyncContextManager, asynccontextmanager, nullcontext, suppress
 from datetime import datetime
 from typing import Any
@@ -11,10 +11,10 @@ import structlog
 from deerflow import jsonio
 from deerflow.config.project import Project
 from deerflow.config.webhooks import WebhooksConfig
-from deerflow.errors import ConfigError, UnavailableError, describe
+from deerflow.errors import ConfigError, NotFoundError, UnavailableError, describe
 from deerflow.persistence.columns import now
 from deerflow.persistence.database import Database
-from deerflow.persistence.deliveries import Delivery, DeliveryStore, add_delivery
+from deerflow.persistence.deliveries import Delivery, DeliveryStore, Push, add_delivery
 from deerflow.persistence.thread_keys import ThreadKey
 from deerflow.persistence.thread_meta.base import ROOT_KEY
 from deerflow.persistence.transaction import Transaction
@@ -38,6 +38,8 @@ class Webhooks:
     def __init__(self, config: WebhooksConfig, database: Database, *, enabled: bool) -> None:
         #: The ASGI application that a webhook with a relative URL calls.
         self.own_app: Any = None
+        #: Makes the body of a push notification, which tells how its task is at that time.
+        self.render_push: Callable[[Push], Awaitable[bytes]] | None = None
         self.changed = asyncio.Event()
         self._config = config
         self._enabled = enabled
@@ -58,7 +60,11 @@ class Webhooks:
     def on_end(self, transaction: Transaction, _: ThreadKey, run: Run, ending: Ending) -> None:
         if run.options.webhook:
             add_delivery(transaction, run.run_id, run.options.webhook, self._payload(run, ending))
-            transaction.on_commit(lambda: self._loop.call_soon_threadsafe(self.changed.set))
+            transaction.on_commit(self.wake)
+
+    def wake(self) -> None:
+        """Have the deliveries looked at. It may be called on any thread."""
+        self._loop.call_soon_threadsafe(self.changed.set)
 
     def sending(self, poll_seconds: float) -> AbstractAsyncContextManager[None]:
         if not self._enabled:
@@ -102,8 +108,12 @@ class Webhooks:
     async def _attempt(self, delivery: Delivery) -> tuple[str | None, bool]:
         """Return what went wrong, if anything, and whether another attempt could help."""
         try:
+            if delivery.push:
+                if self.render_push is None:
+                    raise ConnectionError("the server's routes are not ready")
+                delivery.payload = await self.render_push(delivery.push)
             status = await self._sender.send(delivery, self.own_app)
-        except RefusedTargetError as error:
+        except (RefusedTargetError, NotFoundError) as error:
             return str(error), False
         except Exception as error:  # noqa: BLE001 - a route of the project's may raise anything
             return describe(error), True
