@@ -17,6 +17,7 @@ from deerflow.maintenance.inspection import Document, Inspector
 from deerflow.persistence.thread_keys import require_thread
 from deerflow.runtime.graphs.factories import build_graph
 from deerflow.runtime.version_check import check_versions
+from deerflow.ui.components import Components
 from deerflow_cli.context import CommandContext
 from deerflow_cli.settings import Settings
 from deerflow_cli.terminal import count, paragraph, print_table, progress, say, size
@@ -39,6 +40,8 @@ class Doctor:
         self._versions()
         if context.project:
             _ok(f"project {context.project.file}")
+            if context.project.serves_ui:
+                self._ui(Components(context.config, context.project))
             self._graphs()
         else:
             _warn("there is no langgraph.json here, so no graph was checked")
@@ -65,6 +68,18 @@ class Doctor:
                 _warn(warning)
         except DeerflowError as error:
             self._error(str(error))
+
+    def _ui(self, components: Components) -> None:
+        found = components.find()
+        for problem in found.problems:
+            _warn(problem)
+        if found.is_current:
+            return _ok("ui: the bundle is up to date")
+        try:
+            components.bundler.check()
+        except DeerflowError as error:
+            return self._error(f"ui: {error}")
+        return _ok("ui: `deerflow serve` bundles it. `deerflow ui build` shows whether it compiles")
 
     def _graphs(self) -> None:
         context, mode = self._context, self._context.config.database.checkpoint_channel_mode

@@ -6,8 +6,6 @@ import socket
 import sys
 import threading
 from collections.abc import Callable, Coroutine
-from contextlib import suppress
-from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
 import typer
@@ -17,6 +15,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from deerflow import __version__
 from deerflow.config.app_config import AppConfig
+from deerflow.config.data_folder import keep_out_of_git
 from deerflow.config.project import Project
 from deerflow.mailbox.waking import mailbox_layer
 from deerflow.runtime.assembly import Runtime, open_runtime
@@ -27,6 +26,7 @@ from deerflow.runtime.version_check import check_versions
 from deerflow.runtime.worker.loops import outlive_exits
 from deerflow.runtime.worker.pool import NodePool
 from deerflow.turns.hooks import TurnHooks
+from deerflow.ui.components import Components
 from deerflow_cli.collector import tune_collector
 from deerflow_cli.connections import BoundedHttp, allow_open_files
 from deerflow_cli.lifespan import Lifespan
@@ -117,7 +117,7 @@ def serve_project(
             warn(warning)
     configure_tracing(config.telemetry)
     if not config.database.url:
-        _keep_out_of_git(config.data_folder)
+        keep_out_of_git(config.data_folder)
     loops = config.server.max_concurrent_runs if config.server.isolated_loops else 0
     allow_open_files(config.server.max_open_streams + _FILES_PER_LOOP * loops)
     os.chdir(project.working_folder)  # a project opens its files by relative paths
@@ -148,13 +148,6 @@ def _run(runner: asyncio.Runner, serving: Coroutine[Any, Any, None]) -> None:
         await task
 
     outlive_exits(lambda: runner.run(wait()), lambda: task.done() or bool(task.cancelling()))
-
-
-def _keep_out_of_git(folder: Path) -> None:
-    """The default database lies in the project, and conversations must not be committed."""
-    with suppress(OSError):  # it is there already, or opening the database will say what is wrong
-        folder.mkdir()
-        (folder / ".gitignore").write_text("*\n")
 
 
 def _new_loop() -> asyncio.AbstractEventLoop:
@@ -190,7 +183,10 @@ async def _serve(
         timeout_graceful_shutdown=_CLOSE_SECONDS,
     )
     lifespan = Lifespan(custom, project)
+    ui = api.state.ui = Components(config, project, follows_changes=role == "reloading")
     try:
+        if project.serves_ui and role != "worker":
+            ui.start()
         # Resumed runs may need what the lifespan sets up, so it goes first, until it needs us.
         await lifespan.started(unless=loopback.wanted)
         async with open_runtime(config, project, graphs, mailbox_layer, hooks=TurnHooks) as runtime:
@@ -203,6 +199,7 @@ async def _serve(
             )
             await lifespan.end()
     finally:
+        await ui.close()
         await lifespan.end()
 
 
@@ -218,7 +215,7 @@ def _only_probes(site: ASGIApp, project: Project) -> ASGIApp:
 
 
 def _announce(runtime: Runtime, listener: socket.socket | None, role: Role) -> None:
-    http, failed = runtime.project.http, runtime.graphs.failures
+    project, http, failed = runtime.project, runtime.project.http, runtime.graphs.failures
     url = listener and url_of(listener) + http.mount_prefix
     graphs = [
         f"{name} (failed to import)" if name in failed else name for name in runtime.graphs.ids
@@ -230,6 +227,7 @@ def _announce(runtime: Runtime, listener: socket.socket | None, role: Role) -> N
         "Console": f"{url}/console" if http.has_console and role != "worker" else None,
         "API docs": None if http.disable_meta or role == "worker" else f"{url}/docs",
         "Graphs": ", ".join(graphs),
+        "UI": ", ".join(project.ui) if project.serves_ui and role != "worker" else None,
         "Role": "worker" if role == "worker" else answering,
         "Processes": processes if (processes := runtime.config.server.processes) > 1 else None,
         "Access": "by the project's auth" if runtime.authorizer else keyed,

@@ -57,6 +57,8 @@ class Settings:
             )
         problems = [*unknown_variables(), *(project.warnings() if project else ())]
         problems += agent_server.unused(os.environ, config.database.url)
+        if config.server.ui_bundle and project and not project.ui:
+            problems.append(f"server.ui_bundle is unused: {project.file} has no ui")
         yield from (Finding("warning", problem) for problem in problems)
         if not serves:
             return

@@ -39,12 +39,13 @@ _TRACING_SWITCHES = ("LS_APM_OTEL_ENABLED", "LS_OTEL_INSTRUMENT")
 
 _DATABASES = ("DATABASE_URI", "POSTGRES_URI", "POSTGRES_URI_CUSTOM")
 _ENCRYPTION = ("LANGGRAPH_AES_KEY", "LANGGRAPH_AES_JSON_KEYS", "LANGGRAPH_ENCRYPTION")
+_NO_A2UI = "this server speaks A2A, but not its extension A2UI"
 _OWN_SAVER = "checkpoints are in the server's database, unless checkpointer.path names a saver"
 
 #: Why each variable has no effect.
 UNUSED = {
-    "A2A_A2UI_ENABLED": "this server has no /a2a routes",
-    "A2A_A2UI_TOOL_CALL_RESULTS": "this server has no /a2a routes",
+    "A2A_A2UI_ENABLED": _NO_A2UI,
+    "A2A_A2UI_TOOL_CALL_RESULTS": _NO_A2UI,
     "DD_API_KEY": "for Datadog, start the server with ddtrace-run, or set telemetry.otlp_endpoint",
     "LANGGRAPH_CLOUD_LICENSE_KEY": "this server needs no license",
     "LANGGRAPH_POSTGRES_POOL_MAX_SIZE": "the number of connections to Postgres cannot be set",
@@ -66,11 +67,9 @@ UNUSED = {
     # An image of the Agent Server has its manifest in these.
     **{
         f"LANGGRAPH_{key.upper()}": f"only the key {key} of langgraph.json counts"
-        for key in ("auth", "checkpointer", "http", "store", "webhooks")
+        for key in ("auth", "checkpointer", "http", "store", "ui", "ui_config", "webhooks")
     },
     "LANGGRAPH_PRIORITY": Project.unsupported["priority"],
-    "LANGGRAPH_UI": Project.unsupported["ui"],
-    "LANGGRAPH_UI_CONFIG": Project.unsupported["ui_config"],
 }
 
 

@@ -141,6 +141,8 @@ def load_app_config(
     config.project = (folder / config.project.expanduser()).absolute()
     if config.database.url:
         config.database.url = _anchored(config.database.url, folder_of("database", "url"))
+    if file := config.server.ui_bundle:
+        config.server.ui_bundle = (folder_of("server", "ui_bundle") / file.expanduser()).absolute()
     return config
 
 

@@ -22,6 +22,7 @@ from deerflow.config.files import (
 )
 from deerflow.config.http import HttpConfig
 from deerflow.config.store import StoreConfig
+from deerflow.config.ui import EntryPoints, UiConfig
 from deerflow.config.webhooks import WebhooksConfig
 from deerflow.errors import ConfigError
 
@@ -64,8 +65,6 @@ class Project(Section):
     unsupported = {
         "disable_persistence": "threads are always stored in the server's database",
         "priority": "runs start in the order in which they come",
-        "ui": "this server does not bundle UI components",
-        "ui_config": "this server does not bundle UI components",
     }
 
     #: The path of `langgraph.json`.
@@ -78,6 +77,8 @@ class Project(Section):
     checkpointer: CheckpointerConfig = Field(default_factory=CheckpointerConfig)
     store: StoreConfig = Field(default_factory=StoreConfig)
     webhooks: WebhooksConfig = Field(default_factory=WebhooksConfig)
+    ui: EntryPoints = {}
+    ui_config: UiConfig = Field(default_factory=UiConfig)
 
     #: Where a path is looked for that is not beside the file. The process may leave it later.
     _started_in: Path = PrivateAttr(default_factory=Path.cwd)
@@ -98,6 +99,10 @@ class Project(Section):
     def build_keys(self) -> list[str]:
         """The keys in the file that concern only the building of an image."""
         return self._build_keys
+
+    @property
+    def serves_ui(self) -> bool:
+        return bool(self.ui) and not self.http.disable_ui
 
     @property
     def env_file(self) -> Path | None:
@@ -200,6 +205,10 @@ class Project(Section):
         yield from self.auth.warnings() if self.auth else ()
         if self.auth and self.webhooks.headers and not self.webhooks.url.allowed_domains:
             yield "webhooks.headers go to any URL a user names: set webhooks.url.allowed_domains"
+        if self.ui and self.http.disable_ui:
+            yield "ui is unused: http.disable_ui removes its routes"
+        if self.ui_config.shared and not self.ui:
+            yield "ui_config is unused: there is no ui"
         if self.env_file and not self.env_file.is_file():
             yield f"env: {self.env} does not exist, so it sets no variables"
         for name in self.dependencies:

@@ -1,6 +1,7 @@
 """The settings of the server itself: where it listens, its timers and its limits."""
 
 import re
+from pathlib import Path
 from typing import Any
 
 from pydantic import Field, SecretStr, field_validator
@@ -68,6 +69,8 @@ class ServerConfig(Section):
     """With `auth`, how many runs of one user may wait."""
     max_open_streams_per_user: int = Field(default=1000, ge=1)
     """With `auth`, how many streams one process keeps open for one user."""
+    ui_bundle: Path | None = None
+    """The file in which `deerflow ui build` has bundled the project's components."""
 
     @field_validator("allowed_hosts", "api_keys", mode="before")
     @classmethod

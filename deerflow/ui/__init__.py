@@ -1,0 +1,1 @@
+"""Generative UI: a project's React components, bundled for a browser."""
