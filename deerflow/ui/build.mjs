@@ -37,7 +37,7 @@ async function modules() {
     });
     return Object.keys(metafile.inputs).filter(existsSync);
   } catch {
-    return entryPoints; // the bundler reports the mistake
+    return null; // the bundler reports the mistake
   }
 }
 
@@ -54,11 +54,13 @@ function hashes(files) {
 
 try {
   // Hashed first, so that a file which is saved during the build counts as changed.
-  const files = await modules();
+  const imported = await modules();
+  const files = imported ?? entryPoints;
   const sources = { modules: hashes(files), manifests: hashes(files.flatMap(manifestsAbove)) };
   const { build } = await import(pathToFileURL(require.resolve(job.bundler)));
   const defs = Object.fromEntries(job.namespaces.map(({ id, path }) => [id, path]));
   await build({ cwd: process.cwd(), defs, config: { shared: job.shared }, output: job.output });
+  if (!imported) console.error("The imports could not be listed, so changes to them go unnoticed.");
   writeFileSync(path.join(job.output, "sources.json"), JSON.stringify(sources));
 } catch (error) {
   if (!error.errors) console.error(error.message); // esbuild has printed its own

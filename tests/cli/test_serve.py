@@ -91,10 +91,13 @@ def test_flags_beat_the_shell_which_beats_the_env_file_which_beats_the_config_fi
 
 def test_paths_in_a_config_file_start_at_its_folder_and_values_may_be_variables(tmp_path):
     path = tmp_path / "config.yaml"
-    path.write_text("project: a\nserver:\n  port: $PORT\ndatabase:\n  url: sqlite:///b.db\n")
+    path.write_text(
+        "project: a\nserver:\n  port: $PORT\n  ui_bundle: c\ndatabase:\n  url: sqlite:///b.db\n"
+    )
     config = load_app_config(path, environment={"PORT": "81"})
     assert (config.project, config.server.port) == (tmp_path / "a", 81)
     assert config.database.url == f"sqlite:///{tmp_path}/b.db"
+    assert config.server.ui_bundle == tmp_path / "c"
 
 
 def test_whatever_has_no_effect_gets_a_warning(tmp_path):

@@ -18,7 +18,7 @@ import pytest
 from playwright.sync_api import expect
 from support.browsing import Tab, chromium
 from support.scratch_projects import answers, write_project
-from support.servers import PROJECTS, Server, deerflow, eventually
+from support.servers import PROJECTS, ROOT, Server, deerflow, eventually
 from support.tenants import Tenant
 
 from deerflow.config.project import load_project
@@ -375,6 +375,16 @@ def test_a_build_that_hangs_holds_up_neither_the_start_nor_the_stop(serve, proje
     server.stop()
     with pytest.raises(ProcessLookupError):
         os.kill(int(os.readlink(pid)), 0)
+
+
+def test_the_example_in_the_docs_works(serve, project):
+    blocks = re.findall(r"```\w+\n(.*?)```", (ROOT / "docs/generative-ui.md").read_text(), re.S)
+    write_project(
+        project, dict(zip(["langgraph.json", "ui.tsx", "agent.py"], blocks, strict=False))
+    )
+    server = serve(project)
+    (card,) = server.sdk.runs.wait(None, "agent", input={"messages": ["Hello"]})["ui"]
+    assert (card["name"], "Sunny in" in script(server)) == ("weather", True)
 
 
 def test_a_failure_of_npm_is_shown(project, tmp_path):
