@@ -29,6 +29,7 @@ StreamMode = Literal[
     "events",
     "tools",
     "lifecycle",
+    "outline",
 ]
 Strategy = Literal["reject", "interrupt", "rollback", "enqueue"]
 Durability = Literal["sync", "async", "exit"]

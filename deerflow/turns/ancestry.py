@@ -1,6 +1,6 @@
 """Finding the checkpoints at which turns began and ended."""
 
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Collection
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -40,8 +40,13 @@ async def newest_first(saver: Saver, thread_id: str) -> AsyncIterator[Link]:
         before = page[-1].checkpoint_id
 
 
-async def start_of_turn(reader: MessageReader, prompt: Entry, end: str | None = None) -> TurnStart:
-    """Search the ancestors of `end`, by default the latest checkpoint, whose last is `prompt`."""
+async def start_of_turn(
+    reader: MessageReader, prompt: Entry, end: str | None = None, later: Collection[str] = ()
+) -> TurnStart:
+    """Search the ancestors of `end`, by default the latest checkpoint.
+
+    `later` has the ids of the prompts that follow `prompt` there.
+    """
     wanted, child, found, input_id = end or reader.latest_id, None, None, None
     async for link in newest_first(reader.threads.checkpointer, reader.thread.thread_id):
         if wanted is None or link.checkpoint_id < wanted:
@@ -53,7 +58,7 @@ async def start_of_turn(reader: MessageReader, prompt: Entry, end: str | None = 
         is_within_run = child and child.source == "loop" and child.run_id == link.run_id
         if child and (link.source == "input" or not is_within_run):
             last = await reader.last_prompt(link.checkpoint_id)
-            if last is None or last.id != prompt.id:
+            if last is None or (last.id != prompt.id and last.id not in later):
                 found = link.checkpoint_id
                 if link.source != "input":
                     break

@@ -1,5 +1,6 @@
 """The input of a new turn, and of one that is tried again."""
 
+from collections.abc import Collection
 from copy import deepcopy
 from dataclasses import dataclass, field
 from typing import Any
@@ -51,11 +52,17 @@ async def plan_addition(
     closing = [*missing_results([entry.item for entry in last])]
     if graph and not appends(graph):
         return Plan(text, [*deepcopy((await reader.part(None)).items), *closing, *new])
-    if last and isinstance(last[-1].message, ToolMessage) and reader.latest_id:
-        # An input drops the output of an unfinished step, such as one tool's result of two.
-        stored = await reader.part(reader.latest_id, slice(last[0].index, None))
-        closing[:0] = deepcopy([entry.item for entry in last[len(stored.items) :]])
+    closing[:0] = await unstored_results(reader, last)
     return Plan(text, [*closing, *new], depends_on_state=bool(closing))
+
+
+async def unstored_results(reader: MessageReader, last: list[Entry] | None = None) -> list[Any]:
+    """An input drops the output of an unfinished step, such as one tool's result of two."""
+    last = await _last_exchange(reader) if last is None else last
+    if not (last and isinstance(last[-1].message, ToolMessage) and reader.latest_id):
+        return []
+    stored = await reader.part(reader.latest_id, slice(last[0].index, None))
+    return deepcopy([entry.item for entry in last[len(stored.items) :]])
 
 
 async def plan_retry(reader: MessageReader, graph: Graph | None, text: str | None) -> Plan | None:
@@ -66,10 +73,22 @@ async def plan_retry(reader: MessageReader, graph: Graph | None, text: str | Non
     prompt: BaseMessage = messages.prompt(text or "")
     if text is None:
         prompt = old.message.model_copy(update={"id": prompt.id}, deep=True)
-    earlier = (await reader.part(old.snapshot_id, slice(old.index))).items
-    base_id, input_id = await start_of_turn(reader, old)
     is_plain = not isinstance(old.item, BaseMessage)
     added = [*deepcopy(notes), _plain(prompt) if is_plain else prompt]
+    return await plan_fork(reader, graph, old, added, prompt.text)
+
+
+async def plan_fork(
+    reader: MessageReader,
+    graph: Graph | None,
+    old: Entry,
+    added: list[Any],
+    text: str = "",
+    later: Collection[str] = (),
+) -> Plan:
+    """Put `added` in place of the prompt `old` and all after it, whose ids are `later`."""
+    earlier = (await reader.part(old.snapshot_id, slice(old.index))).items
+    base_id, input_id = await start_of_turn(reader, old, later=later)
     write: Any
     if graph and not appends(graph):
         write = [*deepcopy(earlier), *added]
@@ -78,7 +97,7 @@ async def plan_retry(reader: MessageReader, graph: Graph | None, text: str | Non
     else:  # the checkpoint before the prompt is pruned, or the messages have been changed since
         write = Overwrite([*deepcopy(earlier), *added])
     others = await _other_input(reader, input_id) if input_id else {}
-    return Plan(prompt.text, write, base_id, others=others)
+    return Plan(text, write, base_id, others=others)
 
 
 def prompt_of(run_input: Any) -> str:

@@ -1,6 +1,6 @@
 """Messages as the thread protocol streams them: content blocks that start, grow and finish."""
 
-from collections.abc import Hashable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, cast
 
@@ -51,18 +51,17 @@ class _OpenBlock:
 class Reply:
     """One message on its way."""
 
-    def __init__(
-        self, namespace: Namespace, first: BaseMessage, metadata: Mapping[str, Any]
-    ) -> None:
+    def __init__(self, event_name: str, first: BaseMessage, metadata: Mapping[str, Any]) -> None:
         self.metadata = metadata
         self.id = first.id
-        self._name = protocol_name("messages", namespace, metadata.get("langgraph_node"))
+        self._name = event_name
         self._blocks: dict[Hashable, _OpenBlock] = {}
         self._usage: UsageMetadata | None = None
         self._about: dict[str, Any] = {}
 
-    def start(self, role: str, about: Mapping[str, Any]) -> Outgoing:
+    def start(self, role: str, about: Mapping[str, Any], more: Mapping[str, Any]) -> Outgoing:
         metadata = {
+            **more,
             "langgraph_node": self.metadata.get("langgraph_node"),
             "provider": about.get("model_provider") or self.metadata.get("ls_provider"),
             "model": about.get("model_name") or self.metadata.get("ls_model_name"),
@@ -121,10 +120,20 @@ class Reply:
         )
 
 
+def _channel_name(namespace: Namespace, node: str | None) -> str:
+    return protocol_name("messages", namespace, node)
+
+
 class Replies:
     """The messages of one attempt."""
 
-    def __init__(self) -> None:
+    def __init__(
+        self,
+        name: Callable[[Namespace, str | None], str] = _channel_name,
+        shown: Callable[[Mapping[str, Any]], Mapping[str, Any]] = lambda _: {},
+    ) -> None:
+        """`name` names the events of a node. `shown` picks more of a call's metadata to send."""
+        self._name, self._shown = name, shown
         self._open: dict[str | None, Reply] = {}
         self._finished: set[str | None] = set()
         #: What was streamed of the replies that a stop or an error has ended.
@@ -139,8 +148,8 @@ class Replies:
             yield withdrawn.fail("The reply failed and was withdrawn")
         if not isinstance(message, AIMessageChunk):
             if role := _ROLES.get(message.type):
-                whole = Reply(namespace, message, metadata)
-                yield whole.start(role, message.response_metadata)
+                whole = self._reply(namespace, message, metadata)
+                yield whole.start(role, message.response_metadata, self._shown(metadata))
                 yield from whole.add(message)
                 yield from whole.finish()
             return
@@ -153,8 +162,8 @@ class Replies:
                 message.id in self._finished or message.chunk_position == "last"
             ):
                 return
-            reply = self._open[message.id] = Reply(namespace, message, metadata)
-            yield reply.start("ai", message.response_metadata)
+            reply = self._open[message.id] = self._reply(namespace, message, metadata)
+            yield reply.start("ai", message.response_metadata, self._shown(metadata))
         yield from reply.add(message)
         if message.chunk_position == "last":
             self._finished.add(message.id)
@@ -173,6 +182,11 @@ class Replies:
                     yield from reply.finish("cancelled" if stopped else None)
                 else:
                     yield reply.fail(error)
+
+    def _reply(
+        self, namespace: Namespace, first: BaseMessage, metadata: Mapping[str, Any]
+    ) -> Reply:
+        return Reply(self._name(namespace, metadata.get("langgraph_node")), first, metadata)
 
 
 def _blocks_of(message: BaseMessage) -> list[Block]:

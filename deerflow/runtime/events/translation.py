@@ -19,13 +19,14 @@ from deerflow import jsonio
 from deerflow.langgraph_private import HAS_TOOLS_STREAM
 from deerflow.runtime.auth.users import with_caller
 from deerflow.runtime.checkpoint_mode import without_marker
-from deerflow.runtime.events import protocol
+from deerflow.runtime.events import outline, protocol
 from deerflow.runtime.events.names import Namespace, Outgoing, event_name, protocol_name
 from deerflow.runtime.events.payloads import checkpoint_payload
 from deerflow.runtime.events.subgraphs import TRACKED_MODES, Change, SubgraphTracker
 from deerflow.runtime.events.tools import ToolEvent, ToolEventWriter
 from deerflow.runtime.model import Ending, Run, error_of
 
+_NOT_FROM_THE_GRAPH = {"events", "lifecycle", "outline"}
 _TOOL_EVENTS = {
     "tool-started": "on_tool_start",
     "tool-output-delta": "on_tool_event",
@@ -51,12 +52,16 @@ class Translator:
         self._run = run
         self._settings = with_caller(options.config.configurable, run.caller or {})
         self._modes = modes = set(options.stream_mode)
-        self._asked = {mode.removesuffix("-tuple") for mode in modes} - {"events", "lifecycle"}
+        self._asked = {mode.removesuffix("-tuple") for mode in modes} - _NOT_FROM_THE_GRAPH
         self._protocol = protocol.ProtocolWriter(run) if options.stream_protocol else None
-        self._tracker = SubgraphTracker() if self._protocol or "lifecycle" in modes else None
+        self._outline = outline.OutlineWriter(self._public) if "outline" in modes else None
+        is_tracked = self._protocol or self._outline or "lifecycle" in modes
+        self._tracker = SubgraphTracker() if is_tracked else None
         self._tells_of_input = options.stream_protocol or options.stream_resumable
         self._answers = list(protocol.input_answered(run)) if self._tells_of_input else []
         needed = protocol.PROTOCOL_MODES if self._protocol else TRACKED_MODES
+        if self._outline:
+            needed |= outline.OUTLINE_MODES
         #: What to ask the graph for.
         self.subgraphs = options.stream_subgraphs or self._tracker is not None
         self.graph_modes = sorted(self._asked | needed if self._tracker else self._asked)
@@ -77,14 +82,17 @@ class Translator:
 
     def callbacks(self) -> list[BaseCallbackHandler]:
         """Return the handlers that the graph needs to stream every mode in `graph_modes`."""
+        handlers: list[BaseCallbackHandler] = [outline.DispatchWriter()] if self._outline else []
         if HAS_TOOLS_STREAM or "tools" not in self.graph_modes:
-            return []
+            return handlers
         self.overhear({"custom": lambda _: None, **self._listeners})
-        return [ToolEventWriter()]
+        return [*handlers, ToolEventWriter()]
 
     def translate(self, namespace: Namespace, mode: str, data: Any) -> Iterator[Outgoing]:
         if type(data) is ToolEvent:
             mode, data = "tools", data.data
+        elif type(data) is outline.Dispatched:
+            mode = outline.DISPATCHED
         if mode in self._listeners:
             self._listeners[mode](data)
             if mode in self._only_overheard:
@@ -115,6 +123,8 @@ class Translator:
             yield from self._for_run_stream(namespace, mode, data)
         if self._protocol:
             yield from self._protocol.write(namespace, mode, data, shared)
+        if self._outline and (self._run.options.stream_subgraphs or not namespace):
+            yield from self._outline.write(namespace, mode, data)
 
     def callback(self, event: Mapping[str, Any]) -> Outgoing:
         """Translate one of LangChain's events, for the mode `events`."""

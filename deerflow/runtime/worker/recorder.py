@@ -12,6 +12,7 @@ from deerflow.persistence.journal import Journal
 from deerflow.persistence.values.encoding import Encoder
 from deerflow.persistence.values.templates import Template, make_template
 from deerflow.persistence.values.workspace import Workspace
+from deerflow.runtime.events import outline
 from deerflow.runtime.events.log import EventLog
 from deerflow.runtime.events.names import protocol_name
 from deerflow.runtime.worker.context import emitted_event
@@ -25,7 +26,11 @@ _STEP_SECONDS = 0.003
 #: A flush that the event loop has not made after this long is made by the watchdog.
 _OVERDUE_SECONDS = 0.1
 #: Events that promise nothing, since a crash has their node run again in any case.
-_LOOSE = ("messages", "custom", "tools", protocol_name("messages"), protocol_name("tools"))
+_LOOSE = (
+    *("messages", "custom", "tools"),
+    *(protocol_name("messages"), protocol_name("tools")),
+    *(outline.MESSAGES, outline.DISPATCHED),
+)
 _MODEL_TOKENS = ("on_chat_model_stream", "on_llm_stream")
 
 

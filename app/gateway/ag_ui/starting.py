@@ -1,0 +1,95 @@
+"""Starting the run that a `RunAgentInput` asks for."""
+
+import asyncio
+import time
+from contextlib import ExitStack
+from dataclasses import replace
+
+from ag_ui.core import RunAgentInput
+from starlette.requests import Request
+
+from deerflow.errors import GraphUnavailableError, ThreadBusyError
+from deerflow.persistence.assistants import Assistant
+from deerflow.persistence.idempotency import IdempotencyKey
+from deerflow.runtime.assembly import Runtime
+from deerflow.runtime.runs.following import Follower
+from deerflow.turns.prompting import unchanged_since
+
+from ..assistants import graph_of, interface_of, runnable_assistant
+from ..auth.rules import user_of_request
+from ..run_requests import CreateRun, key_of, run_request
+from ..services import runtime_of
+from .planning import Planner, Properties
+from .translation import STREAM_OPTIONS
+from .view import View, check_read, view_of
+
+#: How long a request waits for the thread's run to be told to stop, and then for it to do so.
+_NOTICE_SECONDS, _STOP_SECONDS = 0.5, 6
+_POLL_SECONDS = 0.02
+
+
+async def start(
+    request: Request, name: str, body: RunAgentInput, properties: Properties
+) -> Follower | View:
+    """Return a follower of the run or, if the request leaves it paused, the thread."""
+    runtime, thread_id = runtime_of(request), body.thread_id
+    assistant = await runnable_assistant(request, name)
+    await check_read(request, thread_id)
+    key = await _key(request, assistant, body)
+    if made := await runtime.runs.store.database.alookup(key.run_made):
+        return await Follower.join(runtime.runs, thread_id, made)
+    is_free = await _is_soon_free(runtime, thread_id)
+    if made := await runtime.runs.store.database.alookup(key.run_made):  # by a twin, meanwhile
+        return await Follower.join(runtime.runs, thread_id, made)
+    if not is_free:
+        raise ThreadBusyError(thread_id)
+    seq = await runtime.events.last_seq(thread_id)
+    view = await view_of(request, thread_id)
+    try:
+        graph, interface = (
+            await graph_of(request, assistant),
+            await interface_of(request, assistant),
+        )
+    except GraphUnavailableError:  # its factory may need a run. If not, the run says what is wrong.
+        graph, interface = None, None
+    if (options := await Planner(body, view, graph, interface).options(properties)) is None:
+        return view
+    fixed = {
+        "assistant_id": assistant.assistant_id,
+        "if_not_exists": "create",
+        "multitask_strategy": "reject",
+        "keep_stopped_turn": True,
+    }
+    run = CreateRun.model_validate(options | STREAM_OPTIONS | fixed)
+    asked = await run_request(request, thread_id, run, with_key=False)
+    prepared = await runtime.launcher.prepare(replace(asked, key=key))
+    prepared.check = unchanged_since(seq, prepared.check)
+    with ExitStack() as stack:
+        subscription = stack.enter_context(runtime.runs.log.subscribe(thread_id))
+        admission = await runtime.launcher.launch(prepared)
+        if admission.is_repeat:
+            return await Follower.join(runtime.runs, thread_id, prepared.run.run_id)
+        stack.pop_all()
+    subscription.seek(admission.after_seq, admission.after_seq)
+    return Follower(runtime.runs, prepared.run, subscription)
+
+
+async def _key(request: Request, assistant: Assistant, body: RunAgentInput) -> IdempotencyKey:
+    """Only a request that is the same in full is a repeat, since some clients reuse a `runId`."""
+    if given := await key_of(request, body.thread_id):
+        return given
+    user = user_of_request(request)
+    scope = ["ag-ui", user and user.identity, assistant.assistant_id, await request.json()]
+    return await asyncio.to_thread(IdempotencyKey.of, body.run_id, scope, None)
+
+
+async def _is_soon_free(runtime: Runtime, thread_id: str) -> bool:
+    """A client stops a run by hanging up, and may send its next request right behind that."""
+    began = time.monotonic()
+    while (record := await runtime.threads.threads.get(thread_id)) and record["status"] == "busy":
+        if (waited := time.monotonic() - began) > _NOTICE_SECONDS:
+            newest = await runtime.runs.store.page(thread_id, limit=1)
+            if waited > _STOP_SECONDS or any(run.is_live and not run.cancel for run in newest):
+                return False
+        await asyncio.sleep(_POLL_SECONDS)
+    return True
