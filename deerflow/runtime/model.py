@@ -51,6 +51,8 @@ class Run:
     options: RunOptions
     #: Whether the thread goes away when the run ends.
     stateless: bool = False
+    #: Whether that thread stays, hidden, while it waits for an answer.
+    keeps_pause: bool = False
     #: Whether the run stays, as an error, when it is rolled back.
     survives_rollback: bool = False
     #: Whether its maker only waits for the result. Its stream is then kept only while it is read.

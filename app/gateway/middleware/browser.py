@@ -30,7 +30,10 @@ _EXPOSED = (
     "x-pagination-next",
     "x-pagination-total",
     "x-deerflow-degraded",
+    "mcp-session-id",
 )
+#: The clients send these, whatever else a project allows.
+_ALLOWED = ("last-event-id", "mcp-method", "mcp-name", "mcp-protocol-version", "mcp-session-id")
 
 
 class BrowserGuard:
@@ -45,7 +48,7 @@ class BrowserGuard:
                 cors.allow_origin_regex if cors.names_origins else f"{_LOOPBACK}|{_STUDIO}"
             ),
             allow_methods=[method.upper() for method in cors.allow_methods],
-            allow_headers=[*cors.allow_headers, "last-event-id"],
+            allow_headers=[*cors.allow_headers, *_ALLOWED],
             allow_credentials=cors.allow_credentials,
             expose_headers=list(dict.fromkeys([*_EXPOSED, *cors.expose_headers])),
             max_age=cors.max_age,

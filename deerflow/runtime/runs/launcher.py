@@ -35,6 +35,7 @@ from deerflow.runtime.permissions.runs import grant_run
 from deerflow.runtime.runs import usage
 from deerflow.runtime.runs.following import Follower
 from deerflow.runtime.runs.manager import RunManager
+from deerflow.runtime.runs.store.aliases import Alias
 from deerflow.runtime.tracing import current_traceparent
 
 #: Keys of `configurable` that the server sets. So it does all that start with `_SERVER_PREFIXES`.
@@ -79,12 +80,16 @@ class RunRequest:
     user: User | None = None
     create_thread: bool = False
     keep_thread: bool = False
+    #: Whether a stateless run's thread stays while it waits for an answer. The run that gives the
+    #: answer names that thread, and is stateless too.
+    keep_pause: bool = False
     #: The metadata of a thread that is made for the run. By default it is the run's.
     thread_metadata: dict[str, Any] | None = None
     #: Added to the run's `configurable`.
     from_headers: Mapping[str, Any] = field(default_factory=dict)
     request_id: str | None = None
     key: IdempotencyKey | None = None
+    alias: Alias | None = None
     #: Whether the run counts its tokens and messages, and stays as an error if it is rolled back.
     is_accounted: bool = False
 
@@ -99,6 +104,7 @@ class PreparedRun:
     #: Must be done in the transaction that stores it, and may refuse it there.
     check: Step | None = None
     key: IdempotencyKey | None = None
+    alias: Alias | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -149,6 +155,8 @@ class RunLauncher:
         inherited = thread["metadata"] if thread else {}
         options = _layered(assistant, inherited, options, harmless(headers))
         stateless = thread_id is None and not request.keep_thread
+        if request.keep_pause and thread:
+            stateless = not thread.get("listed", True)
         run = Run(
             run_id=run_id,
             thread_id=thread_id or str(uuid.uuid4()),
@@ -156,6 +164,7 @@ class RunLauncher:
             graph_id=assistant.definition.graph_id,
             options=options,
             stateless=stateless,
+            keeps_pause=stateless and request.keep_pause,
             caller=caller_of(user, headers, request.request_id),
             survives_rollback=request.is_accounted,
             usage=usage.count() if request.is_accounted else None,
@@ -177,10 +186,10 @@ class RunLauncher:
                 listed=not stateless,
             )
         if grant is None:
-            return PreparedRun(run, new, key=request.key)
+            return PreparedRun(run, new, None, request.key, request.alias)
         # A thread that is deleted meanwhile must not come back as nobody's.
         new = await grant.claim(new) if new and not thread else None
-        return PreparedRun(run, new, grant.check, request.key)
+        return PreparedRun(run, new, grant.check, request.key, request.alias)
 
     async def launch(self, prepared: PreparedRun) -> Admission:
         """Store the run. If its key has made one before, `prepared.run` becomes that one."""
@@ -191,6 +200,8 @@ class RunLauncher:
                 prepared.check(transaction, thread)
             if key:
                 key.claim(transaction, run.run_id)
+            if prepared.alias:
+                prepared.alias.give(transaction, run.run_id)
 
         try:
             return await self.manager.submit(run, prepared.new_thread, also=check)

@@ -36,6 +36,8 @@ def encode(encoder: Encoder, run: Run) -> Record:
     command = options.pop("command", None)
     if run.context_keys:  # among the options, where a reader passes over keys that it lacks
         options["context_keys"] = run.context_keys
+    if run.keeps_pause:
+        options["keeps_pause"] = True
     usual = {name: getattr(run, name) for name in _FIELDS} | {"options": options}
     parts = {
         "options": jsonio.dumps(usual).decode(),
@@ -61,6 +63,7 @@ def decode(
     usual, run_input, command, *more = (build(ref, database.serde) for ref in refs)
     usual = jsonio.loads(usual)
     usual["context_keys"] = usual["options"].pop("context_keys", [])
+    usual["keeps_pause"] = usual["options"].pop("keeps_pause", False)
     usual["options"] = RunOptions(**usual["options"], input=run_input, command=command)
     usual["task_request"] = more[0] if more else None
     state = {name: row[name] for name in _STATE + _WHILE_LIVE}

@@ -9,7 +9,7 @@ import sqlalchemy as sa
 from deerflow.errors import ConflictError, DamagedDataError, NotFoundError, ThreadBusyError
 from deerflow.persistence.columns import now
 from deerflow.persistence.database import Database
-from deerflow.persistence.events import EventStore
+from deerflow.persistence.events import Event, EventStore
 from deerflow.persistence.journal import Journal, Step
 from deerflow.persistence.numbering import Reservation
 from deerflow.persistence.tables import runs, thread_keys
@@ -145,6 +145,15 @@ class SqlRunStore:
             return picked
 
         return await self.database.awrite(work)
+
+    async def announce(self, thread_id: str, event: Event) -> None:
+        """Add an event to the thread's log, for its readers in any process."""
+
+        def work(transaction: Transaction) -> None:
+            if thread := lock_existing_thread(transaction, thread_id):
+                self.events.append(transaction, thread, [event])
+
+        await self.database.awrite(work)
 
     def new_journal(self, run: Run) -> Journal:
         """Return the journal of an attempt that has just been started."""

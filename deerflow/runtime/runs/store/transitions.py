@@ -42,6 +42,8 @@ UnpauseHook = Callable[[Transaction, ThreadKey, Run], None]
 
 #: How long the thread of a stateless run stays, hidden, for clients that have yet to join it.
 STATELESS_GRACE = timedelta(seconds=60)
+#: How long it stays if it waits for an answer, and its run `keeps_pause`.
+PAUSE_GRACE = timedelta(days=7)
 
 _LIVE = sa.select(runs).where(
     runs.c.thread_key == sa.bindparam("thread"), runs.c.due_at.is_not(None)
@@ -219,7 +221,9 @@ class Transitions:
             changes |= {"rest_status": "error", "error": ending.error}
         changes["status"] = "busy" if busy else changes["rest_status"]
         if run.stateless:
-            changes["ttl"] = {"ttl": STATELESS_GRACE / timedelta(minutes=1), "strategy": "delete"}
+            waits = changes["rest_status"] == "interrupted" and ending.status != "interrupted"
+            grace = PAUSE_GRACE if waits and run.keeps_pause else STATELESS_GRACE
+            changes["ttl"] = {"ttl": grace / timedelta(minutes=1), "strategy": "delete"}
         return changes
 
     def _make_way(self, run: Run) -> list[Run]:
