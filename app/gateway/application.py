@@ -1,5 +1,7 @@
 """The application: the routers, on a runtime."""
 
+from functools import partial
+
 from fastapi import FastAPI
 from starlette.types import Receive, Scope, Send
 
@@ -137,4 +139,5 @@ def attach(app: FastAPI, runtime: Runtime) -> None:
     app.state.run_manager = runtime.runs
     app.state.run_event_store = runtime.events
     app.state.feed = Feed(runtime.runs.log)
+    runtime.webhooks.render_push = partial(a2a.render_push, runtime)
     install_guard(app, runtime)

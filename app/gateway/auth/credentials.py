@@ -15,7 +15,7 @@ from typing import Any
 from pydantic import SecretStr
 from starlette.requests import Request
 
-from deerflow.config.auth import AuthCacheConfig
+from deerflow.config.auth import AuthCacheConfig, OpenApiSecurity
 from deerflow.config.http import is_credential
 from deerflow.errors import ConfigError, RefusedByHandlerError, TooLargeError, UnauthenticatedError
 from deerflow.runtime.assembly import Runtime
@@ -41,6 +41,8 @@ _ARGUMENTS: dict[str, Callable[[Request], Any]] = {
 _SHORTEST_SECRET = 8
 #: A stream outlives its credentials by at most this long, or by the time of the cache.
 _STREAM_SECONDS = 60
+_KEY = {"ApiKey": {"type": "apiKey", "in": "header", "name": "X-Api-Key"}}
+_BEARER = {"Bearer": {"type": "http", "scheme": "bearer"}}
 
 
 def authenticator_of(runtime: Runtime) -> Authenticator | None:
@@ -51,6 +53,18 @@ def authenticator_of(runtime: Runtime) -> Authenticator | None:
             raise ConfigError(f"{runtime.project.file}: auth.path: {error}") from None
     keys = runtime.config.server.api_keys
     return ApiKeys(keys) if keys else None
+
+
+def security_of(runtime: Runtime) -> OpenApiSecurity | None:
+    """Return how callers are to show who they are, as OpenAPI says that."""
+    auth = runtime.project.auth
+    if auth and auth.openapi:
+        return auth.openapi
+    if not (auth or runtime.config.server.api_keys):
+        return None
+    schemes = _BEARER if auth else _KEY | _BEARER
+    security: list[dict[str, list[str]]] = [{name: []} for name in schemes]
+    return OpenApiSecurity.model_validate({"securitySchemes": schemes, "security": security})
 
 
 class ApiKeys:

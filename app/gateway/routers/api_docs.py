@@ -10,18 +10,15 @@ from fastapi import APIRouter, FastAPI, Request, Response
 from fastapi.openapi.docs import get_swagger_ui_html
 from fastapi.responses import FileResponse, RedirectResponse
 
-from deerflow.config.auth import OpenApiSecurity
 from deerflow.runtime.assembly import Runtime
 
+from ..auth.credentials import security_of
 from ..auth.rules import Rule, flat_routes, public, rule_of
 from ..responses import json_response
 
 _ASSETS = ("swagger-ui-bundle.js", "swagger-ui.css", "favicon-32x32.png")
 
 router = APIRouter(include_in_schema=False)
-
-_KEY = {"ApiKey": {"type": "apiKey", "in": "header", "name": "X-Api-Key"}}
-_BEARER = {"Bearer": {"type": "http", "scheme": "bearer"}}
 
 
 @router.api_route("/", methods=["GET", "HEAD"])
@@ -94,7 +91,7 @@ def _merged(ours: dict[str, Any], theirs: dict[str, Any]) -> dict[str, Any]:
 def with_security(schema: dict[str, Any], api: FastAPI) -> dict[str, Any]:
     """Return `schema` with its security schemes. An open route requires none of them."""
     runtime: Runtime | None = getattr(api.state, "runtime", None)
-    if runtime is None or (settings := _settings(runtime)) is None:
+    if runtime is None or (settings := security_of(runtime)) is None:
         return schema
     is_open = {
         (route.path_format, method.lower()): rule_of(route.endpoint) is Rule.PUBLIC
@@ -117,14 +114,3 @@ def with_security(schema: dict[str, Any], api: FastAPI) -> dict[str, Any]:
     components = dict(schema["components"])
     components["securitySchemes"] = components.get("securitySchemes", {}) | settings.schemes
     return schema | {"paths": paths, "components": components, "security": settings.security}
-
-
-def _settings(runtime: Runtime) -> OpenApiSecurity | None:
-    auth = runtime.project.auth
-    if auth and auth.openapi:
-        return auth.openapi
-    if not (auth or runtime.config.server.api_keys):
-        return None
-    schemes = _BEARER if auth else _KEY | _BEARER
-    security: list[dict[str, list[str]]] = [{name: []} for name in schemes]
-    return OpenApiSecurity.model_validate({"securitySchemes": schemes, "security": security})
