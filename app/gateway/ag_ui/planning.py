@@ -143,5 +143,10 @@ class Planner:
 
     def _in_form(self, items: list[Any], change: Change) -> list[Any]:
         """The graph, and an authorization handler, get a client's messages as from an SDK."""
-        sent = {id(each) for each in change.added if not self._takes_objects}
+        # A list that is written anew may pass its reducer by, and must be in the stored form.
+        is_rewritten = change.late or change.fork_at is not None
+        has_objects = any(isinstance(entry.item, BaseMessage) for entry in self._view.entries)
+        if self._takes_objects or (is_rewritten and has_objects):
+            return items
+        sent = set(map(id, change.added))
         return [plain(item) if id(item) in sent else item for item in items]
