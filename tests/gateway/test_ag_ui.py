@@ -374,11 +374,13 @@ def test_resent_state_changes_only_what_the_client_has_changed(page):
         "title": "Plan",
         "kind": "date",
     }
-    assert front.state == expected
+    assert front.state == expected | {"notes": {}}
     front.say("three", state=expected | {"log": ["ran", "ran", "mine"], "total": 10})
     assert (front.state["log"], front.state["total"]) == (["ran", "ran", "mine", "ran"], 11)
     front.say("four", state=front.state | {"log": ["other"]})
     assert front.state["log"] == ["other", "ran"]
+    front.say("five", state={"notes": {"a": 1}}), front.say("six", state={"notes": {"b": 2}})
+    assert front.state["notes"] == {"a": 1, "b": 2}
 
 
 def test_a_fork_takes_the_state_back_too(page):
@@ -411,6 +413,11 @@ def test_the_front_end_gives_tools_and_context_and_answers_a_call(page):
     front.messages.append({"id": new_id(), "role": "tool", "toolCallId": call_id, "content": "red"})
     front.run()
     assert front.texts == ["go", "", "red", "got red"] and front.state["seen"]["tools"] == []
+    front.say("again")
+    failed = {"toolCallId": front.messages[-1]["toolCalls"][0]["id"], "content": "", "error": "dry"}
+    front.messages.append({"id": new_id(), "role": "tool"} | failed)
+    front.run()
+    assert front.texts[-1] == "got dry" and front.stored["messages"][-2]["status"] == "error"
 
 
 def test_a_call_that_the_front_end_leaves_open_gets_a_result(page):
@@ -446,6 +453,7 @@ def test_a_paused_thread_asks_again_until_it_is_answered_once(page):
     front.run(resume=[answer(interrupt, False)])
     assert front.texts == ["go", "you said False"]
     assert front.post(resume=[answer(interrupt, True)]).status_code == 409
+    assert "outcome" not in front.run(resume=[cancel(interrupt)])[-1] and len(front.runs) == 2
 
 
 def test_an_older_client_answers_in_its_properties(page):
@@ -516,6 +524,8 @@ def test_the_same_request_runs_once_and_a_run_id_may_be_used_again(page):
     assert front.run(**body) == first and len(front.runs) == 1
     front.say("two", runId=body["runId"])
     assert front.texts == ["one", "heard one", "two", "heard two"]
+    front.server.sdk.threads.delete(front.thread_id)
+    assert front.post(**body).status_code == 409
 
 
 def test_a_run_outlives_its_servers_and_delta_threads_are_gated(serve, postgres_url, tmp_path):
@@ -528,8 +538,7 @@ def test_a_run_outlives_its_servers_and_delta_threads_are_gated(serve, postgres_
         server.process.send_signal(signal.SIGTERM)
         assert list(events)[-1]["code"] == "ServerStopping"
     server.restart()
-    front.messages = list(body["messages"])
-    with front.stream(**body) as events:
+    with front.stream(runId=body["runId"]) as events:
         until_text(events, "before "), until_text(events, "before ")
         assert front.texts[1:] == ["begun", "before "]
         gate.touch()

@@ -106,13 +106,19 @@ def _for_the_graph(history: Sequence[core.Message], stored_ids: set[str]) -> lis
     messages = [
         message
         for sent in unique.values()
-        if (sent.id in stored_ids or not _was_streamed(sent)) and (message := from_client(sent))
+        if (sent.id in stored_ids or not was_streamed(sent)) and (message := from_client(sent))
     ]
     # As in `ag-ui-langgraph`, the graph's own system prompt is used in place of the front end's.
     return messages[1:] if messages and isinstance(messages[0], SystemMessage) else messages
 
 
-def _was_streamed(message: core.Message) -> bool:
+def last_given(history: Sequence[core.Message]) -> core.Message | None:
+    """Return the last message that is the client's own: a prompt, or the result of its tool."""
+    given = (sent for sent in reversed(history) if sent.role in ("user", "tool"))
+    return next((sent for sent in given if not was_streamed(sent)), None)
+
+
+def was_streamed(message: core.Message) -> bool:
     parts = [message, *(getattr(message, "tool_calls", None) or ())]
     return any(STREAMED.items() <= (part.metadata or {}).items() for part in parts)
 

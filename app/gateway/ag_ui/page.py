@@ -1,13 +1,15 @@
 """The messages that a client holds, so that a snapshot can put them right."""
 
 from collections.abc import Iterator, Sequence
+from itertools import takewhile
 
 from ag_ui import core
 
 from deerflow.runtime.worker.resent import as_json
 from deerflow.turns.reading import Entry
 
-from .messages import Shown, shown_as
+from .history import last_given, was_streamed
+from .messages import Shown, reasoning_id, shown_as
 
 
 class Page:
@@ -21,6 +23,11 @@ class Page:
         #: The task behind each message, until it has ended. A new attempt says them all again.
         self._unsettled: dict[str, str] = {}
         self._is_outdated = False
+        # What a broken stream has left, a repeat of its request streams again.
+        given = last_given(history)
+        tail = takewhile(lambda sent: sent is not given, reversed(history))
+        left = [sent.id for sent in tail if was_streamed(sent) and not sent.subagent_run_id]
+        self.withdraw(*left, *map(reasoning_id, left))
 
     def add(self, message: Shown, subagent_id: str | None, task_id: str | None = None) -> Shown:
         """Return the message as it is kept, which may be one that was added before."""

@@ -20,7 +20,7 @@ from deerflow.turns.reading import CHANNEL, items_in
 
 from . import state
 from .history import Change, change_in, paired, with_results
-from .interrupts import command_for, with_parsed_answer
+from .interrupts import command_for, interrupts_in, with_parsed_answer
 from .messages import plain
 from .view import View
 
@@ -50,13 +50,16 @@ class Planner:
         )
 
     async def options(self, properties: Properties) -> dict[str, Any] | None:
-        """Return None if the request leaves a paused thread as it is."""
+        """Return None if the request leaves the thread as it is."""
         body, view = self._body, self._view
         change = change_in(body.messages, view.entries)
         has_prompt = any(isinstance(message, HumanMessage) for message in change.added)
         is_declined = all(entry.status == "cancelled" for entry in body.resume or ())
         command = properties.command
         if body.resume and not (is_declined and has_prompt):
+            waiting = {interrupt.id for interrupt in interrupts_in(view, {})}
+            if is_declined and waiting.isdisjoint(entry.interrupt_id for entry in body.resume):
+                return None  # so a client gets rid of a question that has been answered elsewhere
             options = self._resuming(command_for(body.resume, view), change)
         elif command and not command.is_empty:
             options = self._resuming(with_parsed_answer(command), change)

@@ -8,7 +8,7 @@ from dataclasses import replace
 from ag_ui.core import RunAgentInput
 from starlette.requests import Request
 
-from deerflow.errors import GraphUnavailableError, ThreadBusyError
+from deerflow.errors import ConflictError, GraphUnavailableError, NotFoundError, ThreadBusyError
 from deerflow.persistence.assistants import Assistant
 from deerflow.persistence.idempotency import IdempotencyKey
 from deerflow.runtime.assembly import Runtime
@@ -19,6 +19,7 @@ from ..assistants import graph_of, interface_of, runnable_assistant
 from ..auth.rules import user_of_request
 from ..run_requests import CreateRun, key_of, run_request
 from ..services import runtime_of
+from .history import last_given
 from .planning import Planner, Properties
 from .translation import STREAM_OPTIONS
 from .view import View, check_read, view_of
@@ -31,17 +32,16 @@ _POLL_SECONDS = 0.02
 async def start(
     request: Request, name: str, body: RunAgentInput, properties: Properties
 ) -> Follower | View:
-    """Return a follower of the run or, if the request leaves it paused, the thread."""
+    """Return a follower of the run or, if the request needs none, the thread."""
     runtime, thread_id = runtime_of(request), body.thread_id
     assistant = await runnable_assistant(request, name)
     await check_read(request, thread_id)
     key = await _key(request, assistant, body)
-    if made := await runtime.runs.store.database.alookup(key.run_made):
-        return await Follower.join(runtime.runs, thread_id, made)
-    is_free = await _is_soon_free(runtime, thread_id)
-    if made := await runtime.runs.store.database.alookup(key.run_made):  # by a twin, meanwhile
-        return await Follower.join(runtime.runs, thread_id, made)
-    if not is_free:
+    if follower := await _repeated(runtime, thread_id, key):
+        return follower
+    if not await _is_soon_free(runtime, thread_id):
+        if follower := await _repeated(runtime, thread_id, key):  # its twin has come meanwhile
+            return follower
         raise ThreadBusyError(thread_id)
     seq = await runtime.events.last_seq(thread_id)
     view = await view_of(request, thread_id)
@@ -75,12 +75,22 @@ async def start(
 
 
 async def _key(request: Request, assistant: Assistant, body: RunAgentInput) -> IdempotencyKey:
-    """Only a request that is the same in full is a repeat, since some clients reuse a `runId`."""
-    if given := await key_of(request, body.thread_id):
-        return given
+    """A `runId` alone makes no repeat, since some clients use one for several requests."""
+    if key := await key_of(request, body.thread_id):
+        return key
     user = user_of_request(request)
-    scope = ["ag-ui", user and user.identity, assistant.assistant_id, await request.json()]
-    return await asyncio.to_thread(IdempotencyKey.of, body.run_id, scope, None)
+    scope = ["ag-ui", user and user.identity, assistant.assistant_id, body.thread_id]
+    asked = [last_given(body.messages) or body.state, body.resume, body.forwarded_props]
+    return await asyncio.to_thread(IdempotencyKey.of, body.run_id, [*scope, *asked], None)
+
+
+async def _repeated(runtime: Runtime, thread_id: str, key: IdempotencyKey) -> Follower | None:
+    if not (run_id := await runtime.runs.store.database.alookup(key.run_made)):
+        return None
+    try:
+        return await Follower.join(runtime.runs, thread_id, run_id)
+    except NotFoundError:
+        raise ConflictError("runId: it has made a run that has been deleted") from None
 
 
 async def _is_soon_free(runtime: Runtime, thread_id: str) -> bool:

@@ -5,6 +5,7 @@ The keys are those under which `ag-ui-langgraph` and CopilotKit pass them.
 
 import re
 from collections.abc import Mapping
+from copy import deepcopy
 from typing import Any
 
 from ag_ui.core import RunAgentInput
@@ -13,7 +14,7 @@ from langgraph.types import Overwrite
 
 from deerflow.langgraph_private import DeltaChannel, holds_messages
 from deerflow.runtime.checkpoint_state.channels import Graph
-from deerflow.runtime.worker.resent import as_json, unsent_writes
+from deerflow.runtime.worker.resent import unsent_writes
 
 #: Keys of a graph's state that are not a part of the shared state.
 _NOT_SHARED = frozenset({"messages", "tools", "ag-ui", "copilotkit"})
@@ -59,10 +60,19 @@ def changed(graph: Graph, state: Mapping[str, Any], values: Mapping[str, Any]) -
     """Return the writes that turn `values` into a client's `state`. Equal keys are left alone."""
     writes = unsent_writes(graph, list(state.items()), dict(values))
     for key, write in writes.items():
-        channel = graph.channels[key]
-        reduces = isinstance(channel, BinaryOperatorAggregate | DeltaChannel)
-        # A list that has only grown is appended to. A reducer would add anything else to itself.
-        is_whole = key in values and write is state[key] and as_json(values[key]) != []
-        if reduces and is_whole and not holds_messages(channel):
+        # Of a list that has only grown, `write` is the new part.
+        if key in values and write is state[key] and _accumulates(graph.channels[key], values[key]):
             writes[key] = Overwrite(write)
     return writes
+
+
+def _accumulates(channel: object, value: Any) -> bool:
+    """Whether a reducer would add `value` to itself, as a sum does and a merge does not."""
+    if holds_messages(channel) or not isinstance(channel, BinaryOperatorAggregate | DeltaChannel):
+        return False
+    try:
+        trial = channel.from_checkpoint(deepcopy(value))
+        trial.update([deepcopy(value)])
+        return bool(trial.get() != value)
+    except Exception:  # noqa: BLE001 - a reducer that takes no whole value may raise anything
+        return True

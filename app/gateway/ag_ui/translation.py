@@ -46,7 +46,10 @@ class Translator:
             case outline.MESSAGES:
                 yield from self._replies.add(data, subagent_id)
             case outline.RESULTS:
-                yield from self._replies.result(ToolMessage(**data), subagent_id)
+                result = ToolMessage(
+                    data["content"], id=data["id"], tool_call_id=data["tool_call_id"]
+                )
+                yield from self._replies.result(result, subagent_id)
             case outline.TASKS:
                 if data.get("failed") is False and not data["interrupt_ids"]:
                     self._page.settle(data["id"])

@@ -9,6 +9,7 @@ from starlette.requests import Request
 
 from deerflow.runtime.checkpoint_state import thread_config
 from deerflow.runtime.checkpoint_state.stored import output_of
+from deerflow.runtime.checkpoint_state.summary import status_of
 from deerflow.turns.messages import is_compaction_marker
 from deerflow.turns.reading import Entry, MessageReader, as_message, items_in
 
@@ -30,7 +31,7 @@ class View:
     #: The conversation, with what compactions have taken out of the state.
     entries: list[Entry] = field(default_factory=list)
     interrupts: tuple[Interrupt, ...] = ()
-    #: The nodes that have yet to run.
+    #: The nodes that have yet to run, unless one has failed.
     next: tuple[str, ...] = ()
 
 
@@ -63,5 +64,5 @@ async def view_of(request: Request, thread_id: str) -> View:
         output_of(graph, state._replace(interrupts=())),
         entries,
         state.interrupts,
-        state.next,
+        () if status_of(state) == "error" else state.next,
     )

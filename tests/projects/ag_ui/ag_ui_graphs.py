@@ -178,6 +178,7 @@ crowd.add_conditional_edges(START, lambda _: [Send("voice", {"messages": name}) 
 class Board(MessagesState):
     log: Annotated[list, operator.add]
     total: Annotated[int, operator.add]
+    notes: Annotated[dict, operator.or_]
     day: date
     title: str
     kind: str
