@@ -598,3 +598,12 @@ def test_other_refusals(page):
 def test_it_can_be_turned_off(serve, tmp_path):
     server = serve(write_project(tmp_path / "project", http={"disable_ag_ui": True}))
     assert FrontEnd(server, "agent").post().status_code == 404
+
+
+def test_any_run_may_stream_its_outline(shared_server):
+    given = {"messages": ["go"]}
+    runs = shared_server("ag_ui").sdk.runs
+    parts = list(runs.stream(None, "speaker", input=given, stream_mode="outline"))
+    kinds = {f"outline/{kind}" for kind in ("state", "tasks", "messages", "dispatched")}
+    assert {part.event for part in parts} == {"metadata", *kinds}
+    assert '"go"' not in json.dumps([part.data for part in parts])
