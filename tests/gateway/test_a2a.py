@@ -136,6 +136,15 @@ def test_one_task_asks_twice_and_an_answer_that_is_sent_again_counts_once(server
     assert other[0] == INVALID_PARAMS and "messageId" in other[1]
 
 
+def test_a_first_message_is_repeated_only_if_it_says_the_same(plain, receiver):
+    agent, first = Agent(plain, "chat"), message("one")
+    task = agent("SendMessage", message=first)["task"]
+    settings = {"taskPushNotificationConfig": {"url": receiver.url}}
+    assert agent("SendMessage", message=first, configuration=settings)["task"] == task
+    assert receiver.next_payload()["task"]["id"] == task["id"]
+    assert reply(agent.send("two", messageId=first["messageId"])) == "turn 1 heard two"
+
+
 def test_questions_in_parallel_are_answered_by_their_ids(plain):
     agent = Agent(plain, "pair")
     task = agent.send("go")
@@ -343,6 +352,8 @@ def test_a_body_that_is_no_request_or_too_large_is_refused(plain):
     ]:
         response = plain.http.post("/a2a/chat", content=body, headers=headers)
         assert (response.status_code, response.json()["error"]["code"]) == (status, code)
+    form = plain.http.post("/a2a/chat", data={"a": "b"}, headers=headers)
+    assert form.json()["error"]["code"] == CONTENT_TYPE
     call = {"jsonrpc": "2.0", "id": 1, "method": "ListTasks"}
     newer = plain.http.post("/a2a/chat", json=call, headers=headers | {"a2a-version": "9.0"})
     assert newer.json()["error"]["code"] == -32009

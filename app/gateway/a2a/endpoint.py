@@ -12,6 +12,7 @@ from a2a.server.request_handlers.response_helpers import build_error_response
 from a2a.server.routes.common import ServerCallContextBuilder
 from a2a.server.routes.jsonrpc_dispatcher import JsonRpcDispatcher
 from a2a.utils.constants import VERSION_HEADER
+from a2a.utils.errors import ContentTypeNotSupportedError
 from fastapi import Request, Response
 
 from deerflow import jsonio
@@ -62,9 +63,7 @@ async def answer(request: Request, assistant: Assistant) -> Response:
     try:
         call = _Call(request, await read_json(request))
     except InvalidInputError as error:
-        kind = InvalidRequestError if isinstance(error, TooLargeError) else JSONParseError
-        body = build_error_response(None, kind(message=str(error)))
-        return _with_status(json_response(body), error)
+        return _with_status(json_response(_unreadable(request, error)), error)
     handler = Handler(request, assistant, call.version)
     dispatcher = JsonRpcDispatcher(handler, call, enable_v0_3_compat=True)
     with ExitStack() as stack:
@@ -83,6 +82,14 @@ async def answer(request: Request, assistant: Assistant) -> Response:
         if handler.refusal and status_of(handler.refusal) in _KEPT_STATUSES:
             return _with_status(json_response(jsonio.loads(first["data"])), handler.refusal)
         return _live(call, _frames(call, first, events), EVENT_STREAM, stack.pop_all())
+
+
+def _unreadable(request: Request, error: InvalidInputError) -> dict[str, Any]:
+    if isinstance(error, TooLargeError):
+        return build_error_response(None, InvalidRequestError(message=str(error)))
+    if "json" not in request.headers.get("content-type", "json"):
+        return build_error_response(None, ContentTypeNotSupportedError(f"Send JSON. {error}"))
+    return build_error_response(None, JSONParseError(message=str(error)))
 
 
 def _with_status(response: Response, error: DeerflowError | None) -> Response:

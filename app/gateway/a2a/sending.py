@@ -49,10 +49,13 @@ async def send(
     """Return the task as the message has left it, though its run may have ended since."""
     runtime, message = runtime_of(request), _checked(parts.as_json(params.message), waiting)
     thread_id = waiting.thread_id if waiting else message.get("contextId")
-    user = user_of_request(request)
-    scope = ["a2a", user and user.identity, assistant.assistant_id, thread_id]
-    key = IdempotencyKey.of(message["messageId"], scope, [message["parts"], message.get("taskId")])
+    user, content = user_of_request(request), [message["parts"], message.get("taskId")]
+    # Outside a context, two clients may well have picked the same id for their messages.
+    scope = ["a2a", user and user.identity, assistant.assistant_id, thread_id or content]
+    key = IdempotencyKey.of(message["messageId"], scope, content)
     if task := await _made_with(request, key, waiting):
+        if push and push not in task.push:
+            await runtime.tasks.add_push(task, push)
         return task
     interface = await interface_of(request, assistant)
     if waiting:
@@ -62,9 +65,10 @@ async def send(
         plan = await _plan_prompt(request, assistant, thread_id, added, others)
     else:
         plan = _Plan({"input": parts.plain_input(message["parts"], interface)})
+    metadata = parts.as_json(params.metadata) | message.get("metadata", {})
     options = plan.options | {
         "assistant_id": assistant.assistant_id,
-        "metadata": parts.as_json(params.metadata) | message.get("metadata", {}),
+        "metadata": metadata | {"a2a_message_id": message["messageId"]},
         "stream_mode": "messages-tuple" if interface.is_chat else "custom",
         "stream_subgraphs": interface.is_chat,
         "keep_stopped_turn": True,

@@ -29,6 +29,7 @@ async def call_agent(request: Request, assistant_id: Name) -> Response:
     return await answer(request, await runnable_assistant(request, assistant_id))
 
 
+@router.get("/a2a/{assistant_id}")
 @router.get("/a2a/{assistant_id}/.well-known/agent-card.json")
 @checks_itself
 async def get_card(request: Request, assistant_id: Name) -> Response:
