@@ -52,8 +52,9 @@ def problems_of_database(transaction: Transaction) -> Iterator[str]:
         for line in transaction.execute(sa.text("PRAGMA integrity_check(10)")).scalars().all():
             if line != "ok":
                 yield f"SQLite reports: {line}"
+    has_table = sa.inspect(transaction.connection).has_table  # an older format lacks some
     for table in tables.metadata.sorted_tables:
-        if "thread_key" in table.c:
+        if "thread_key" in table.c and has_table(table.name):
             has_thread = sa.exists().where(tables.thread_keys.c.key == table.c.thread_key)
             query = sa.select(sa.func.count()).select_from(table).where(~has_thread)
             if orphans := transaction.execute(query).scalar():
