@@ -13,6 +13,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from .loopback import is_direct_and_local
 
 #: What is smaller travels in one packet anyway.
+_COMPRESSED_TYPES = ("application/json", "text/javascript", "text/css")
 _MIN_BYTES = 1400
 _OFF_LOOP_BYTES = 32 * 1024
 _REFUSED = re.compile(r"\s*q\s*=\s*0(\.0*)?\s*")
@@ -90,7 +91,7 @@ class _CompressingSend:
         length = headers.get("content-length")
         if (
             start["status"] == 200
-            and headers.get("content-type", "").startswith("application/json")
+            and headers.get("content-type", "").startswith(_COMPRESSED_TYPES)
             and "content-encoding" not in headers
             and "etag" not in headers  # it names the bytes as they are
             and (length is None or int(length) >= _MIN_BYTES)
