@@ -12,12 +12,13 @@ from .library import Json
 
 _ANSWER = "answer"
 _NUMBER = ("minimum", "maximum")
-#: The only types that a form has, with the keywords of each.
+#: The types that a form has, with the keywords of each. An array is a choice of several.
 _KEYWORDS = {
-    "string": ("enum", "minLength", "maxLength"),
+    "string": ("enum", "enumNames", "oneOf", "minLength", "maxLength"),
     "integer": _NUMBER,
     "number": _NUMBER,
     "boolean": (),
+    "array": ("items", "minItems", "maxItems"),
 }
 
 
@@ -27,9 +28,10 @@ def elicitation_of(interrupt: Interrupt) -> Json:
     if fields := _fields_of(schema):
         required = schema.get("required", [])
     else:
-        field = _field(schema, schema) or {"type": "string"}
-        if schema and not _field(schema, schema):
-            field["description"] = f"Text, or JSON of this schema: {jsonio.dumps(schema).decode()}"
+        field = _field(schema, schema)
+        if not field:
+            hint = f"Text, or JSON of this schema: {jsonio.dumps(schema).decode()}"
+            field = {"type": "string"} | ({"description": hint} if schema else {})
         fields, required = {_ANSWER: {"title": "Answer"} | field}, [_ANSWER]
     form = {"type": "object", "properties": fields, "required": required}
     params = {"message": question, "requestedSchema": form}
@@ -61,7 +63,18 @@ def _field(schema: Any, root: Json) -> Json | None:
             return _field(inner | rest, root)
         case {"$ref": str(ref), **rest}:
             return _field(root.get("$defs", {}).get(ref.rpartition("/")[2], {}) | rest, {})
+        case {"type": "array", "items": {"$ref": _} as items}:
+            return _field(schema | {"items": _field(items, root)}, root)
         case {"type": str(kind)} if kind in _KEYWORDS:
+            if kind == "array" and not _is_choice(schema.get("items")):
+                return None
             keywords = ("type", "title", "description", "default", *_KEYWORDS[kind])
             return {key: schema[key] for key in keywords if schema.get(key) is not None}
     return None
+
+
+def _is_choice(items: Any) -> bool:
+    match items:
+        case {"type": "string", "enum": _} | {"anyOf": [{"const": str(), "title": _}, *_]}:
+            return True
+    return False

@@ -56,7 +56,8 @@ class Signature:
         has_keys = not isinstance(graph.output_channels, str)
         wraps_input = not (takes.get("type") == "object" or (has_keys and not takes) or is_chat)
         wraps_output = not (has_keys or gives.get("type") == "object")
-        replies = is_chat and has_keys and "messages" in graph.output_channels
+        keys = set(graph.output_channels) if has_keys else set()
+        replies = "messages" in keys and (is_chat or len(keys) == 1)
 
         inputs = {"input": takes} if wraps_input else dict(takes.get("properties", {}))
         outputs = {"result": gives} if wraps_output else dict(gives.get("properties", {}))
@@ -74,6 +75,7 @@ class Signature:
         inputs |= _own_arguments(thread_id, resume, is_chat=is_chat)
         outputs |= {thread_id: {"type": "string"}, interrupts: _INTERRUPTS}
         arguments: Json = {"type": "object", "properties": inputs, "additionalProperties": others}
+        arguments |= {"$schema": takes["$schema"]} if "$schema" in takes else {}
         return cls(
             with_defs(arguments | ({"required": required} if required else {}), input_defs),
             # Nothing is required of it, since a run may pause, or leave a key unset.
