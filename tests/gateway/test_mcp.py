@@ -248,6 +248,7 @@ async def test_errors_name_their_cause(server):
     async with connect(server) as client:
         for name, arguments, cause in [
             ("chat", {"messages": "fail"}, "ValueError: the oven is cold"),
+            ("chat", {"messages": "scribble"}, "MCP cannot carry its result"),
             ("chat", {}, "messages: is required"),
             ("chat", {"messages": [{"role": "nobody", "content": ""}]}, "nobody"),
             ("chat", {"messages": "hi", "colour": 1}, "'colour' was unexpected"),

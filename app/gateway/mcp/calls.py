@@ -4,6 +4,8 @@ import asyncio
 from collections.abc import AsyncIterator, Iterator
 from dataclasses import dataclass
 
+from pydantic import ValidationError
+
 from deerflow import jsonio
 from deerflow.errors import DeerflowError, NotFoundError
 from deerflow.persistence.events import Event
@@ -163,5 +165,9 @@ class Call:
 
 
 def response_to(runs: Runs, result: Json) -> Json:
-    checked = call_result(result, runs.client.version)
+    try:
+        checked = call_result(result, runs.client.version)
+    except ValidationError as error:  # a reply's blocks are whatever its graph has made them
+        cause = f"The run has ended, and MCP cannot carry its result: {error}"
+        checked = call_result(results.failure(cause), runs.client.version)
     return {"jsonrpc": "2.0", "id": runs.request_id, "result": checked}

@@ -35,9 +35,10 @@ def has_handshake(version: str) -> bool:
 
 def call_result(result: Json, version: str) -> Json:
     """Return the result of a `tools/call`, checked, in the form of a revision of the protocol."""
-    if _IS_1X:
+    if "content" in result:  # below, a malformed one would pass for a request for input
         checked = types.CallToolResult.model_validate(result)
-        return checked.model_dump(mode="json", by_alias=True, exclude_none=True)
+        if _IS_1X:
+            return checked.model_dump(mode="json", by_alias=True, exclude_none=True)
     if not has_handshake(version):
         stamp = {types.SERVER_INFO_META_KEY: _IDENTITY}
         result = {"resultType": "complete", "_meta": stamp} | result

@@ -43,6 +43,8 @@ async def converse(state):
         return say(f"{interrupt('Who?')} and {interrupt({'question': 'Where?'})}")
     if word == "fail":
         raise ValueError("the oven is cold")
+    if word == "scribble":
+        return say([{"type": "image", "base64": 7, "mime_type": "image/png"}])
     if word == "draw":
         blocks = [
             {"type": "reasoning", "reasoning": "A square will do"},
