@@ -10,7 +10,17 @@ from deerflow.config.operations import LogConfig, TelemetryConfig
 from deerflow.errors import MissingExtraError
 
 #: Libraries whose lesser lines are noise, or show URLs and headers.
-_QUIET = ("alembic", "httpcore", "httpcore2", "httpx", "httpx2", "openai", "urllib3", "uvicorn")
+_QUIET = (
+    "alembic",
+    "httpcore",
+    "httpcore2",
+    "httpx",
+    "httpx2",
+    "mcp.server",
+    "openai",
+    "urllib3",
+    "uvicorn",
+)
 
 
 def configure_logging(config: LogConfig | None = None) -> None:

@@ -130,7 +130,8 @@ def test_the_same_calls_work_for_the_owner(server, routes):
     ids = furnish(alice)
     for route in (route for route in routes if route not in PUBLIC):
         status, text = attempt(server, route, ids, alice.headers)
-        assert status < 300, f"{route}: {text}"
+        is_right = status == CALLS[route].stranger if CALLS[route].absent else status < 300
+        assert is_right, f"{route}: {text}"
         assert SECRET in text or not CALLS[route].shows, route
         if CALLS[route].spends:
             ids = furnish(alice)

@@ -22,6 +22,8 @@ class Call:
     spends: bool = False
     #: Whether the response stays open.
     endless: bool = False
+    #: Whether there is nothing for it to serve, so that Alice gets what Bob does.
+    absent: bool = False
 
 
 PUBLIC = {"GET /ok", "GET /ready"}
@@ -39,6 +41,8 @@ HER_RUN = RUN | {"assistant_id": "{assistant_id}"}
 CRON = {"schedule": "0 0 1 1 *"}
 ITEM = {"namespace": ["alice", "notes"], "key": "note"}
 TITLE = {"metadata": {"title": "Changed"}}
+RPC = {"jsonrpc": "2.0", "id": 1}
+PROMPT = {"id": "prompt", "role": "user", "content": "Hello"}
 CANCEL = Call(pending=True, spends=True)
 DELETE = Call(spends=True)
 
@@ -158,6 +162,17 @@ CALLS = {
     "GET /api/console/threads/{thread_id}/checkpoints": Call(),
     "GET /api/console/threads/{thread_id}/checkpoints/{checkpoint_id}/changes": Call(),
     "GET /api/console/threads/{thread_id}/storage": Call(),
+    # Other protocols
+    "POST /mcp": Call(RPC | {"method": "tools/list"}, stranger=200, shows=True),
+    "GET /mcp": Call(stranger=405, absent=True),
+    "POST /a2a/{assistant_id}": Call(RPC | {"method": "ListTasks"}),
+    "GET /a2a/{assistant_id}": Call(shows=True),
+    "GET /a2a/{assistant_id}/.well-known/agent-card.json": Call(shows=True),
+    "GET /.well-known/agent-card.json": Call(query={"assistant_id": "{assistant_id}"}, shows=True),
+    "POST /ag-ui/{assistant_id}": Call(
+        {"threadId": "{thread_id}", "runId": "run", "messages": [PROMPT]}, shows=True
+    ),
+    "POST /ui/{namespace}": Call({"name": "card"}, absent=True),
     # The project's own
     "GET /mine": Call(stranger=200),
 }
@@ -169,5 +184,6 @@ SOCKETS = {"/threads/{thread_id}/stream/events"}
 UNDOCUMENTED = {
     *("GET /", "GET /docs", "GET /docs/assets/{name}", "GET /openapi.json"),
     *("GET /console", "GET /console/threads/{thread_id}", "GET /console/static/{version}/{name}"),
+    "GET /ui/{namespace}/{name}",
     *("HEAD /", "HEAD /ok", "HEAD /ready"),
 }
