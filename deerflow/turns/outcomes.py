@@ -9,7 +9,7 @@ from langgraph.types import Interrupt
 from deerflow.checkpoint import SqlSaver, rows
 from deerflow.runtime.checkpoint_state import thread_config
 from deerflow.runtime.checkpoint_state.stored import output_of
-from deerflow.runtime.threads import ThreadService
+from deerflow.runtime.threads import Thread, ThreadService
 from deerflow.turns.messages import is_prompt
 from deerflow.turns.reading import as_message, items_in
 
@@ -49,8 +49,12 @@ async def last_checkpoint(threads: ThreadService, thread_id: str, run_id: str) -
 
 
 async def outcome_at(threads: ThreadService, thread_id: str, checkpoint_id: str | None) -> Outcome:
-    """Read a checkpoint, by default the latest. Raises `NotFoundError` if it has been pruned."""
-    accessor = await threads.reader(await threads.get(thread_id))
+    """Read a checkpoint, by default the latest. Raises `NotFoundError` if it has been pruned.
+
+    It reads a stateless run's hidden thread too, which no route shows.
+    """
+    record = await threads.threads.get(thread_id)
+    accessor = await threads.reader(Thread(record) if record else await threads.get(thread_id))
     # Only the latest state leaves out the interrupts that have been answered.
     state = await accessor.aget(thread_config(thread_id))
     if checkpoint_id not in (None, state.config["configurable"].get("checkpoint_id")):

@@ -341,6 +341,30 @@ async def test_a_second_call_answers_several_questions_or_passes_a_breakpoint(se
         assert done.structured_content == {"answers": ["done"]}
 
 
+@pytest.mark.parametrize("word", ["ask", "fail", "scribble"])
+def test_the_text_of_a_pause_or_a_failure_is_enough_to_go_on(server, word):
+    wire = Wire(server)
+    thread_id = re.search(r'thread_id:? "?([\w-]+)', text(wire.call("chat", {"messages": word})))[1]
+    assert re.fullmatch(
+        r"hi [23]", text(wire.call("chat", {"messages": "hi", "thread_id": thread_id}))
+    )
+
+
+def test_a_new_prompt_gives_the_call_that_waits_a_result(server):
+    wire = Wire(server)
+    thread_id = wire.call("payer", {"messages": "pay"})["structuredContent"]["thread_id"]
+    wire.call("payer", {"messages": "pay less", "thread_id": thread_id})
+    stored = server.sdk.threads.get_state(thread_id)["values"]["messages"]
+    assert [message["type"] for message in stored] == ["human", "ai", "tool", "human", "ai"]
+
+
+@pytest.mark.parametrize("name", ["no_reducer", "remembering"])
+def test_a_chat_needs_neither_a_reducer_nor_a_state(server, name):
+    first = Wire(server).call(name, {"messages": "one"})
+    again = {"messages": "two", "thread_id": first["structuredContent"]["thread_id"]}
+    assert (text(first), text(Wire(server).call(name, again))) == ("saw 1", "saw 3")
+
+
 def test_an_answer_that_is_sent_again_never_answers_the_next_question(server):
     wire, ask = Wire(server, forms=True), {"messages": "ask"}
     first = wire.call("chat", ask)

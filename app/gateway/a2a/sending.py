@@ -13,14 +13,14 @@ from deerflow.persistence.assistants import Assistant
 from deerflow.persistence.idempotency import IdempotencyKey
 from deerflow.persistence.tasks import PushTarget, TaskRow
 from deerflow.runtime.ids import check_id
-from deerflow.turns.closing import appends
 from deerflow.turns.interrupts import resume_for
 from deerflow.turns.outcomes import outcome_at
-from deerflow.turns.prompting import plan_addition, unchanged_since
-from deerflow.turns.reading import CHANNEL, MessageReader
+from deerflow.turns.prompting import unchanged_since
+from deerflow.turns.reading import CHANNEL
 
-from ..assistants import graph_of, interface_of
+from ..assistants import interface_of
 from ..auth.rules import access_of, user_of_request
+from ..prompts import continuation
 from ..run_requests import CreateRun, run_request
 from ..services import runtime_of
 from . import parts
@@ -62,7 +62,10 @@ async def send(
         plan = await _plan_answer(request, waiting, message["parts"])
     elif interface.is_chat:
         added, others = parts.chat_input(message["parts"], interface)
-        plan = await _plan_prompt(request, assistant, thread_id, added, others)
+        given, seq = others | {CHANNEL: added}, None
+        if thread_id is not None:
+            given, seq = await continuation(request, assistant, thread_id, given)
+        plan = _Plan({"input": given}, seq)
     else:
         plan = _Plan({"input": parts.plain_input(message["parts"], interface)})
     metadata = parts.as_json(params.metadata) | message.get("metadata", {})
@@ -149,23 +152,3 @@ async def _plan_answer(request: Request, task: TaskRow, given: list[parts.Given]
         return _Plan({}, seq)  # at a breakpoint
     resume = resume_for(outcome.interrupts, parts.answer_in(given))
     return _Plan({"command": {"resume": resume}, "strict_resume": True}, seq)
-
-
-async def _plan_prompt(
-    request: Request,
-    assistant: Assistant,
-    thread_id: str | None,
-    added: list[Any],
-    others: dict[str, Any],
-) -> _Plan:
-    runtime, plain = runtime_of(request), _Plan({"input": others | {CHANNEL: added}})
-    if thread_id is None:
-        return plain
-    if access := access_of(request):
-        await access.thread(thread_id, "read", may_be_new=True)
-    seq, graph = await runtime.events.last_seq(thread_id), await graph_of(request, assistant)
-    thread = await runtime.threads.find(thread_id)
-    if thread is None or (thread.record["status"] == "busy" and appends(graph)):
-        return plain
-    plan = await plan_addition(MessageReader(runtime.threads, thread), graph, added)
-    return _Plan({"input": others | plan.input}, seq if plan.depends_on_state else None)

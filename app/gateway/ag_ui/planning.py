@@ -38,7 +38,9 @@ class Planner:
     ) -> None:
         """`graph` is None if it cannot be built outside a run."""
         self._body, self._view, self._graph = body, view, graph
-        self._is_chat = bool(interface and interface.is_chat)
+        self._is_chat = bool(
+            interface and interface.is_chat and graph and CHANNEL in graph.channels
+        )
         has_keys = graph and hasattr(graph, "builder") and ROOT_KEY not in graph.channels
         self._keys = set(input_keys(graph)) if has_keys else None
         # Nothing would turn dicts into the objects that such a graph says it takes.

@@ -2,7 +2,6 @@
 
 import asyncio
 import time
-from contextlib import ExitStack
 from dataclasses import replace
 
 from ag_ui.core import RunAgentInput
@@ -13,10 +12,10 @@ from deerflow.persistence.assistants import Assistant
 from deerflow.persistence.idempotency import IdempotencyKey
 from deerflow.runtime.assembly import Runtime
 from deerflow.runtime.runs.following import Follower
-from deerflow.turns.prompting import unchanged_since
 
 from ..assistants import graph_of, interface_of, runnable_assistant
 from ..auth.rules import user_of_request
+from ..prompts import start_unless_changed
 from ..run_requests import CreateRun, key_of, run_request
 from ..services import runtime_of
 from .history import last_given
@@ -62,16 +61,7 @@ async def start(
     }
     run = CreateRun.model_validate(options | STREAM_OPTIONS | fixed)
     asked = await run_request(request, thread_id, run, with_key=False)
-    prepared = await runtime.launcher.prepare(replace(asked, key=key))
-    prepared.check = unchanged_since(seq, prepared.check)
-    with ExitStack() as stack:
-        subscription = stack.enter_context(runtime.runs.log.subscribe(thread_id))
-        admission = await runtime.launcher.launch(prepared)
-        if admission.is_repeat:
-            return await Follower.join(runtime.runs, thread_id, prepared.run.run_id)
-        stack.pop_all()
-    subscription.seek(admission.after_seq, admission.after_seq)
-    return Follower(runtime.runs, prepared.run, subscription)
+    return await start_unless_changed(runtime, replace(asked, key=key), seq)
 
 
 async def _key(request: Request, assistant: Assistant, body: RunAgentInput) -> IdempotencyKey:

@@ -66,8 +66,14 @@ class Call:
                 return
             result = self.unfinished("The server is stopping, and the run goes on")
         except DeerflowError as error:
-            result = results.failure(str(error))
-        yield response_to(self.runs, result)
+            result = results.failure(f"{error}{self._whereabouts}")
+        yield response_to(self.runs, result, self._whereabouts)
+
+    @property
+    def _whereabouts(self) -> str:
+        """The end of a failure's text, which is all that many models see."""
+        run = self.follower.run
+        return "" if run.stateless else f"\n\n{self.signature.thread_id}: {run.thread_id}"
 
     def unfinished(self, cause: str) -> Json:
         thread = f'{self.signature.thread_id} "{self.follower.run.thread_id}"'
@@ -161,13 +167,13 @@ class Call:
             cause = f"{run.error['error']}: {run.error['message']}"
         else:
             cause = f"The run was cancelled: {run.cancel['reason'] if run.cancel else run.status}"
-        return cause if run.stateless else f"{cause}\n\n{self.signature.thread_id}: {run.thread_id}"
+        return cause + self._whereabouts
 
 
-def response_to(runs: Runs, result: Json) -> Json:
+def response_to(runs: Runs, result: Json, whereabouts: str = "") -> Json:
     try:
         checked = call_result(result, runs.client.version)
     except ValidationError as error:  # a reply's blocks are whatever its graph has made them
-        cause = f"The run has ended, and MCP cannot carry its result: {error}"
+        cause = f"The run has ended, and MCP cannot carry its result: {error}{whereabouts}"
         checked = call_result(results.failure(cause), runs.client.version)
     return {"jsonrpc": "2.0", "id": runs.request_id, "result": checked}

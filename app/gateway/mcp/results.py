@@ -34,7 +34,8 @@ def finished(signature: Signature, thread_id: str, outcome: Outcome, version: st
         return _success([_text(shown)], fitting | thread)
     content = [*_content_of(outcome.reply, version)] if outcome.reply else []
     output = {"reply": outcome.text}
-    if (response := _plain((outcome.values or {}).get("structured_response"))) is not None:
+    values = outcome.values if isinstance(outcome.values, Mapping) else {}
+    if (response := _plain(values.get("structured_response"))) is not None:
         output["structured_response"] = response
         content = content or [_text(_json(response))]
     return _success(content or [_text("")], signature.fitting(output) | thread)

@@ -13,15 +13,13 @@ from deerflow.persistence.events import Event
 from deerflow.persistence.idempotency import IdempotencyKey
 from deerflow.runtime.assembly import Runtime
 from deerflow.runtime.auth.policy import as_uuid
-from deerflow.runtime.checkpoint_state import thread_config
-from deerflow.runtime.checkpoint_state.stored import output_of
 from deerflow.runtime.model import Run
 from deerflow.runtime.runs.following import Follower
-from deerflow.runtime.threads import Thread
 from deerflow.turns.interrupts import resume_for
-from deerflow.turns.outcomes import Outcome, outcome_of, reply_in
+from deerflow.turns.outcomes import Outcome, outcome_at, outcome_of
 
 from ..auth.rules import access_of, check_cancel, is_allowed
+from ..prompts import continuation, start_unless_changed
 from ..run_requests import CreateRun, by_client, run_request
 from ..services import runtime_of
 from .clients import Client
@@ -58,7 +56,10 @@ class Runs:
         if given.input is not None:
             if not await self._is_listed(thread_id):
                 raise NotFoundError("Thread", thread_id)
-            return await self._start(assistant_id, thread_id, input=given.input)
+            run_input, seq = given.input, None
+            if is_chat:
+                run_input, seq = await continuation(self.request, assistant, thread_id, run_input)
+            return await self._start(assistant_id, thread_id, seq=seq, input=run_input)
         if not (run := await self._latest(thread_id)):
             raise NotFoundError("Thread", thread_id)
         if run.graph_id != assistant.definition.graph_id:
@@ -123,9 +124,7 @@ class Runs:
         )
 
     async def outcome(self, run: Run) -> Outcome:
-        if await self._is_listed(run.thread_id):
-            return await outcome_of(self.runtime.threads, run.thread_id, run.run_id)
-        return await self._state(run.thread_id)
+        return await outcome_of(self.runtime.threads, run.thread_id, run.run_id)
 
     async def _start(
         self,
@@ -134,6 +133,7 @@ class Runs:
         key: IdempotencyKey | None = None,
         *,
         keep: bool = False,
+        seq: int | None = None,
         **options: Any,
     ) -> Follower:
         body = CreateRun(
@@ -145,7 +145,7 @@ class Runs:
         )
         asked = await run_request(self.request, thread_id, body, with_key=False)
         asked = replace(asked, keep_pause=True, key=key, alias=self.client.alias(self.request_id))
-        follower = await self.runtime.launcher.start(asked, streams=self.reports)
+        follower = await start_unless_changed(self.runtime, asked, seq, streams=self.reports)
         self.started.add(follower.run.run_id)
         return follower
 
@@ -159,10 +159,4 @@ class Runs:
         return record is None or record.get("listed", True)
 
     async def _state(self, thread_id: str) -> Outcome:
-        """Read the latest state, also of a stateless run's thread, which no other route shows."""
-        threads, record = self.runtime.threads, await self.runtime.thread_store.get(thread_id)
-        accessor = await threads.reader(Thread(record) if record else await threads.get(thread_id))
-        state = await accessor.aget(thread_config(thread_id))
-        graph = accessor.graph if accessor.has_graph else None
-        values = output_of(graph, state._replace(interrupts=()))
-        return Outcome(values, reply_in(state.values), state.interrupts, state.next)
+        return await outcome_at(self.runtime.threads, thread_id, None)

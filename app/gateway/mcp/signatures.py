@@ -56,7 +56,7 @@ class Signature:
         has_keys = not isinstance(graph.output_channels, str)
         wraps_input = not (takes.get("type") == "object" or (has_keys and not takes) or is_chat)
         wraps_output = not (has_keys or gives.get("type") == "object")
-        keys = set(graph.output_channels) if has_keys else set()
+        keys = set(graph.output_channels) if has_keys else set(gives.get("properties", ()))
         replies = "messages" in keys and (is_chat or len(keys) == 1)
 
         inputs = {"input": takes} if wraps_input else dict(takes.get("properties", {}))

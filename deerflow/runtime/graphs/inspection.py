@@ -28,8 +28,18 @@ class Interface:
 
 def interface_of(graph: Graph, graph_id: str) -> Interface:
     schemas, builder = schemas_of(graph, graph_id), getattr(graph, "builder", None)
-    is_chat = builder is not None and "messages" in builder.schemas[builder.input_schema]
-    return Interface(schemas["input_schema"], schemas["output_schema"], is_chat)
+    takes, gives = _inlined(schemas["input_schema"]), _inlined(schemas["output_schema"])
+    keys = builder.schemas[builder.input_schema] if builder else (takes or {}).get("properties", ())
+    return Interface(takes, gives, "messages" in keys)
+
+
+def _inlined(schema: dict[str, Any] | None) -> dict[str, Any] | None:
+    """An entrypoint's schema only refers to the type of its argument, or of its result."""
+    match schema:
+        case {"$ref": str(ref), "$defs": dict(types), **rest}:
+            if isinstance(named := types.get(ref.removeprefix("#/$defs/")), dict):
+                return {"$defs": types, **named, **rest}
+    return schema
 
 
 def schemas_of(graph: Graph, graph_id: str) -> dict[str, Any]:

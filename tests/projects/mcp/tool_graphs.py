@@ -125,6 +125,22 @@ def untyped(given):
     return [given]
 
 
+class Plain(TypedDict):
+    messages: list
+
+
+def count(messages):
+    return {"messages": [*messages, AIMessage(f"saw {len(messages)}")]}
+
+
+no_reducer = single(lambda state: count(state["messages"]), Plain)
+
+
+@entrypoint()
+def remembering(given: MessagesState, *, previous=None) -> MessagesState:
+    return count([*(previous["messages"] if previous else ()), *given["messages"]])
+
+
 class Caller(BaseChatModel):
     """Makes one call of a tool, and then repeats its result."""
 
