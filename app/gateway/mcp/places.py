@@ -17,9 +17,9 @@ class Place(BaseModel):
     request_id: StrictInt | StrictStr = 0
     progress_token: StrictInt | StrictStr | None = None
     #: The progress that was last reported.
-    progress: int = Field(0, ge=0, lt=2**53)
+    progress: int = Field(default=0, ge=0, lt=2**53)
     #: The number of the last event of its thread that was read.
-    seq: int = Field(0, ge=0, lt=2**63)
+    seq: int = Field(default=0, ge=0, lt=2**63)
     #: The interrupt that the client has been asked about.
     asked: str | None = None
 

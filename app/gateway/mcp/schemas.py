@@ -5,15 +5,15 @@ from collections.abc import Callable, Iterator
 from typing import Any
 from urllib.parse import unquote
 
-from jsonschema import Draft202012Validator, SchemaError, ValidationError
+from jsonschema import Draft202012Validator, FormatChecker, SchemaError, ValidationError
 
 from .library import Json
 
 _DEFS = "#/$defs/"
 _MESSAGE = {"description": "A chat message"}
 _UNIONS = ("anyOf", "oneOf")
-_ONE_SCHEMA = ("items", "additionalProperties", "propertyNames", "contains", "not", "if", "then")
-_ONE_SCHEMA += ("else",)
+_CONDITIONS = ("not", "if", "then", "else")
+_ONE_SCHEMA = ("items", "additionalProperties", "propertyNames", "contains", *_CONDITIONS)
 _SCHEMA_LISTS = (*_UNIONS, "allOf", "prefixItems")
 _SCHEMA_MAPS = ("properties", "patternProperties")
 #: A title repeats its key, and the others are no part of JSON Schema.
@@ -47,7 +47,7 @@ def compact(schema: Json | None, *, formats: bool) -> tuple[Json, Json]:
     if "$ref" in root:
         root = kept[_name_in(root)]
     try:
-        Draft202012Validator.check_schema(with_defs(root, kept), format_checker=None)
+        Draft202012Validator.check_schema(with_defs(root, kept), format_checker=FormatChecker(()))
     except SchemaError:
         return {}, {}
     return root, kept
