@@ -482,6 +482,22 @@ def test_a_cancelled_approval_rejects_and_a_new_prompt_moves_on(page):
     assert [result["status"] for result in results] == ["error", "error"]
 
 
+def test_a_paused_subgraph_keeps_its_messages_on_the_page(page):
+    nested = page("nested")
+    (question,) = asked(nested.say("go"))
+    nested.run()
+    assert nested.messages[-1]["toolCalls"][0]["function"]["name"] == "weather"
+    events = nested.run(resume=[answer(question, "approve")])
+    assert [event["content"] for event in of(events, "TOOL_CALL_RESULT")] == ["rain in Oslo"]
+    assert nested.texts == ["go", "", "rain in Oslo", "got rain in Oslo"]
+    assert [message["content"] for message in nested.stored["messages"]] == nested.texts
+
+    nested.say("again")
+    nested.say("never mind")
+    assert nested.texts[4:] == ["again", "never mind", ""]
+    assert len(nested.stored["messages"]) == 6
+
+
 def test_a_breakpoint_is_an_interrupt(page):
     front = page("stepwise")
     (interrupt,) = asked(front.say("go"))

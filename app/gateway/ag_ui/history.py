@@ -106,7 +106,7 @@ def _for_the_graph(history: Sequence[core.Message], stored_ids: set[str]) -> lis
     messages = [
         message
         for sent in unique.values()
-        if (sent.id in stored_ids or not was_streamed(sent)) and (message := from_client(sent))
+        if (sent.id in stored_ids or _is_given(sent)) and (message := from_client(sent))
     ]
     # As in `ag-ui-langgraph`, the graph's own system prompt is used in place of the front end's.
     return messages[1:] if messages and isinstance(messages[0], SystemMessage) else messages
@@ -115,7 +115,23 @@ def _for_the_graph(history: Sequence[core.Message], stored_ids: set[str]) -> lis
 def last_given(history: Sequence[core.Message]) -> core.Message | None:
     """Return the last message that is the client's own: a prompt, or the result of its tool."""
     given = (sent for sent in reversed(history) if sent.role in ("user", "tool"))
-    return next((sent for sent in given if not was_streamed(sent)), None)
+    return next((sent for sent in given if _is_given(sent)), None)
+
+
+def _is_given(message: core.Message) -> bool:
+    return not (was_streamed(message) or holder_of(message))
+
+
+def held_by(task_id: str) -> dict[str, Any]:
+    """Return the metadata of a message that a paused subgraph has yet to return."""
+    return {"deerflow": {"heldBy": task_id}}
+
+
+def holder_of(message: core.Message) -> str | None:
+    match message.metadata:
+        case {"deerflow": {"heldBy": str(task_id)}}:
+            return task_id
+    return None
 
 
 def was_streamed(message: core.Message) -> bool:

@@ -26,6 +26,11 @@ def reasoning_id(message_id: str) -> str:
     return f"{message_id}:reasoning"
 
 
+def result_id(call_id: str) -> str:
+    """Return the id of a tool's result that has none yet."""
+    return f"{call_id}:result"
+
+
 def shown_as(message: BaseMessage, message_id: str) -> Iterator[Shown]:
     """Yield what a front end gets for a message of the graph's state."""
     base = {"id": message_id} | ({"name": message.name} if message.name else {})

@@ -8,7 +8,7 @@ from ag_ui import core
 from deerflow.runtime.worker.resent import as_json
 from deerflow.turns.reading import Entry
 
-from .history import last_given, was_streamed
+from .history import held_by, holder_of, last_given, was_streamed
 from .messages import Shown, reasoning_id, shown_as
 
 
@@ -22,6 +22,9 @@ class Page:
         self._prompt_id = next((sent.id for sent in reversed(history) if sent.role == "user"), None)
         #: The task behind each message, until it has ended. A new attempt says them all again.
         self._unsettled: dict[str, str] = {}
+        turn = takewhile(lambda sent: sent.role != "user", reversed(history))
+        #: The task whose subgraph has each message, until it has returned them.
+        self._held = {sent.id: task_id for sent in turn if (task_id := holder_of(sent))}
         self._is_outdated = False
         # What a broken stream has left, a repeat of its request streams again.
         given = last_given(history)
@@ -38,7 +41,11 @@ class Page:
                 self._unsettled[message["id"]] = task_id
         return self.messages[message["id"]]
 
+    def hold(self, message_id: str, task_id: str) -> None:
+        self._held[message_id] = self._held[reasoning_id(message_id)] = task_id
+
     def settle(self, task_id: str) -> None:
+        self._held = {key: task for key, task in self._held.items() if task != task_id}
         self._unsettled = {key: task for key, task in self._unsettled.items() if task != task_id}
 
     def withdraw(self, *message_ids: str) -> None:
@@ -55,8 +62,11 @@ class Page:
             self._is_outdated = False
             yield _snapshot(list(self.messages.values()))
 
-    def closing(self, stored: Sequence[Entry], *, has_failed: bool) -> Iterator[core.BaseEvent]:
-        """Yield the thread's conversation. What subagents have said stays where it is."""
+    def closing(
+        self, stored: Sequence[Entry], *, has_failed: bool, is_paused: bool
+    ) -> Iterator[core.BaseEvent]:
+        """Yield the thread's conversation. What subagents have said stays where it is, and so do
+        the finished steps of a paused subgraph, which the thread gets only when that returns."""
         final = {m["id"]: m for entry in stored for m in shown_as(entry.message, entry.id)}
         if has_failed:
             self.withdraw_unsettled()
@@ -70,6 +80,9 @@ class Page:
                 anchor = key
             elif "subagentRunId" in message:
                 after.setdefault(anchor, []).append(message)
+            elif is_paused and key in self._held and key not in self._unsettled:
+                marked = message | {"metadata": held_by(self._held[key])}
+                after.setdefault(anchor, []).append(marked)
         messages = after.get(None, [])
         for key, message in final.items():
             messages += [message, *after.get(key, ())]

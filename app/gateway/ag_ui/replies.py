@@ -8,7 +8,7 @@ from ag_ui import core
 from langchain_core.messages import ToolMessage
 
 from .history import STREAMED
-from .messages import Shown, as_text, content_of, reasoning_id, shown_call
+from .messages import Shown, as_text, content_of, reasoning_id, result_id, shown_call
 from .page import Page
 
 Events = Iterator[core.BaseEvent]
@@ -105,7 +105,7 @@ class ReplyStream:
 
     def result(self, message: ToolMessage, subagent_id: str | None) -> Events:
         call_id, content = message.tool_call_id, content_of(message)
-        message_id = message.id or f"{call_id}:result"
+        message_id = message.id or result_id(call_id)
         is_own = call_id in self._callers and self._callers[call_id] == subagent_id
         if is_own and message_id not in self._page.messages:
             shown = {"id": message_id, "role": "tool", "toolCallId": call_id, "content": content}

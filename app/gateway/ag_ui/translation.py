@@ -11,7 +11,7 @@ from deerflow.runtime.model import RunError
 from deerflow.runtime.worker.resent import as_json
 
 from .interrupts import interrupts_in
-from .messages import as_text
+from .messages import as_text, result_id
 from .page import Page
 from .replies import Events, ReplyStream
 from .state import shared
@@ -42,6 +42,9 @@ class Translator:
     def translate(self, name: str, data: Any) -> Events:
         mode, *path = name.split("|")
         subagent_id = self._steps.subagent_at(namespace := tuple(path))
+        if path and not subagent_id and mode in (outline.MESSAGES, outline.RESULTS):
+            message_id = data["id"] or result_id(data["tool_call_id"])
+            self._page.hold(message_id, path[0].rpartition(":")[2])
         match mode:
             case outline.MESSAGES:
                 yield from self._replies.add(data, subagent_id)
@@ -74,7 +77,11 @@ class Translator:
         yield from self._close("The run has ended")
         if (output := as_json(shared(view.output))) is not None:
             yield core.StateSnapshotEvent(snapshot=output)
-        yield from self._page.closing(view.entries, has_failed=ending["status"] != "success")
+        yield from self._page.closing(
+            view.entries,
+            has_failed=ending["status"] != "success",
+            is_paused=bool(ending.get("paused") and (view.interrupts or view.next)),
+        )
         if not is_stopped and (error := ending.get("error")):
             yield from self.fail(error)
             return

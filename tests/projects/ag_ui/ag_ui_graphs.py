@@ -156,6 +156,7 @@ agent = create_agent(calls_then_sums_up(OSLO, ROME), [weather])
 approving = create_agent(
     calls_then_sums_up(OSLO), [weather], middleware=[HumanInTheLoopMiddleware({"weather": True})]
 )
+nested = single(approving)
 
 
 @tool
