@@ -167,6 +167,16 @@ def test_a_components_name_stays_text(server, open_page):
     expect(open_page(server, name=ODD_NAME).locator("p")).to_have_text("An odd name")
 
 
+def test_an_unknown_component_leaves_the_page_its_fallback(server, browser, page_url):
+    with browser.new_context() as context:
+        tab = Tab(context, None)
+        with tab.page.expect_console_message(lambda message: message.type == "warning"):
+            tab.page.goto(f"{page_url}?{urlencode({'url': server.url, 'name': 'snow'})}")
+        expect(tab.page.locator("i")).to_have_text("No card")
+        (warning,) = tab.errors
+        assert "exports no component named snow" in warning
+
+
 @pytest.mark.parametrize(("which", "mode"), [("server", "full"), ("locked_server", "delta")])
 def test_cards_are_streamed_and_kept_in_the_state(request, which, mode):
     server, headers = request.getfixturevalue(which), {"x-api-key": KEY}

@@ -27,6 +27,15 @@ _NO_SNIFFING = {"X-Content-Type-Options": "nosniff"}
 _ASSET_HEADERS = _NO_SNIFFING | {"Cache-Control": "max-age=31536000, immutable", "Vary": "Origin"}
 #: The SDK puts an element's id in place of the first occurrence of this text.
 _SHADOW_ROOT = "{{shadowRootId}}"
+#: For a name that the module lacks, the SDK would have React draw `undefined`, which takes down the
+#: page. With no element to draw in, it shows the page's `fallback`.
+_DRAW = (
+    "(bundle, name, id) => { bundle.render(name, id);"
+    " const store = window[Symbol.for('LGUI_EXT_STORE')];"
+    " const drawn = store.getBoundStore?.(id).getSnapshot();"
+    " if (drawn && !drawn.comp) { store.respond(id, null, null);"
+    " console.warn('The module in `ui` exports no component named', name); } }"
+)
 
 router = make_router("Generative UI", "/ui")
 
@@ -81,8 +90,8 @@ async def _key_in_ui(request: Request, name: str) -> str:
 def _tags(namespace: Namespace, folder: str, component: str) -> str:
     """With `crossorigin` the browser names the page's origin, whatever its referrer policy."""
     urls = [_attribute(f"{folder}/{quote(name)}") for name in namespace.assets]
-    call = _attribute(f"{namespace.variable}.render({json.dumps(component)}, ")
-    onload = f"{call}'{_SHADOW_ROOT}')"
+    draw = f"({_DRAW})({namespace.variable}, {json.dumps(component)}, "
+    onload = f"{_attribute(draw)}'{_SHADOW_ROOT}')"
     links = [
         f'<link rel="stylesheet" href="{url}" crossorigin>' for url in urls if url.endswith(".css")
     ]

@@ -15,7 +15,7 @@ function Chat() {
     <main aria-busy={stream.isLoading}>
       <button onClick={ask}>Ask</button>
       {cards.map((card) => (
-        <LoadExternalComponent key={card.id} stream={stream} message={card} />
+        <LoadExternalComponent key={card.id} stream={stream} message={card} fallback={<i>No card</i>} />
       ))}
     </main>
   );
