@@ -4,6 +4,7 @@ import os
 import sqlite3
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
+from functools import cached_property
 from pathlib import Path
 
 import sqlalchemy as sa
@@ -88,8 +89,24 @@ class ReadOnlyDatabase:
         with self.snapshot() as transaction:
             return stored_revision(transaction.connection)
 
+    @cached_property
+    def lacking(self) -> frozenset[str]:
+        """What a later version of our schema adds: `table`, or `table.column`."""
+        found: set[str] = set()
+        with self.snapshot() as transaction:
+            inspector = sa.inspect(transaction.connection)
+            for name, table in tables.metadata.tables.items():
+                if not inspector.has_table(name):
+                    found.add(name)
+                    continue
+                present = {column["name"] for column in inspector.get_columns(name)}
+                found |= {
+                    f"{name}.{column.name}" for column in table.c if column.name not in present
+                }
+        return frozenset(found)
+
     def require_current_schema(self) -> None:
-        """An older version will do, since the commands read no column that it lacks."""
+        """An older version will do, since the commands read nothing that it is `lacking`."""
         stored, known = self.revision(), known_revisions()
         if stored is None:
             raise ConfigError(

@@ -1,6 +1,6 @@
 """Bringing in everything from another of our own databases, row for row."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from functools import partial
 from typing import Any
 
@@ -42,6 +42,7 @@ async def transfer_thread(
     """Copy a thread with its runs and events. A run that has yet to start comes along."""
     stamp, present = database.read(lambda t: inventory_of(t, database, thread_id))
     here = database.read(lambda t: thread_rows.get(t, thread_id))
+    lacking = source.lacking
     with source.snapshot() as transaction:
         original = require_thread(transaction, thread_id)
         if original.holder:
@@ -53,7 +54,7 @@ async def transfer_thread(
         is_newer = there and (not here or there["updated_at"] > here["updated_at"])
         if not (is_ahead(offered, present, thread_id) or (offered == present and is_newer)):
             return Outcome(False, note="it is here already")
-        contents = _rows_of(transaction, original)
+        contents = _rows_of(transaction, original, lacking)
         size = stored_bytes(transaction, original)
 
     def write(transaction: Transaction, thread: ThreadKey) -> None:
@@ -80,9 +81,10 @@ def transfer_shared(
 ) -> Iterator[tuple[str, int]]:
     """Copy what belongs to no thread. Yields each table's name and its new or newer rows."""
     run = database.read if dry_run else database.write
+    lacking = source.lacking
     for table in _SHARED:
         with source.snapshot() as transaction:
-            query = _select(table).execution_options(yield_per=_ROWS_AT_ONCE)
+            query = _select(table, lacking).execution_options(yield_per=_ROWS_AT_ONCE)
             pages = transaction.execute(query).mappings().partitions(_ROWS_AT_ONCE)
             copied = 0
             for page in pages:
@@ -143,17 +145,23 @@ def _replace(transaction: Transaction, table: sa.Table, key: dict[str, Any], row
         raise DamagedDataError(f"The copy of a row of {table.name} differs from the original")
 
 
-def _rows_of(transaction: Transaction, thread: ThreadKey) -> dict[sa.Table, Rows]:
+def _rows_of(
+    transaction: Transaction, thread: ThreadKey, lacking: Collection[str] = ()
+) -> dict[sa.Table, Rows]:
     found = {}
     for table in _OF_A_THREAD:
-        query = _select(table).where(table.c.thread_key == thread.key)
-        found[table] = [dict(row) for row in transaction.execute(query).mappings()]
+        query = _select(table, lacking).where(table.c.thread_key == thread.key)
+        rows = [] if table.name in lacking else transaction.execute(query).mappings().all()
+        found[table] = [dict(row) for row in rows]
     return found
 
 
-def _select(table: sa.Table) -> sa.Select[*tuple[Any, ...]]:
+def _select(table: sa.Table, lacking: Collection[str] = ()) -> sa.Select[*tuple[Any, ...]]:
     """Select in the key's order, and without the numbers that each database gives out itself."""
-    # Format 0001 has no `user_key`. A run that moves while it waits counts against no limit.
-    own = table.autoincrement_column, table.c.get("thread_key"), table.c.get("user_key")
-    columns = [column for column in table.c if not any(column is other for other in own)]
+    own = table.autoincrement_column, table.c.get("thread_key")
+    columns = [
+        sa.null().label(column.name) if f"{table.name}.{column.name}" in lacking else column
+        for column in table.c
+        if not any(column is other for other in own)
+    ]
     return sa.select(*columns).order_by(*table.primary_key)

@@ -124,7 +124,7 @@ def page(
     matches = _SELECT.where(_c.assistant_id == query.assistant_id)
     matches = matches.where(*Search(database, transaction, query.threads).conditions())
     if query.state:
-        matches = matches.where(query.state == _STATE)
+        matches = matches.where(_STATE.in_([query.state]))
     if query.since:
         matches = matches.where(_c.updated_at >= query.since)
     total = transaction.execute(matches.with_only_columns(sa.func.count())).scalar_one()

@@ -86,3 +86,13 @@ def test_a_command_migrates_only_if_it_writes(version, database_url, tmp_path, s
             [state["values"] for state in each[graph]["history"]] for each in (seen, expected)
         ]
         assert values[0] == values[1]
+
+
+def test_it_is_imported_into_a_database_of_today(version, database_url, tmp_path, serve):
+    expected, target = restored(version, database_url), f"sqlite:///{tmp_path}/today.db"
+    printed = command(
+        tmp_path, target, "import", "--from", database_url, project=PROJECTS / "formats"
+    )
+    assert "3 threads imported" in printed
+    assert revision(database_url) == version
+    assert everything(serve("formats", mode="delta", database=target)) == expected
