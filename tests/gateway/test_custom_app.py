@@ -181,7 +181,7 @@ def test_a_switch_removes_its_routes(switch, gone, kept):
 
 
 def test_no_route_escapes_the_switches():
-    switches = ("assistants", "threads", "runs", "store", "meta")
+    switches = ("assistants", "threads", "runs", "store", "meta", "ui")
     assert paths(**{f"disable_{name}": True for name in switches}) == {"/ok", "/ready"}
 
 
