@@ -171,6 +171,10 @@ class DatabaseUnavailableError(UnavailableError):
     """The database cannot be reached or written."""
 
 
+class KeyUnavailableError(UnavailableError):
+    """What was asked for is encrypted with a key that is withdrawn, or cannot be had now."""
+
+
 class DamagedDataError(DeerflowError):
     """Stored data is missing or does not match its checksum."""
 

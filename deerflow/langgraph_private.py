@@ -12,9 +12,10 @@ from dataclasses import dataclass
 from functools import cache, partial
 from importlib import metadata
 from types import FunctionType, ModuleType
-from typing import TYPE_CHECKING, Any, Generic, Literal, NoReturn, TypeVar, cast
+from typing import TYPE_CHECKING, Any, Generic, Literal, NamedTuple, NoReturn, TypeVar, cast
 
 import httpx
+import langgraph_sdk
 import ormsgpack
 from langchain_core.messages import (
     AIMessage,
@@ -479,6 +480,43 @@ def auth_handlers(auth: Auth) -> tuple[Any, dict[tuple[str, str], Any]]:
     """Return the `authenticate` handler, and the others by resource and action, or `*`."""
     handlers = auth._handlers | {("*", "*"): auth._global_handlers}
     return auth._authenticate_handler, {key: each[-1] for key, each in handlers.items() if each}
+
+
+class EncryptionHandlers(NamedTuple):
+    context: Any = None
+    encrypt_blob: Any = None
+    decrypt_blob: Any = None
+    encrypt_json: Any = None
+    decrypt_json: Any = None
+
+
+def encryption_handlers(encryption: Any) -> EncryptionHandlers:
+    """Return those of a `langgraph_sdk.Encryption`, or none for None."""
+    if encryption is None:
+        return EncryptionHandlers()
+    if not isinstance(encryption, getattr(langgraph_sdk, "Encryption", ())):
+        raise TypeError(f"expected a langgraph_sdk.Encryption, not a {type(encryption).__name__}")
+    found = EncryptionHandlers(
+        getattr(encryption, "_context_handler", None),  # the first versions have none
+        encryption._blob_encryptor,
+        encryption._blob_decryptor,
+        encryption.get_json_encryptor(None),
+        encryption.get_json_decryptor(None),
+    )
+    for kind, pair in {"blob": found[1:3], "json": found[3:]}.items():
+        if any(pair) != all(pair):
+            raise ValueError(f"it needs both encrypt.{kind} and decrypt.{kind}, or neither")
+    return found
+
+
+def encryption_context(
+    metadata: dict[str, Any], model: str | None = None, field: str | None = None
+) -> Any:
+    """Return what a handler gets as `ctx`. Only an SDK that has handlers has its class."""
+    context = langgraph_sdk.EncryptionContext(model=model, metadata=metadata)
+    if hasattr(context, "field"):
+        context.field = field
+    return context
 
 
 def offer_to_sdk(app: object, transport: httpx.AsyncBaseTransport) -> None:

@@ -77,7 +77,12 @@ class Settings:
     def refusals(self, *, serves: bool) -> list[str]:
         server = self.config.server
         has_rule = server.api_keys or server.allow_anonymous or (self.project and self.project.auth)
-        return [*agent_server.refusals(os.environ, has_access_rule=bool(has_rule) or not serves)]
+        has_handlers = bool(self.project and self.project.encryption)
+        return [
+            *agent_server.refusals(
+                os.environ, has_access_rule=bool(has_rule) or not serves, has_handlers=has_handlers
+            )
+        ]
 
     def require_protections(self, *, serves: bool) -> None:
         if refusals := self.refusals(serves=serves):

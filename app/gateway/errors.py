@@ -16,6 +16,7 @@ _STATUSES: dict[type[Exception], int] = {
     errors.ForbiddenError: 403,
     errors.NotFoundError: 404,
     errors.ConflictError: 409,
+    errors.KeyUnavailableError: 409,
     errors.TooLargeError: 413,
     errors.InvalidInputError: 422,
     errors.UnserializableError: 422,

@@ -12,6 +12,8 @@ from langgraph.checkpoint.serde.base import SerializerProtocol
 from deerflow.checkpoint.records import CheckpointRecord, Place, Saved, WriteBatch, damaged
 from deerflow.checkpoint.snapshots import snapshots_of
 from deerflow.errors import DamagedDataError
+from deerflow.persistence.contents import contents_of, insert_contents
+from deerflow.persistence.encryption.ciphers import keys_of
 from deerflow.persistence.failures import copy_failures
 from deerflow.persistence.journal import Row
 from deerflow.persistence.statements import Prepared, Upsert
@@ -100,6 +102,7 @@ class Found:
         thread = ThreadKey(*key)
         place, space = Place(thread.thread_id, ns, checkpoint_id), spaces[thread.thread_id]
         with _naming(place):
+            data = thread.cipher(transaction).open(_c.record, data, ns, checkpoint_id)
             structure, nodes = space.open(data)
             record = CheckpointRecord.from_structure(place, parent_id, run_id, structure)
             if isinstance(record.other_metadata, Node):
@@ -112,16 +115,22 @@ class Found:
 
     def load(self) -> Saved:
         transaction, thread, place = self.transaction, self.thread, self.record.place
-        at = {"thread_key": thread.key, "ns": place.ns, "checkpoint_id": place.checkpoint_id}
         self.space.note_current(place.ns, self.nodes)
         with _naming(place):
             load(transaction, thread, self.space, self.nodes)
-            stored = transaction.fetch(_WRITES, at) if self.has_writes else []
             batches = [
                 WriteBatch(*open_record(transaction, thread, self.space, data))
-                for (data,) in stored
+                for data in self.write_records()
             ]
         return Saved(self.record, batches)
+
+    def write_records(self) -> list[bytes]:
+        if not self.has_writes:
+            return []
+        _, ns, checkpoint_id = self.record.place
+        at = {"thread_key": self.thread.key, "ns": ns, "checkpoint_id": checkpoint_id}
+        cipher, stored = self.thread.cipher(self.transaction), self.transaction.fetch(_WRITES, at)
+        return [cipher.open(writes.c.record, data, ns, checkpoint_id) for (data,) in stored]
 
 
 def find(transaction: Transaction, spaces: SpaceCache, place: Place) -> Found | None:
@@ -262,6 +271,18 @@ def keep_latest(transaction: Transaction, thread: ThreadKey, serde: SerializerPr
 def copy_thread(transaction: Transaction, source: ThreadKey, target: ThreadKey) -> None:
     """Replace the checkpoints of `target` with those of `source`, row for row."""
     delete_all(transaction, target)
+    if keys_of(transaction):  # each has its own key
+        with _tracing_damage(transaction, source):
+            copied = contents_of(transaction, source, [objects, checkpoints, writes])
+        insert_contents(transaction, target, copied)
+    else:
+        _copy_as_stored(transaction, source, target)
+    copy_failures(transaction, source, target)
+    with _tracing_damage(transaction, source):
+        collect_garbage(transaction, target)
+
+
+def _copy_as_stored(transaction: Transaction, source: ThreadKey, target: ThreadKey) -> None:
     present = sa.select(objects.c.digest).where(objects.c.thread_key == target.key)
     for table, condition in [
         (objects, objects.c.digest.not_in(present.correlate(None))),
@@ -272,9 +293,6 @@ def copy_thread(transaction: Transaction, source: ThreadKey, target: ThreadKey) 
         rows = sa.select(sa.literal(target.key), *(table.c[name] for name in names))
         rows = rows.where(table.c.thread_key == source.key, condition)
         transaction.execute(sa.insert(table).from_select(["thread_key", *names], rows))
-    copy_failures(transaction, source, target)
-    with _tracing_damage(transaction, source):
-        collect_garbage(transaction, target)
 
 
 def _delete(transaction: Transaction, thread: ThreadKey, which: sa.ColumnElement[bool]) -> None:

@@ -23,6 +23,7 @@ from deerflow.checkpoint.drafts import Draft
 from deerflow.checkpoint.records import CheckpointRecord, Place, Saved, WriteBatch
 from deerflow.langgraph_private import DeltaChannelHistory
 from deerflow.persistence.database import DEFAULT_CACHE_BYTES, Database, Work
+from deerflow.persistence.encryption import Keys
 from deerflow.persistence.erasure import erase_thread
 from deerflow.persistence.journal import Step, insert_rows
 from deerflow.persistence.tables import threads
@@ -56,9 +57,13 @@ class SqlSaver(BaseCheckpointSaver[str]):
         *,
         serde: SerializerProtocol | None = None,
         cache_bytes: int = DEFAULT_CACHE_BYTES,
+        keys: Keys | None = None,
     ) -> Self:
-        """Open, and create or migrate, the database. Leaving a `with` block closes it."""
-        return cls(Database(url, serde=serde, cache_bytes=cache_bytes))
+        """Open, and create or migrate, the database. Leaving a `with` block closes it.
+
+        Without `keys`, it is encrypted with those of the environment, if there are any.
+        """
+        return cls(Database(url, serde=serde, cache_bytes=cache_bytes, keys=keys))
 
     def close(self) -> None:
         self.database.close()

@@ -3,25 +3,13 @@
 from dataclasses import dataclass
 from typing import Any
 
-import sqlalchemy as sa
-
 from deerflow.checkpoint import rows
 from deerflow.checkpoint.records import NULL_TASK_ID, Place, WriteBatch
 from deerflow.checkpoint.saver import SqlSaver
 from deerflow.errors import DamagedDataError
-from deerflow.persistence.statements import Prepared
-from deerflow.persistence.tables import writes
 from deerflow.persistence.transaction import Transaction
 from deerflow.persistence.values.decoding import build
 from deerflow.persistence.values.slices import load_slice
-
-_WRITES = Prepared(
-    sa.select(writes.c.record).where(
-        writes.c.thread_key == sa.bindparam("thread"),
-        writes.c.ns == "",
-        writes.c.checkpoint_id == sa.bindparam("checkpoint_id"),
-    )
-)
 
 
 @dataclass(frozen=True, slots=True)
@@ -53,8 +41,7 @@ async def read_slice(saver: SqlSaver, place: Place, channel: str, part: slice) -
 
 def _needs_reducer(found: rows.Found, channel: str, *, is_latest: bool) -> bool:
     """A state includes a `Command`'s update, and the latest also its finished tasks' output."""
-    at = {"thread": found.thread.key, "checkpoint_id": found.record.place.checkpoint_id}
-    batches = (WriteBatch(*found.space.open(d)[0]) for (d,) in found.transaction.fetch(_WRITES, at))
+    batches = (WriteBatch(*found.space.open(data)[0]) for data in found.write_records())
     return channel in found.record.deltas or any(
         name == channel
         for batch in batches

@@ -19,6 +19,8 @@ _RENAMED = {
     "BG_JOB_ISOLATED_LOOPS": "server.isolated_loops",
     "BG_JOB_SHUTDOWN_GRACE_PERIOD_SECS": "server.drain_seconds",
     "BG_JOB_TIMEOUT_SECS": "server.max_run_seconds",
+    "LANGGRAPH_AES_JSON_KEYS": "encryption.metadata_keys",
+    "LANGGRAPH_AES_KEY": "encryption.key",
     "RESUMABLE_STREAM_TTL_SECONDS": "server.resumable_retention_seconds",
 }
 _LEVELS = {level: level for level in ("debug", "info", "warning", "error")} | {
@@ -38,7 +40,7 @@ _LOG_VARIABLES: dict[str, tuple[str, Mapping[str, object]]] = {
 _TRACING_SWITCHES = ("LS_APM_OTEL_ENABLED", "LS_OTEL_INSTRUMENT")
 
 _DATABASES = ("DATABASE_URI", "POSTGRES_URI", "POSTGRES_URI_CUSTOM")
-_ENCRYPTION = ("LANGGRAPH_AES_KEY", "LANGGRAPH_AES_JSON_KEYS", "LANGGRAPH_ENCRYPTION")
+_OLD_KEYS = ("LANGGRAPH_AES_FALLBACK_KEYS", "LANGGRAPH_AES_LEGACY_KEY")
 _NO_A2UI = "this server speaks A2A, but not its extension A2UI"
 _OWN_SAVER = "checkpoints are in the server's database, unless checkpointer.path names a saver"
 
@@ -89,6 +91,8 @@ def defaults(environment: Environment) -> dict[str, Default]:
         found["server.worker"] = Default("N_JOBS_PER_WORKER", False)
     elif jobs:
         found["server.max_concurrent_runs"] = Default("N_JOBS_PER_WORKER", jobs)
+    if names := [name for name in _OLD_KEYS if name in given]:
+        found["encryption.old_keys"] = Default(names[0], ",".join(map(given.__getitem__, names)))
     if retries := given.get("BG_JOB_MAX_RETRIES"):
         attempts = int(retries) + 1 if retries.isdecimal() else retries
         found["server.max_run_attempts"] = Default("BG_JOB_MAX_RETRIES", attempts)
@@ -129,15 +133,16 @@ def cors_with_variables(cors: CorsConfig, environment: Environment) -> CorsConfi
     return cors
 
 
-def refusals(environment: Environment, *, has_access_rule: bool) -> Iterator[str]:
+def refusals(
+    environment: Environment, *, has_access_rule: bool, has_handlers: bool = False
+) -> Iterator[str]:
     """Describe each variable that asks for a protection which this server would not give."""
     given = _given(environment)
-    for name in _ENCRYPTION:
-        if name in given:
-            yield (
-                f"{name} is set, but encryption at rest is not supported, so data would be stored "
-                "in the clear. Unset it to accept that."
-            )
+    if "LANGGRAPH_ENCRYPTION" in given and not has_handlers:
+        yield (
+            "LANGGRAPH_ENCRYPTION asks for a project's encryption handlers, but has no effect "
+            "here. Add `encryption` to langgraph.json."
+        )
     if not has_access_rule:
         for name in _authentication(given):
             yield (

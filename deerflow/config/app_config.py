@@ -13,6 +13,7 @@ from typing import Any, Literal
 from pydantic import BaseModel, Field, PrivateAttr
 
 from deerflow.config import agent_server
+from deerflow.config.encryption import EncryptionConfig
 from deerflow.config.files import Key, Section, dotted, read_yaml, validate
 from deerflow.config.mailbox import MailboxConfig
 from deerflow.config.model import ModelConfig
@@ -51,6 +52,7 @@ class AppConfig(Section):
     """The project's `langgraph.json`, or its folder."""
     server: ServerConfig = Field(default_factory=ServerConfig)
     database: DatabaseConfig = Field(default_factory=DatabaseConfig)
+    encryption: EncryptionConfig = Field(default_factory=EncryptionConfig)
     model: ModelConfig = ModelConfig()
     mailbox: MailboxConfig = Field(default_factory=MailboxConfig)
     log: LogConfig = Field(default_factory=LogConfig)
@@ -143,6 +145,9 @@ def load_app_config(
         config.database.url = _anchored(config.database.url, folder_of("database", "url"))
     if file := config.server.ui_bundle:
         config.server.ui_bundle = (folder_of("server", "ui_bundle") / file.expanduser()).absolute()
+    if file := config.encryption.key_file:
+        folder = folder_of("encryption", "key_file")
+        config.encryption.key_file = (folder / file.expanduser()).absolute()
     return config
 
 

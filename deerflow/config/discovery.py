@@ -24,6 +24,8 @@ _COMMON = frozenset(
         "server.port",
         "server.allowed_hosts",
         "database.url",
+        "encryption.key",
+        "encryption.key_file",
         "model.name",
         "model.base_url",
         "model.api_key",

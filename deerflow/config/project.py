@@ -11,6 +11,7 @@ from pydantic import BeforeValidator, Field, PrivateAttr
 
 from deerflow.config.auth import AuthConfig
 from deerflow.config.checkpointer import CheckpointerConfig
+from deerflow.config.encryption import HandlersConfig
 from deerflow.config.files import (
     ImportPath,
     Section,
@@ -46,11 +47,6 @@ _BUILD_KEYS = frozenset(
     }
 )
 
-#: Keys that protect something. Serving without them would expose it.
-_REFUSED_KEYS = {
-    "encryption": "encryption at rest is not supported, so data would be stored in the clear",
-}
-
 
 class GraphEntry(Section):
     path: ImportPath
@@ -73,6 +69,7 @@ class Project(Section):
     dependencies: list[str] = []
     env: str | dict[str, str | int | float | bool] = {}
     auth: AuthConfig | None = None
+    encryption: HandlersConfig | None = None
     http: HttpConfig = Field(default_factory=HttpConfig)
     checkpointer: CheckpointerConfig = Field(default_factory=CheckpointerConfig)
     store: StoreConfig = Field(default_factory=StoreConfig)
@@ -144,7 +141,7 @@ class Project(Section):
     def _code_locations(self) -> list[str]:
         paths: list[str | None] = [entry.path for entry in self.graphs.values()]
         paths += [self.http.app, self.checkpointer.path, self.store.path]
-        paths += [self.auth.path] if self.auth else []
+        paths += [section.path for section in (self.auth, self.encryption) if section]
         paths += [self.store.index.embed] if self.store.index else []
         locations = [split_import_path(path)[0] for path in paths if path]
         return [name for name in locations if name]
@@ -228,9 +225,6 @@ def load_project(path: Path) -> Project:
     repeated: list[str] = []
     written = read_json(path, repeated.append)
     data = {key: value for key, value in written.items() if key not in {"$schema", *_BUILD_KEYS}}
-    for key, reason in _REFUSED_KEYS.items():
-        if data.get(key):
-            raise ConfigError(f"{path}: {key}: {reason}")
     project = validate(Project, data | {"file": path.absolute()}, lambda _: path)
     project._build_keys = [key for key in written if key in _BUILD_KEYS and written[key]]
     for key in repeated:

@@ -1,7 +1,7 @@
 """A thread's stored bytes by step, beside what whole snapshots would take. Nothing is decoded."""
 
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -59,17 +59,18 @@ async def growth_of(checkpointer: Saver, thread_id: str) -> Growth:
 
 def _measure(transaction: Transaction, thread_id: str) -> Growth:
     thread = require_thread(transaction, thread_id)
-    records: defaultdict[tuple[str, str], list[bytes]] = defaultdict(list)
-    for table in (checkpoints, writes):
-        query = sa.select(table.c.checkpoint_id, table.c.ns, table.c.record)
-        for *place, data in transaction.execute(query.where(table.c.thread_key == thread.key)):
-            records[tuple(place)].append(data)
+    records: defaultdict[tuple[str, str], list[tuple[bytes, int]]] = defaultdict(list)
     points: list[Point] = []
     try:
-        scales = _Scales(_objects_of(transaction, thread))
+        cipher = thread.cipher(transaction)
+        for table in (checkpoints, writes):
+            query = sa.select(table.c.checkpoint_id, table.c.ns, table.c.record)
+            for at, ns, data in transaction.execute(query.where(table.c.thread_key == thread.key)):
+                records[at, ns].append((cipher.open(table.c.record, data, ns, at), len(data)))
+        scales = _Scales(_objects_of(transaction, thread), cipher.name_of)
         for number, key in enumerate(sorted(records), 1):  # ids rise with time
-            for data in records[key]:
-                scales.add(data)
+            for data, stored in records[key]:
+                scales.add(data, stored)
             points.append(Point(number, scales.stored, scales.snapshots))
     except DamagedDataError as error:
         raise DamagedDataError(f"Thread {thread_id} is damaged: {error}") from None
@@ -91,19 +92,20 @@ def _objects_of(transaction: Transaction, thread: ThreadKey) -> dict[bytes, _Obj
 class _Scales:
     """Weighs records in turn. An object counts as stored with the first record that needs it."""
 
-    def __init__(self, known: dict[bytes, _Object]) -> None:
+    def __init__(self, known: dict[bytes, _Object], name_of: Callable[[bytes], bytes]) -> None:
         self.stored = self.snapshots = 0
+        self._name_of = name_of
         self._known = known
         self._counted: set[bytes] = set()
         self._whole: dict[bytes, int] = {}
 
-    def add(self, data: bytes) -> None:
+    def add(self, data: bytes, stored: int) -> None:
         body = decompress(data)
         self.snapshots += len(body) + self._expansion(digests_in(body))
-        self.stored += len(data)
+        self.stored += stored
 
     def _expansion(self, digests: Iterable[bytes]) -> int:
-        return sum(self._whole_bytes(digest) - _REFERENCE_BYTES for digest in digests)
+        return sum(self._whole_bytes(self._name_of(each)) - _REFERENCE_BYTES for each in digests)
 
     def _whole_bytes(self, digest: bytes) -> int:
         if digest not in self._whole:

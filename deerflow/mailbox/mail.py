@@ -8,6 +8,7 @@ from typing import Any, Literal
 import sqlalchemy as sa
 
 from deerflow.persistence.database import Database
+from deerflow.persistence.encryption.ciphers import Cipher, thread_cipher
 from deerflow.persistence.tables import mail as table
 from deerflow.persistence.tables import thread_keys
 from deerflow.persistence.thread_keys import ThreadKey
@@ -96,8 +97,10 @@ _WAITS = sa.and_(
 
 
 def find(transaction: Transaction, message_id: str) -> Mail | None:
-    row = transaction.execute(_ALL.where(table.c.message_id == message_id)).first()
-    return Mail(*row) if row else None
+    query = _ALL.add_columns(table.c.thread_key).where(table.c.message_id == message_id)
+    if (row := transaction.execute(query).first()) is None:
+        return None
+    return _decrypted(thread_cipher(transaction, row[-1], row[0]), Mail(*row[:-1]))
 
 
 def waiting(transaction: Transaction, thread: ThreadKey) -> list[Mail]:
@@ -142,7 +145,8 @@ def insert(database: Database, transaction: Transaction, thread: ThreadKey, lett
     record = Record([text, letter.start, letter.label])
     objects.store(transaction, thread, space, record.nodes)
     row = {name: getattr(letter.mail, name) for name in _STORED}
-    transaction.execute(sa.insert(table), row | {"thread_key": thread.key, "record": record.data()})
+    row |= {"thread_key": thread.key, "record": record.data()}
+    transaction.execute(sa.insert(table), thread.cipher(transaction).seal_row(table, row))
 
 
 def update(
@@ -163,4 +167,11 @@ def opened(database: Database, transaction: Transaction, thread: ThreadKey, mail
 
 
 def _select(transaction: Transaction, thread: ThreadKey, query: sa.Executable) -> list[Mail]:
-    return [Mail(*row) for row in transaction.execute(query, {"thread": thread.key})]
+    found = transaction.execute(query, {"thread": thread.key}).all()
+    return [_decrypted(thread.cipher(transaction), Mail(*row)) for row in found]
+
+
+def _decrypted(cipher: Cipher, mail: Mail) -> Mail:
+    mail.request = cipher.open(table.c.request, mail.request, mail.seq)
+    mail.record = cipher.open(table.c.record, mail.record, mail.seq)
+    return mail

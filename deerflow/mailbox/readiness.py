@@ -38,6 +38,7 @@ def blocked_until(
     if status == "idle":
         return None
     space = store.database.spaces[thread.thread_id]
+    summary = thread.cipher(transaction).open(threads.c.summary, summary)
     has_question = summary and jsonio.loads(space.open(summary)[0][1])
     is_at_breakpoint = status == "interrupted" and not _was_stopped(transaction, thread)
     return when_released() if has_question or is_at_breakpoint else None

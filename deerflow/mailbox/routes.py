@@ -2,12 +2,14 @@
 
 import uuid
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
 import sqlalchemy as sa
 
-from deerflow.errors import ConflictError, InvalidInputError, NotFoundError
+from deerflow.errors import ConflictError, InvalidInputError, KeyUnavailableError, NotFoundError
+from deerflow.persistence.encryption.ciphers import thread_cipher
 from deerflow.persistence.statements import Upsert
 from deerflow.persistence.tables import mail_routes as table
 from deerflow.persistence.tables import thread_keys
@@ -22,7 +24,7 @@ _source, _target, _back = thread_keys.alias(), thread_keys.alias(), table.alias(
 # someone makes a new thread with that id.
 _OPEN = (
     sa.select(table.c.route_id, _source.c.thread_id, table.c.target_id, table.c.label)
-    .add_columns(_back.c.label)
+    .add_columns(_back.c.label, _source.c.key, _target.c.key)
     .join(_source, _source.c.key == table.c.thread_key)
     .join(_target, _target.c.thread_id == table.c.target_id)
     .join(_back, (_back.c.thread_key == _target.c.key) & (_back.c.target_id == _source.c.thread_id))
@@ -57,12 +59,12 @@ def between(transaction: Transaction, source_id: str, target_id: str) -> Route |
 
 def leaving(transaction: Transaction, source_id: str) -> list[Route]:
     query = _OPEN.where(_source.c.thread_id == source_id).order_by(table.c.target_id)
-    return [Route(*row) for row in transaction.execute(query)]
+    return [_route(transaction, row) for row in transaction.execute(query).all()]
 
 
 def arriving(transaction: Transaction, target_id: str) -> list[Route]:
     query = _OPEN.where(_target.c.thread_id == target_id).order_by(_source.c.thread_id)
-    return [Route(*row) for row in transaction.execute(query)]
+    return [_route(transaction, row) for row in transaction.execute(query).all()]
 
 
 def lock_both(transaction: Transaction, one: str, other: str) -> tuple[ThreadKey, ThreadKey]:
@@ -106,11 +108,12 @@ def pair(
                 f"Thread {source.thread_id} has {MAX_ROUTES:,} routes, which is the limit. "
                 "Revoke one first."
             )
-        half = {
+        half: dict[str, Any] = {
             "route_id": old.route_id if old else str(uuid.uuid4()),
             "label": label or (old and old.target_label),
         }
-        transaction.execute(_PUT, half | {"thread_key": source.key, "target_id": target.thread_id})
+        half |= {"thread_key": source.key, "target_id": target.thread_id}
+        transaction.execute(_PUT, source.cipher(transaction).seal_row(table, half))
     made = (between(transaction, a.thread_id, b.thread_id) for a, b, _ in directions)
     return [route for route in made if route]
 
@@ -122,4 +125,19 @@ def close(transaction: Transaction, route: Route) -> None:
 
 def _first(transaction: Transaction, query: sa.Executable) -> Route | None:
     row = transaction.execute(query).first()
-    return Route(*row) if row else None
+    return _route(transaction, row) if row else None
+
+
+def _route(transaction: Transaction, row: Sequence[Any]) -> Route:
+    route_id, source_id, target_id, target_label, source_label, source_key, target_key = row
+
+    def opened(label: str | None, key: int, own_id: str, other_id: str) -> Any:
+        with suppress(KeyUnavailableError):  # a thread whose key is withdrawn hides no other route
+            return label and thread_cipher(transaction, key, own_id).open(
+                table.c.label, label, other_id
+            )
+        return None
+
+    target_label = opened(target_label, source_key, source_id, target_id)
+    source_label = opened(source_label, target_key, target_id, source_id)
+    return Route(route_id, source_id, target_id, target_label, source_label)

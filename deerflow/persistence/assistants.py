@@ -1,14 +1,23 @@
 """Assistants and their versions."""
 
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import asdict, dataclass, field
 from datetime import datetime
 from typing import Any
 
 import sqlalchemy as sa
 
+from deerflow.errors import KeyUnavailableError
 from deerflow.persistence.columns import now
 from deerflow.persistence.database import Database
+from deerflow.persistence.encryption.ciphers import (
+    Cipher,
+    keys_of,
+    readable_metadata,
+    shared_cipher,
+)
+from deerflow.persistence.encryption.state import is_from_manifest
 from deerflow.persistence.metadata_filter import MetadataFilter
 from deerflow.persistence.statements import Prepared, Upsert
 from deerflow.persistence.tables import assistant_versions as versions
@@ -55,10 +64,23 @@ class AssistantStore:
         return await self._database.alookup(lambda transaction: _get(transaction, assistant_id))
 
     async def all(self, scope: MetadataFilter | None = None) -> list[Assistant]:
-        query = _CURRENT.where(scope.sieve(versions.c.definition)) if scope else _CURRENT
-        rows = await self._database.aread(lambda transaction: transaction.execute(query).all())
-        found = map(_assistant, rows)
+        """Leave out those whose tenant's key is withdrawn, which must hide no other's."""
+
+        def work(transaction: Transaction) -> list[Assistant]:
+            is_encrypted, found = bool(keys_of(transaction)), []
+            sieve = scope.sieve(versions.c.definition, is_encrypted) if scope else sa.true()
+            for row in transaction.execute(_CURRENT.where(sieve)).all():
+                with suppress(KeyUnavailableError):
+                    found.append(_assistant(transaction, row))
+            return found
+
+        found = await self._database.aread(work)
         return [each for each in found if scope is None or scope.admits(each.definition.metadata)]
+
+    async def get_metadata(self, assistant_id: str) -> dict[str, Any]:
+        """Return what can be read without its key of an encrypted assistant's metadata."""
+        rows = await self._database.aread(lambda t: t.fetch(_GET, {"id": assistant_id}))
+        return readable_metadata(rows[0][-1]) if rows else {}
 
     async def create(self, assistant_id: str, definition: Definition) -> tuple[Assistant, bool]:
         """Return the assistant, and whether it is new. One that exists is left as it is."""
@@ -95,8 +117,14 @@ class AssistantStore:
     async def redefine(self, assistant: Assistant, definition: Definition) -> None:
         """Replace the assistant's current version, without making a new one."""
         this = {"assistant_id": assistant.assistant_id, "version": assistant.version}
-        statement = sa.update(versions).filter_by(**this).values(definition=asdict(definition))
-        await self._database.awrite(lambda transaction: transaction.execute(statement))
+
+        def work(transaction: Transaction) -> None:
+            row = stored_version(
+                shared_cipher(transaction), this | {"definition": asdict(definition)}
+            )
+            transaction.execute(sa.update(versions).filter_by(**this).values(row))
+
+        await self._database.awrite(work)
 
     async def set_latest(self, assistant_id: str, version: int) -> Assistant | None:
         def work(transaction: Transaction) -> Assistant | None:
@@ -116,8 +144,9 @@ class AssistantStore:
             .where(v.assistant_id == assistant_id)
             .order_by(v.version.desc())
         )
-        rows = await self._database.aread(lambda transaction: transaction.execute(query).all())
-        return [_assistant(row) for row in rows]
+        return await self._database.aread(
+            lambda t: [_assistant(t, r) for r in t.execute(query).all()]
+        )
 
     async def delete(self, assistant_id: str) -> None:
         def work(transaction: Transaction) -> None:
@@ -127,14 +156,26 @@ class AssistantStore:
         await self._database.awrite(work)
 
 
-def _assistant(row: Sequence[Any]) -> Assistant:
-    assistant_id, version, created_at, updated_at, definition = row
+def stored_version(cipher: Cipher, row: dict[str, Any]) -> dict[str, Any]:
+    is_clear = is_from_manifest(row["version"], row["definition"])
+    return row if is_clear else cipher.seal_row(versions, row)
+
+
+def opened_version(cipher: Cipher, stored: dict[str, Any]) -> dict[str, Any]:
+    is_clear = is_from_manifest(stored["version"], stored["definition"])
+    return stored if is_clear else cipher.open_row(versions, stored)
+
+
+def _assistant(transaction: Transaction, row: Sequence[Any]) -> Assistant:
+    assistant_id, version, created_at, updated_at, stored = row
+    own = {"assistant_id": assistant_id, "version": version, "definition": stored}
+    definition = opened_version(shared_cipher(transaction), own)["definition"]
     return Assistant(assistant_id, version, created_at, updated_at, Definition(**definition))
 
 
 def _get(transaction: Transaction, assistant_id: str) -> Assistant | None:
     rows = transaction.fetch(_GET, {"id": assistant_id})
-    return _assistant(rows[0]) if rows else None
+    return _assistant(transaction, rows[0]) if rows else None
 
 
 def _touch(transaction: Transaction, assistant_id: str, **changes: int) -> None:
@@ -146,4 +187,5 @@ def _add_version(
     transaction: Transaction, assistant_id: str, version: int, definition: Definition
 ) -> None:
     row = {"assistant_id": assistant_id, "version": version, "created_at": now()}
-    transaction.execute(sa.insert(versions), {**row, "definition": asdict(definition)})
+    row["definition"] = asdict(definition)
+    transaction.execute(sa.insert(versions), stored_version(shared_cipher(transaction), row))

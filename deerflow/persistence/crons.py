@@ -1,16 +1,18 @@
 """Crons in the database."""
 
 from collections.abc import Callable
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field
 from datetime import datetime
 from typing import Any, Literal
 
 import sqlalchemy as sa
 
 from deerflow import jsonio
-from deerflow.errors import NotFoundError
+from deerflow.errors import DamagedDataError, KeyUnavailableError, NotFoundError
 from deerflow.persistence.columns import now
 from deerflow.persistence.database import Database
+from deerflow.persistence.encryption.ciphers import keys_of, readable_metadata, shared_cipher
+from deerflow.persistence.encryption.keys import Context
 from deerflow.persistence.metadata_filter import MetadataFilter
 from deerflow.persistence.tables import assistants, crons
 from deerflow.persistence.thread_keys import lock_existing_thread
@@ -47,6 +49,10 @@ class Cron:
     next_run_date: datetime | None = None
     created_at: datetime = field(default_factory=now)
     updated_at: datetime = field(default_factory=now)
+    #: For which tenant it is encrypted, and so its runs are.
+    key_context: Context | None = None
+    #: Why it cannot be decrypted. Its options are then only the metadata that is not encrypted.
+    problem: Exception | None = None
 
     @property
     def metadata(self) -> dict[str, Any]:
@@ -85,19 +91,19 @@ class CronStore:
             owner = sa.select(assistants).filter_by(assistant_id=cron.assistant_id)
             if not transaction.execute(owner.with_for_update(read=True)).first():
                 raise NotFoundError("Assistant", cron.assistant_id)
-            transaction.execute(sa.insert(crons), asdict(cron))
+            transaction.execute(sa.insert(crons), _stored(transaction, cron))
 
         await self.database.awrite(work)
 
-    async def get(self, cron_id: str) -> Cron:
-        return await self.database.aread(lambda transaction: _get(transaction, cron_id))
+    async def get(self, cron_id: str, *, must_read: bool = True) -> Cron:
+        return await self.database.aread(lambda t: _get(t, cron_id, must_read=must_read))
 
     async def update(self, cron_id: str, change: Callable[[Cron], Cron]) -> Cron:
         def work(transaction: Transaction) -> Cron:
             this = sa.update(crons).filter_by(cron_id=cron_id)
             transaction.execute(this.values(updated_at=now()))  # which locks the row
             cron = change(_get(transaction, cron_id))
-            transaction.execute(this.values(asdict(cron)))
+            transaction.execute(this.values(_stored(transaction, cron)))
             return cron
 
         return await self.database.awrite(work)
@@ -112,7 +118,7 @@ class CronStore:
         equal = {name: getattr(query, name) for name in ("assistant_id", "thread_id", "enabled")}
         matching = sa.select(crons).filter_by(**{k: v for k, v in equal.items() if v is not None})
         if query.scope:
-            matching = matching.where(query.scope.sieve(crons.c.options))
+            matching = matching.where(query.scope.sieve(crons.c.options, bool(self.database.ring)))
         column = crons.c[query.sort_by]
         order = (column.desc() if query.descending else column.asc()).nulls_last()
         ordered = matching.order_by(order, crons.c.cron_id)
@@ -144,11 +150,29 @@ def advance(transaction: Transaction, cron: Cron, to: datetime | None) -> bool:
     return transaction.execute(unchanged.values(next_run_date=to)).rowcount == 1
 
 
+def _stored(transaction: Transaction, cron: Cron) -> dict[str, Any]:
+    row = {column.name: getattr(cron, column.name) for column in crons.c}
+    return shared_cipher(transaction, cron.key_context).seal_row(crons, row)
+
+
+def _opened(transaction: Transaction, stored: dict[str, Any]) -> Cron:
+    cipher = shared_cipher(transaction)
+    try:
+        context = cipher.context_of(stored["options"]) if keys_of(transaction) else None
+        return Cron(**cipher.open_row(crons, stored), key_context=context)
+    except (KeyUnavailableError, DamagedDataError) as error:
+        options = {"metadata": readable_metadata(stored["options"])}
+        readable = {"options": options, "from_headers": {}, "caller": None}
+        return Cron(**stored | readable, problem=error)
+
+
 def _all(transaction: Transaction, query: sa.Executable) -> list[Cron]:
-    return [Cron(**row._asdict()) for row in transaction.execute(query)]
+    return [_opened(transaction, row._asdict()) for row in transaction.execute(query).all()]
 
 
-def _get(transaction: Transaction, cron_id: str) -> Cron:
+def _get(transaction: Transaction, cron_id: str, *, must_read: bool = True) -> Cron:
     for cron in _all(transaction, sa.select(crons).filter_by(cron_id=cron_id)):
+        if cron.problem and must_read:
+            raise cron.problem
         return cron
     raise NotFoundError("Cron", cron_id)

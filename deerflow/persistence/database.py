@@ -8,6 +8,7 @@ import asyncio
 import sys
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self, TypeVar
 
@@ -17,6 +18,9 @@ from langgraph.checkpoint.serde.jsonplus import JsonPlusSerializer
 
 from deerflow.errors import ConfigError, MissingExtraError
 from deerflow.persistence import sqlite
+from deerflow.persistence.encryption import state
+from deerflow.persistence.encryption.handlers import AnswerPendingError
+from deerflow.persistence.encryption.keys import Keys
 from deerflow.persistence.migrate import migrate
 from deerflow.persistence.statements import compile_queries
 from deerflow.persistence.transaction import Transaction, driver_errors
@@ -24,6 +28,7 @@ from deerflow.persistence.urls import allows_prepared_statements, display_url, p
 from deerflow.persistence.values.space import SpaceCache
 
 if TYPE_CHECKING:
+    from deerflow.persistence.encryption.ring import KeyRing
     from deerflow.persistence.postgres import Connections
 
 __all__ = ["DEFAULT_CACHE_BYTES", "Database", "Work", "display_url", "parse_url", "settled"]
@@ -48,10 +53,13 @@ class Database:
         prepared_statements: bool = True,
         stall_seconds: float | None = None,
         migrates: bool = True,
+        keys: Keys | None = None,
+        checks_keys: bool = True,
     ) -> None:
         """Postgres ends a write that has waited for this process for `stall_seconds`.
 
-        Only a caller that commits nothing may do without `migrates`.
+        Only a caller that commits nothing may do without `migrates`. Without `keys`, those of the
+        environment are used. Without `checks_keys`, the caller has to call `use_ring`.
         """
         self.url = parse_url(url)
         self.serde = serde or JsonPlusSerializer()
@@ -62,6 +70,8 @@ class Database:
         self.path: Path | None = None
         #: Is shown each write as it is queued.
         self.on_write: Callable[[Future[Any]], None] | None = None
+        #: None for a database in the clear.
+        self.ring: KeyRing | None = None
         self._snapshots: sqlite.Snapshots | None = None
         self._postgres: Connections | None = None
         self._writer: sqlite.Writer | ThreadPoolExecutor
@@ -80,6 +90,8 @@ class Database:
         try:
             if migrates:
                 self.write(migrate)
+            if checks_keys:
+                self._use_keys(keys, may_begin=migrates)
         except BaseException:
             self.close()
             raise
@@ -99,14 +111,21 @@ class Database:
         if self._postgres:
             self._postgres.close()
         self.engine.dispose()
+        if self.ring:
+            self.ring.calls.close()
 
     def read(self, work: Work[T]) -> T:
         """Run `work` on one snapshot of the database."""
+        return self._read(self._keyed(work, may_wait=True))
+
+    def _read(self, work: Work[T]) -> T:
         if self._postgres:
             with driver_errors(self.name):
                 return self._postgres.read(work)
         if self._snapshots is None or self.path is None:
-            return self.write(work)  # a database in memory has only the writer's connection
+            return self._submit(
+                work
+            ).result()  # a database in memory has only the writer's connection
         with driver_errors(self.name):
             return self._snapshots.read(work)
 
@@ -116,9 +135,13 @@ class Database:
         `work` may be called more than once. A reader of a SQLite file waits for no writer, and
         takes a tenth of the time that the way to a thread and back does.
         """
-        if self.path:
-            return (self.read(work),)
-        return await self._postgres.lookup(work) if self._postgres else None
+        work = self._keyed(work, may_wait=False)
+        try:
+            if self.path:
+                return (self._read(work),)
+            return await self._postgres.lookup(work) if self._postgres else None
+        except AnswerPendingError:
+            return None
 
     aglance = atry_inline  # as it was released
 
@@ -139,10 +162,12 @@ class Database:
 
     def submit(self, work: Work[T]) -> "Future[T]":
         """Queue `work` as a write. The future is done once the write is on disk."""
-        if isinstance(self._writer, sqlite.Writer):
-            future = self._writer.submit(work)
+        if self.ring and self.ring.keys.has_handlers:
+            future: Future[T] = Future()
+            future.set_running_or_notify_cancel()
+            self._submit_until_answered(self._keyed(work, may_wait=False), future)
         else:
-            future = self._writer.submit(self._write_postgres, work)
+            future = self._submit(self._keyed(work, may_wait=False))
         if self.on_write:
             self.on_write(future)
         return future
@@ -153,6 +178,45 @@ class Database:
     async def awrite(self, work: Work[T]) -> T:
         """Write and wait. The write goes through even if the caller is cancelled."""
         return await settled(self.submit(work))
+
+    def _submit(self, work: Work[T]) -> "Future[T]":
+        if isinstance(self._writer, sqlite.Writer):
+            return self._writer.submit(work)
+        return self._writer.submit(self._write_postgres, work)
+
+    def _submit_until_answered(self, work: Work[T], outcome: "Future[T]") -> None:
+        """A write that needs an encryption handler steps back, so that no other waits for a KMS."""
+
+        def done(write: "Future[T]") -> None:
+            if isinstance(error := write.exception(), AnswerPendingError):
+                error.answer.add_done_callback(lambda _: self._submit_until_answered(work, outcome))
+            elif error:
+                outcome.set_exception(error)
+            else:
+                outcome.set_result(write.result())
+
+        try:
+            self._submit(work).add_done_callback(done)
+        except RuntimeError as error:  # it has been closed meanwhile
+            outcome.set_exception(error)
+
+    def _keyed(self, work: Work[T], *, may_wait: bool) -> Work[T]:
+        return state.with_keys(work, self.ring, may_wait=may_wait) if self.ring else work
+
+    def _use_keys(self, keys: Keys | None, *, may_begin: bool) -> None:
+        if keys is None:
+            keys = Keys.from_environment()
+            # The variable may be meant for a serializer that encrypts, and memory is not at rest.
+            is_in_memory = self.is_sqlite and not self.path
+            may_begin &= isinstance(self.serde, JsonPlusSerializer) and not is_in_memory
+        if keys and may_begin:
+            self.write(partial(state.begin_if_new, keys=keys, name=self.name))
+        self.use_ring(self.read(partial(state.open_ring, keys=keys, name=self.name)))
+
+    def use_ring(self, ring: "KeyRing | None") -> None:
+        self.ring = ring
+        if ring:
+            ring.write_later = self._submit
 
     def _write_postgres(self, work: Work[T]) -> T:
         assert self._postgres

@@ -3,14 +3,17 @@
 import uuid
 from dataclasses import dataclass
 from datetime import datetime, timedelta
-from typing import TypedDict
+from typing import Any, TypedDict
 
 import sqlalchemy as sa
 
+from deerflow.errors import DamagedDataError, KeyUnavailableError
 from deerflow.persistence.columns import now
 from deerflow.persistence.database import Database
+from deerflow.persistence.encryption.ciphers import shared_cipher
 from deerflow.persistence.tables import deliveries
 from deerflow.persistence.tasks import PushTarget
+from deerflow.persistence.thread_keys import ThreadKey
 from deerflow.persistence.transaction import Transaction
 
 _c = deliveries.c
@@ -34,17 +37,37 @@ class Delivery:
     url: str
     payload: bytes
     push: Push | None = None
+    #: Why it cannot be decrypted.
+    problem: Exception | None = None
 
 
-def add_delivery(transaction: Transaction, run_id: str, url: str, payload: bytes) -> None:
-    row = {"due_at": now(), "attempts": 0, "run_id": run_id, "url": url, "payload": payload}
-    transaction.execute(sa.insert(deliveries), row)
+def add_delivery(
+    transaction: Transaction,
+    run_id: str,
+    url: str,
+    payload: bytes,
+    thread: ThreadKey | None = None,
+    push: Push | None = None,
+) -> None:
+    """It is encrypted for the tenant of `thread`, and not by the key that goes with that."""
+    context = thread.cipher(transaction).context_of() if thread else None
+    row = {"run_id": run_id, "url": url, "payload": payload, "push": push}
+    stored = shared_cipher(transaction, context).seal_row(deliveries, row)
+    transaction.execute(sa.insert(deliveries), stored | {"due_at": now(), "attempts": 0})
 
 
-def add_push(transaction: Transaction, task_id: str, run_id: str, target: PushTarget) -> None:
+def add_push(
+    transaction: Transaction, thread: ThreadKey, task_id: str, run_id: str, target: PushTarget
+) -> None:
     push = Push(message_id=str(uuid.uuid4()), task_id=task_id, target=target)
-    row = {"due_at": now(), "attempts": 0, "run_id": run_id, "url": target["url"], "push": push}
-    transaction.execute(sa.insert(deliveries), row | {"payload": b""})
+    add_delivery(transaction, run_id, target["url"], b"", thread, push)
+
+
+def _opened(transaction: Transaction, stored: dict[str, Any]) -> Delivery:
+    try:
+        return Delivery(**shared_cipher(transaction).open_row(deliveries, stored))
+    except (KeyUnavailableError, DamagedDataError) as error:
+        return Delivery(stored["id"], stored["attempts"], stored["run_id"], "", b"", problem=error)
 
 
 class DeliveryStore:
@@ -67,7 +90,7 @@ class DeliveryStore:
                 .values(attempts=_c.attempts + 1, due_at=now() + timedelta(seconds=seconds))
                 .returning(_c.id, _c.attempts, _c.run_id, _c.url, _c.payload, _c.push)
             )
-            return [Delivery(*row) for row in transaction.execute(taken)]
+            return [_opened(transaction, row._asdict()) for row in transaction.execute(taken).all()]
 
         return await self._database.awrite(work)
 

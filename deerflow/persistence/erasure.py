@@ -8,6 +8,7 @@ from deerflow.persistence.thread_keys import ThreadKey
 from deerflow.persistence.transaction import Transaction
 
 _BY_THREAD = (
+    tables.data_keys,
     tables.objects,
     tables.checkpoints,
     tables.writes,

@@ -10,8 +10,10 @@ from typing import NamedTuple
 
 import sqlalchemy as sa
 
+from deerflow.errors import DamagedDataError, KeyUnavailableError
 from deerflow.persistence.columns import now
 from deerflow.persistence.database import Database
+from deerflow.persistence.encryption.ciphers import PLAIN
 from deerflow.persistence.numbering import RESERVED, UNUSED, Event, Reservation
 from deerflow.persistence.statements import Prepared
 from deerflow.persistence.tables import events, runs, thread_keys
@@ -121,7 +123,11 @@ class EventStore:
         """Pass over all numbers of a run that loses its hold, since it may have sent any."""
         after = _reserved_after(transaction, thread)
         after = thread.last_seq if after is None else after
-        self._leave_unused(transaction, thread, after, after + RESERVED)
+        try:
+            self._leave_unused(transaction, thread, after, after + RESERVED)
+        except (KeyUnavailableError, DamagedDataError):  # they look like those of expired events
+            thread.set_reserved_after(transaction, None)
+            thread.set_last_seq(transaction, max(thread.last_seq, after + RESERVED))
 
     def demand(self, thread_id: str) -> None:
         """Have the thread's holder, if it is in this process, store now what it has sent."""
@@ -224,6 +230,7 @@ class EventStore:
 
     def _insert(self, transaction: Transaction, thread: ThreadKey, batch: Sequence[Event]) -> None:
         rows, space = [], self.database.spaces[thread.thread_id]
+        cipher = thread.cipher(transaction) if batch else PLAIN
         for (run_id, keep), group in groupby(batch, lambda event: (event.run_id, event.keep)):
             alike = list(group)
             entries = [[event.name, event.time, event.data] for event in alike]
@@ -234,7 +241,7 @@ class EventStore:
                     "thread_key": thread.key,
                     "seq": alike[-1].seq,
                     "expires_at": None if keep is None else now() + timedelta(seconds=keep),
-                    "record": record.data(),
+                    "record": cipher.seal(events.c.record, record.data(), alike[-1].seq),
                 }
             )
         transaction.run(_INSERT, *rows)
@@ -275,6 +282,7 @@ class EventStore:
         self, transaction: Transaction, thread: ThreadKey, last: int, data: bytes
     ) -> list[Event]:
         space = self.database.spaces[thread.thread_id]
+        data = thread.cipher(transaction).open(events.c.record, data, last)
         run_id, entries = objects.open_record(transaction, thread, space, data)
         return [
             Event(name, template, run_id, time=at, seq=seq, thread_key=thread.key)

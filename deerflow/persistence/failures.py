@@ -7,24 +7,20 @@ from typing import Any
 import sqlalchemy as sa
 
 from deerflow.persistence.columns import now
+from deerflow.persistence.encryption.ciphers import PLAIN, Cipher
 from deerflow.persistence.statements import Upsert
-from deerflow.persistence.tables import failures, thread_keys
-from deerflow.persistence.thread_keys import ThreadKey
+from deerflow.persistence.tables import failures
+from deerflow.persistence.thread_keys import ThreadKey, find_thread
 from deerflow.persistence.transaction import Transaction
 
 #: A run's id, and its error.
 Failure = tuple[str, dict[str, Any]]
 
 _INSERT = Upsert(failures, ["thread_key", "anchor", "run_id"])
-_AFTER = (
-    sa.select(failures.c.anchor, failures.c.run_id, failures.c.error)
-    .join(thread_keys, thread_keys.c.key == failures.c.thread_key)
-    .where(
-        thread_keys.c.thread_id == sa.bindparam("thread_id"),
-        failures.c.anchor.in_(sa.bindparam("anchors", expanding=True)),
-    )
-    .order_by(failures.c.created_at)
-)
+_OF_THREAD = sa.select(failures).where(failures.c.thread_key == sa.bindparam("thread"))
+_AFTER = _OF_THREAD.where(failures.c.anchor.in_(sa.bindparam("anchors", expanding=True)))
+#: An anchor may be made of a message's text. So in an encrypted thread it is beside the error.
+_NO_ANCHOR = 0
 
 
 def record_failure(
@@ -32,7 +28,8 @@ def record_failure(
 ) -> None:
     """`after` is the id of the message that it follows, or empty if the thread has none."""
     row = {"thread_key": thread.key, "anchor": _anchor(after), "run_id": run_id}
-    transaction.execute(_INSERT, row | {"created_at": now(), "error": error})
+    row |= {"created_at": now(), "error": error}
+    transaction.execute(_INSERT, stored_failure(thread.cipher(transaction), row))
 
 
 def failures_after(
@@ -41,17 +38,34 @@ def failures_after(
     """Return the failures that follow each of these messages, oldest first."""
     ids = {_anchor(message_id): message_id for message_id in message_ids}
     found: dict[str, list[Failure]] = {}
-    asked = {"thread_id": thread_id, "anchors": list(ids)}
-    for anchor, run_id, error in transaction.execute(_AFTER, asked):
-        found.setdefault(ids[anchor], []).append((run_id, error))
+    if thread := find_thread(transaction, thread_id):
+        query, cipher = _AFTER.order_by(failures.c.created_at), thread.cipher(transaction)
+        asked = {"thread": thread.key, "anchors": [*ids, _NO_ANCHOR]}
+        for stored in transaction.execute(query, asked).mappings():
+            if (row := opened_failure(cipher, dict(stored)))["anchor"] in ids:
+                found.setdefault(ids[row["anchor"]], []).append((row["run_id"], row["error"]))
     return found
 
 
 def copy_failures(transaction: Transaction, source: ThreadKey, target: ThreadKey) -> None:
-    others = [column for column in failures.c if column is not failures.c.thread_key]
-    rows = sa.select(sa.literal(target.key), *others).where(failures.c.thread_key == source.key)
     transaction.execute(sa.delete(failures).filter_by(thread_key=target.key))
-    transaction.execute(sa.insert(failures).from_select([failures.c.thread_key, *others], rows))
+    for stored in transaction.execute(_OF_THREAD, {"thread": source.key}).mappings().all():
+        row = opened_failure(source.cipher(transaction), dict(stored)) | {"thread_key": target.key}
+        transaction.execute(_INSERT, stored_failure(target.cipher(transaction), row))
+
+
+def stored_failure(cipher: Cipher, row: dict[str, Any]) -> dict[str, Any]:
+    if cipher is PLAIN:
+        return row
+    hidden = {"anchor": _NO_ANCHOR, "error": [row["anchor"], row["error"]]}
+    return cipher.seal_row(failures, row | hidden)
+
+
+def opened_failure(cipher: Cipher, stored: dict[str, Any]) -> dict[str, Any]:
+    if cipher is PLAIN:
+        return stored
+    anchor, error = cipher.open_row(failures, stored)["error"]
+    return stored | {"anchor": anchor, "error": error}
 
 
 def _anchor(message_id: str) -> int:

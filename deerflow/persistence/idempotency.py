@@ -11,6 +11,7 @@ from deerflow import jsonio
 from deerflow.errors import InvalidInputError
 from deerflow.persistence.columns import now
 from deerflow.persistence.database import Database
+from deerflow.persistence.encryption.ciphers import shared_cipher
 from deerflow.persistence.statements import Prepared, Upsert
 from deerflow.persistence.tables import idempotency_keys as keys
 from deerflow.persistence.transaction import Transaction
@@ -49,13 +50,17 @@ class IdempotencyKey:
     def claim(self, transaction: Transaction, run_id: str) -> None:
         """Tie the key to a new run. Of several transactions that try at once, one succeeds."""
         row = {"digest": self.digest, "request": self.request, "run_id": run_id}
+        row = shared_cipher(transaction).seal_row(keys, row)
         transaction.run(_INSERT, row | {"expires_at": now() + LIFETIME})
         if (made := self.run_made(transaction)) not in (None, run_id):
             raise RepeatedRequestError(str(made))
 
     def run_made(self, transaction: Transaction) -> str | None:
         for request, run_id in transaction.fetch(_GET, {"digest": self.digest}):
-            if request != self.request:
+            if (
+                shared_cipher(transaction).open(keys.c.request, request, self.digest)
+                != self.request
+            ):
                 raise InvalidInputError(
                     "Idempotency-Key: it has been used with another body. Send a new key with "
                     "each new request."

@@ -47,6 +47,7 @@ def insert_rows(transaction: Transaction, thread: ThreadKey, space: Space, rows:
     by_statement: dict[Prepared, list[dict[str, Any]]] = {}
     for row in rows:
         values = {**row.columns, "thread_key": thread.key, "record": row.record.data()}
+        values = thread.cipher(transaction).seal_row(row.statement.table, values)
         by_statement.setdefault(row.statement, []).append(values)
     for statement, parameters in by_statement.items():
         transaction.run(statement, *parameters)

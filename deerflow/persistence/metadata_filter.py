@@ -8,6 +8,7 @@ from typing import Any, Self
 import sqlalchemy as sa
 
 from deerflow import jsonio
+from deerflow.persistence.encryption.ciphers import HIDDEN
 
 _MAX_ALTERNATIVES = 256
 #: SQLite limits the length of a pattern.
@@ -54,16 +55,23 @@ class MetadataFilter:
     def admits(self, metadata: Mapping[str, Any]) -> bool:
         return any(all(c.holds(metadata) for c in each) for each in self.alternatives)
 
-    def sieve(self, document: sa.ColumnElement[Any]) -> sa.ColumnElement[bool]:
+    def sieve(
+        self, document: sa.ColumnElement[Any], is_encrypted: bool = False
+    ) -> sa.ColumnElement[bool]:
         """Rule out the rows whose JSON lacks a string that this asks for. `admits` must follow."""
         text = sa.type_coerce(document, sa.Text)
 
-        def has_strings(alternative: Alternative) -> sa.ColumnElement[bool]:
-            strings = [item for each in alternative for item in each.items if isinstance(item, str)]
-            patterns = [jsonio.dumps(string).decode()[:_LONGEST_PATTERN] for string in strings]
-            return sa.and_(sa.true(), *(text.contains(p, autoescape=True) for p in patterns))
+        def has(part: bytes) -> sa.ColumnElement[bool]:
+            return text.contains(part.decode()[:_LONGEST_PATTERN], autoescape=True)
 
-        return sa.or_(sa.false(), *map(has_strings, self.alternatives))
+        def may_hold(condition: Condition) -> sa.ColumnElement[bool]:
+            strings = [item for item in condition.items if isinstance(item, str)]
+            has_all = sa.and_(sa.true(), *(has(jsonio.dumps(string)) for string in strings))
+            is_hidden = has(jsonio.dumps({condition.key: HIDDEN})[1:-1])
+            return sa.or_(has_all, is_hidden) if is_encrypted else has_all
+
+        each = [sa.and_(sa.true(), *map(may_hold, conditions)) for conditions in self.alternatives]
+        return sa.or_(sa.false(), *each)
 
     @property
     def exact_keys(self) -> set[str]:

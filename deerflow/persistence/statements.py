@@ -15,6 +15,7 @@ class Upsert:
     """An insert that updates the columns `update` of a row that exists, or else leaves it be."""
 
     def __init__(self, table: sa.Table, key: Sequence[str], update: Sequence[str] = ()) -> None:
+        self.table = table
         self.by_dialect: dict[str, sa.Insert] = {}
         inserts: dict[str, sqlite.Insert | postgresql.Insert] = {
             "sqlite": sqlite.insert(table),
@@ -68,6 +69,8 @@ class Prepared:
 
     def __init__(self, statement: sa.Select[*tuple[Any, ...]] | sa.UpdateBase | Upsert) -> None:
         self._statement = statement
+        #: The table that it writes to.
+        self.table: Any = getattr(statement, "table", None)
         self._columns = list(statement.selected_columns) if isinstance(statement, sa.Select) else []
         #: The names of the selected columns.
         self.names = [str(column.key) for column in self._columns]

@@ -17,6 +17,19 @@ def _required(name: str, kind: Any) -> Column[Any]:
     return Column(name, kind, nullable=False)
 
 
+def _content(name: str, kind: Any, *, required: bool = False, **info: str) -> Column[Any]:
+    """A column that is encrypted, in a database that is.
+
+    `metadata` is the key under which its document has metadata, or empty if it is metadata.
+    """
+    return Column(name, kind, nullable=not required, info={"is_content": True, **info})
+
+
+def _at(*place: str) -> dict[str, Any]:
+    """Name the columns that tell a row from the others of its thread. Encryption binds them."""
+    return {"place": place}
+
+
 def _thread_key(*, primary_key: bool = False) -> Column[int]:
     return Column("thread_key", BigInteger, nullable=False, primary_key=primary_key)
 
@@ -60,7 +73,8 @@ objects = Table(
     Column("digest", LargeBinary, primary_key=True),
     # The object that `data` was compressed against, if any.
     Column("base", LargeBinary),
-    _required("data", LargeBinary),
+    _content("data", LargeBinary, required=True),
+    info=_at("digest"),
 )
 
 checkpoints = Table(
@@ -71,8 +85,9 @@ checkpoints = Table(
     Column("checkpoint_id", PackedName, primary_key=True),
     Column("parent_id", PackedName),
     Column("run_id", PackedName),
-    _required("record", LargeBinary),
+    _content("record", LargeBinary, required=True),
     sqlite_with_rowid=False,
+    info=_at("ns", "checkpoint_id"),
 )
 
 #: One row for each call of `put_writes`. Rows are never changed, so a run's can be taken back.
@@ -85,8 +100,9 @@ writes = Table(
     # The order of the calls on this checkpoint.
     Column("position", Integer, primary_key=True),
     Column("run_id", PackedName),
-    _required("record", LargeBinary),
+    _content("record", LargeBinary, required=True),
     sqlite_with_rowid=False,
+    info=_at("ns", "checkpoint_id"),
 )
 
 #: A thread's log. A row holds a batch of events, and `seq` is that of its last one.
@@ -96,8 +112,9 @@ events = Table(
     _thread_key(primary_key=True),
     Column("seq", BigInteger, primary_key=True),
     Column("expires_at", Instant),
-    _required("record", LargeBinary),
+    _content("record", LargeBinary, required=True),
     _by_expiry("df_events"),
+    info=_at("seq"),
 )
 
 threads = Table(
@@ -112,16 +129,16 @@ threads = Table(
     _required("created_at", Instant),
     _required("updated_at", Instant),
     _required("state_updated_at", Instant),
-    _required("metadata", Document),
+    _content("metadata", Document, required=True, metadata=""),
     _required("pinned", Boolean),
     Column("assistant_id", Name),
     Column("graph_id", Name),
     # The config and context of the last run, with which a factory builds the graph for reads.
-    Column("settings", Document),
+    _content("settings", Document),
     # Why the last run failed, for as long as `rest_status` is `error`.
-    Column("error", Document),
+    _content("error", Document),
     # The latest values and interrupts, by reference, for search. Null for a thread without any.
-    Column("summary", LargeBinary),
+    _content("summary", LargeBinary),
     # The checkpoint that the summary describes, by which the loss of the latest one is noticed.
     Column("checkpoint_id", PackedName),
     _required("uses_delta", Boolean),
@@ -130,13 +147,14 @@ threads = Table(
     # False for the thread of a stateless run, which no search finds.
     _required("listed", Boolean),
     # The identity, name and permissions of the user who made it.
-    Column("owner", Document),
+    _content("owner", Document),
     Index("df_threads_by_id", "thread_id", unique=True),
     Index("df_threads_by_creation", "created_at"),
     Index("df_threads_by_update", "updated_at"),
     Index("df_threads_by_pin", "pinned", "updated_at"),
     Index("df_threads_by_status", "status", "created_at"),
     _by_expiry("df_threads"),
+    info=_at(),
 )
 
 #: The index of thread metadata: a hash of each path and the scalar at its end.
@@ -169,13 +187,13 @@ runs = Table(
     Column("handbacks", Integer),
     # How and why the run was asked to stop.
     Column("cancel", Document),
-    Column("error", Document),
+    _content("error", Document),
     # Its tokens and messages, if it was asked to count them.
     Column("usage", Document),
     # Its user and secret headers, which no client sees. Null once it has ended.
-    Column("caller", Document),
+    _content("caller", Document),
     # What the run was asked to do. Its input is stored by reference.
-    _required("record", LargeBinary),
+    _content("record", LargeBinary, required=True),
     # A hash of the user whose limits it counts against. Null once it has ended.
     Column("user_key", BigInteger),
     Index(
@@ -193,6 +211,7 @@ runs = Table(
         sqlite_where=sa.text("due_at IS NOT NULL"),
         postgresql_where=sa.text("due_at IS NOT NULL"),
     ),
+    info=_at("run_id"),
 )
 
 #: The failed turns that a transcript shows.
@@ -204,8 +223,9 @@ failures = Table(
     Column("anchor", BigInteger, primary_key=True),
     Column("run_id", Name, primary_key=True),
     _required("created_at", Instant),
-    _required("error", Document),
+    _content("error", Document, required=True),
     sqlite_with_rowid=False,
+    info=_at("run_id"),
 )
 
 #: The threads that were deleted in the last minutes.
@@ -235,7 +255,8 @@ assistant_versions = Table(
     Column("version", Integer, primary_key=True),
     _required("created_at", Instant),
     # The graph id, name, description, config, context and metadata.
-    _required("definition", Document),
+    _content("definition", Document, required=True, metadata="metadata"),
+    info=_at("assistant_id", "version"),
 )
 
 #: The long-term store. Names are bytes, which sort alike everywhere and may hold NUL.
@@ -250,12 +271,13 @@ store_items = Table(
     # The time to live, in microseconds.
     Column("lifetime", BigInteger),
     Column("expires_at", Instant),
-    _required("value", LargeBinary),
+    _content("value", LargeBinary, required=True),
     # An embedding of `dims` 32-bit floats and of length 1 for each indexed text, end to end. They
     # come last, since SQLite reads through every column before the one that it wants.
     Column("dims", Integer),
-    Column("vectors", LargeBinary),
+    _content("vectors", LargeBinary),
     _by_expiry("df_store_items"),
+    info=_at("namespace", "key"),
 )
 
 crons = Table(
@@ -273,13 +295,14 @@ crons = Table(
     _required("schedule", Text),
     Column("timezone", Text),
     Column("on_run_completed", Text),
-    _required("options", Document),
-    _required("from_headers", Document),
+    _content("options", Document, required=True, metadata="metadata"),
+    _content("from_headers", Document, required=True),
     # The user and secret headers of its runs, which no client sees.
-    Column("caller", Document),
+    _content("caller", Document),
     Index("df_crons_by_tick", "enabled", "next_run_date"),
     Index("df_crons_by_thread", "thread_id"),
     sqlite_with_rowid=False,
+    info=_at("cron_id"),
 )
 
 #: Webhooks that have yet to be delivered. They outlive their thread, as a stateless run's must.
@@ -290,11 +313,12 @@ deliveries = Table(
     _required("due_at", Instant),
     _required("attempts", Integer),
     _required("run_id", Name),
-    _required("url", Document),
-    _required("payload", LargeBinary),
+    _content("url", Document, required=True),
+    _content("payload", LargeBinary, required=True),
     # For a push notification of A2A, its task and its target. Its payload is made as it is sent.
-    Column("push", Document),
+    _content("push", Document),
     Index("df_deliveries_by_time", "due_at"),
+    info=_at("run_id"),
 )
 
 #: The tasks of A2A. Each has the id of its first run.
@@ -310,10 +334,11 @@ tasks = Table(
     _required("run_ids", Document),
     _required("run_id", Name),
     # Where to send push notifications, with their credentials.
-    _required("push", Document),
+    _content("push", Document, required=True),
     Index("df_tasks_by_thread", "thread_key", "state"),
     Index("df_tasks_by_update", "assistant_id", "updated_at"),
     sqlite_with_rowid=False,
+    info=_at("task_id"),
 )
 
 #: The run that each `Idempotency-Key` has made. Both the key and the request are hashed.
@@ -321,10 +346,11 @@ idempotency_keys = Table(
     "df_idempotency_keys",
     metadata,
     Column("digest", LargeBinary, primary_key=True),
-    _required("request", LargeBinary),
+    _content("request", LargeBinary, required=True),
     _required("run_id", Name),
     _required("expires_at", Instant),
     sqlite_with_rowid=False,
+    info=_at("digest"),
 )
 
 #: A thread's half of a pair. It counts only while the other thread has its half too.
@@ -336,9 +362,10 @@ mail_routes = Table(
     # Null once this direction is revoked.
     Column("route_id", Name),
     # What this thread calls the target.
-    Column("label", Text),
+    _content("label", Text),
     Index("df_mail_routes_by_id", "route_id", unique=True),
     sqlite_with_rowid=False,
+    info=_at("target_id"),
 )
 
 mail_capabilities = Table(
@@ -360,7 +387,7 @@ mail = Table(
     # Made from the sender and its idempotency key, so that a key has one message.
     _required("message_id", Name),
     # A hash of all that the sender asked for.
-    _required("request", LargeBinary),
+    _content("request", LargeBinary, required=True),
     _required("route_id", Name),
     _required("sender_id", Name),
     _required("state", Text),
@@ -376,10 +403,47 @@ mail = Table(
     Column("run_id", Name),
     Column("run_hops", Integer),
     # Its text as the recipient's state will have it, by reference. Null once it is cancelled.
-    Column("record", LargeBinary),
+    _content("record", LargeBinary),
     Index("df_mail_by_id", "message_id", unique=True),
     sqlite_with_rowid=False,
+    info=_at("seq"),
 )
+
+#: One row, in a database that is encrypted or on its way there or back.
+encryption = Table(
+    "df_encryption",
+    metadata,
+    Column("phase", Text, primary_key=True),
+    # On the way: those of the tables without threads that are encrypted.
+    _required("done", Document),
+)
+
+#: The keys that a master key or a project's handlers have wrapped. Without handlers all share one.
+tenant_keys = Table(
+    "df_tenant_keys",
+    metadata,
+    Column("key_id", BigInteger, primary_key=True, autoincrement=False),
+    # The JSON that says whose it is.
+    _required("context", Name),
+    # The name of the master key, or `handler`.
+    _required("wrapper", Text),
+    _required("wrapped", LargeBinary),
+    _required("created_at", Instant),
+    Index("df_tenant_keys_by_context", "context"),
+)
+
+#: Each thread's key, wrapped by its tenant's and bound to the thread's id.
+data_keys = Table(
+    "df_data_keys",
+    metadata,
+    Column("thread_key", Serial, primary_key=True, autoincrement=False),
+    _required("wrapped", LargeBinary),
+)
+
+for _table in metadata.tables.values():
+    _table.info["content"] = [column for column in _table.c if "is_content" in column.info]
+    for _column in _table.c:
+        _column.info["label"] = f"{_table.name}.{_column.name}"
 
 #: The columns whose records refer to objects. An object that none of them reaches is garbage.
 RECORD_COLUMNS = (

@@ -1,13 +1,16 @@
 """The tasks of A2A. Their messages are in their runs, and their answers in checkpoints."""
 
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from datetime import datetime
 from typing import Any, Literal, TypedDict
 
 import sqlalchemy as sa
 
+from deerflow.errors import KeyUnavailableError
 from deerflow.persistence.columns import now
 from deerflow.persistence.database import Database
+from deerflow.persistence.encryption.ciphers import thread_cipher
 from deerflow.persistence.tables import runs, tasks, threads
 from deerflow.persistence.thread_keys import ThreadKey
 from deerflow.persistence.thread_meta.base import ThreadQuery
@@ -35,6 +38,7 @@ _SELECT = sa.select(
     _c.push,
     runs.c.error,
     runs.c.cancel,
+    _c.thread_key,
 ).select_from(_JOINED)
 
 
@@ -89,7 +93,8 @@ class TaskQuery:
 def insert(transaction: Transaction, thread: ThreadKey, run_id: str, assistant_id: str) -> None:
     """Add the task that a run begins. It has that run's id."""
     row = {"task_id": run_id, "run_id": run_id, "run_ids": [run_id], "assistant_id": assistant_id}
-    state = {"state": "working", "updated_at": now(), "push": []}
+    push = thread.cipher(transaction).seal(_c.push, [], run_id)
+    state = {"state": "working", "updated_at": now(), "push": push}
     transaction.execute(sa.insert(tasks).values(thread_key=thread.key, **row, **state))
 
 
@@ -101,20 +106,23 @@ def update(transaction: Transaction, task: TaskRow, **changes: Any) -> None:
     transaction.execute(statement.values(run_id=task.run_id, **changes))
 
 
-def set_push(transaction: Transaction, task_id: str, targets: list[PushTarget]) -> None:
-    transaction.execute(sa.update(tasks).filter_by(task_id=task_id).values(push=targets))
+def set_push(
+    transaction: Transaction, thread: ThreadKey, task_id: str, targets: list[PushTarget]
+) -> None:
+    push = thread.cipher(transaction).seal(_c.push, targets, task_id)
+    transaction.execute(sa.update(tasks).filter_by(task_id=task_id).values(push=push))
 
 
 def get(transaction: Transaction, task_id: str) -> TaskRow | None:
     row = transaction.execute(_SELECT.where(_c.task_id == task_id)).first()
-    return TaskRow(*row) if row else None
+    return _opened(transaction, row) if row else None
 
 
 def open_in(transaction: Transaction, thread: ThreadKey) -> list[TaskRow]:
     """Return the thread's tasks that have not ended."""
     is_open = _c.state.in_(["working", "input-required"])
     found = transaction.execute(_SELECT.where(_c.thread_key == thread.key, is_open))
-    return [TaskRow(*row) for row in found]
+    return [_opened(transaction, row) for row in found.all()]
 
 
 def page(
@@ -133,4 +141,20 @@ def page(
         same_time = sa.and_(_c.updated_at == at, _c.task_id < task_id)
         matches = matches.where(sa.or_(_c.updated_at < at, same_time))
     matches = matches.order_by(_c.updated_at.desc(), _c.task_id.desc()).limit(query.limit + 1)
-    return [TaskRow(*row) for row in transaction.execute(matches)], int(total)
+    return [_listed(transaction, row) for row in transaction.execute(matches).all()], int(total)
+
+
+def _opened(transaction: Transaction, row: Sequence[Any]) -> TaskRow:
+    task = TaskRow(*row[:-1])
+    cipher = thread_cipher(transaction, row[-1], task.thread_id)
+    task.push = cipher.open(_c.push, task.push, task.task_id)
+    task.error = cipher.open(runs.c.error, task.error, task.run_id)
+    return task
+
+
+def _listed(transaction: Transaction, row: Sequence[Any]) -> TaskRow:
+    """A task whose key is withdrawn hides no other."""
+    try:
+        return _opened(transaction, row)
+    except KeyUnavailableError:
+        return replace(TaskRow(*row[:-1]), push=[], error=None)

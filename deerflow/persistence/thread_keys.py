@@ -9,6 +9,7 @@ from typing import Self
 import sqlalchemy as sa
 
 from deerflow.errors import NotFoundError
+from deerflow.persistence.encryption.ciphers import Cipher, keys_of, thread_cipher
 from deerflow.persistence.statements import Prepared, Upsert
 from deerflow.persistence.tables import thread_keys
 from deerflow.persistence.transaction import Transaction
@@ -55,6 +56,9 @@ class ThreadKey:
     def is_held_by_run(self) -> bool:
         return bool(self.holder) and not Holder(self.holder).is_edit
 
+    def cipher(self, transaction: Transaction) -> Cipher:
+        return thread_cipher(transaction, self.key, self.thread_id, self.epoch)
+
     def set_holder(self, transaction: Transaction, holder: str | None) -> None:
         self.holder = holder
         transaction.run(_UPDATE, {"this": self.key, "holder": holder})
@@ -95,9 +99,12 @@ def lock_thread_if_free(transaction: Transaction, thread_id: str) -> ThreadKey |
 
 def lock_thread(transaction: Transaction, thread_id: str) -> ThreadKey:
     """Like `lock_existing_thread`, and gives a new thread its key."""
+    epoch = None
     while not (thread := lock_existing_thread(transaction, thread_id)):
-        row = {"thread_id": thread_id, "epoch": secrets.randbits(63), "last_seq": 0}
-        transaction.run(_CREATE, row)
+        epoch = secrets.randbits(63)
+        transaction.run(_CREATE, {"thread_id": thread_id, "epoch": epoch, "last_seq": 0})
+    if thread.epoch == epoch and (keys := keys_of(transaction)):  # and no other was quicker
+        keys.add_data_key(thread.key, thread_id, epoch)
     return thread
 
 

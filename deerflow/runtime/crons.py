@@ -22,6 +22,7 @@ from deerflow.errors import DatabaseUnavailableError, InvalidInputError, describ
 from deerflow.persistence.columns import now
 from deerflow.persistence.crons import Cron, CronStore, advance
 from deerflow.persistence.database import Database
+from deerflow.persistence.encryption import key_context
 from deerflow.persistence.thread_keys import ThreadKey
 from deerflow.persistence.thread_meta.sql import SqlThreadMetaStore
 from deerflow.persistence.transaction import Transaction
@@ -188,6 +189,8 @@ class CronService:
             following = _following(cron)  # from now on, so that missed ticks make one run
             if cron.end_time and now() - _GRACE > cron.end_time:
                 raise TimeoutError("The cron ended while no server was running")
+            if cron.problem:
+                raise cron.problem
             prepared = await self._prepare(cron)
 
             def admit(transaction: Transaction, thread: ThreadKey) -> None:
@@ -195,7 +198,8 @@ class CronService:
                 if prepared.check:
                     prepared.check(transaction, thread)
 
-            await self._launcher.manager.submit(prepared.run, prepared.new_thread, also=admit)
+            with key_context(cron.key_context):
+                await self._launcher.manager.submit(prepared.run, prepared.new_thread, also=admit)
         except _TickTakenError:
             pass
         except DatabaseUnavailableError:

@@ -10,7 +10,7 @@ from deerflow.errors import ConflictError, NotFoundError, TooLargeError
 from deerflow.persistence import tasks as rows
 from deerflow.persistence.deliveries import add_push
 from deerflow.persistence.tasks import PushTarget, TaskQuery, TaskRow, TaskState
-from deerflow.persistence.thread_keys import ThreadKey, lock_existing_thread
+from deerflow.persistence.thread_keys import ThreadKey, lock_required_thread
 from deerflow.persistence.transaction import Transaction
 from deerflow.runtime.model import Cancel, Ending, Run
 from deerflow.runtime.runs.launcher import PreparedRun
@@ -62,16 +62,18 @@ class TaskService:
             if push:
                 task_id = waiting.task_id if waiting else run.run_id
                 stored = _stored(transaction, task_id) if waiting else None
-                rows.set_push(transaction, task_id, _with(stored.push if stored else [], push))
+                rows.set_push(
+                    transaction, thread, task_id, _with(stored.push if stored else [], push)
+                )
 
         prepared.check = check
 
     async def cancel(self, task: TaskRow, reason: str) -> TaskRow:
         """Return the task once it has ended, which it may have done by itself."""
 
-        def drop_question(transaction: Transaction, task: TaskRow) -> TaskRow:
+        def drop_question(transaction: Transaction, thread: ThreadKey, task: TaskRow) -> TaskRow:
             if task.state == "input-required":
-                self._come_to_rest(transaction, task, "canceled")
+                self._come_to_rest(transaction, thread, task, "canceled")
             return task
 
         cancel = Cancel(action="interrupt", reason=reason)
@@ -84,24 +86,26 @@ class TaskService:
     async def add_push(self, task: TaskRow, target: PushTarget) -> None:
         """A task that has come to rest before it is asked tells of that at once."""
 
-        def change(transaction: Transaction, task: TaskRow) -> None:
-            rows.set_push(transaction, task.task_id, _with(task.push, target))
+        def change(transaction: Transaction, thread: ThreadKey, task: TaskRow) -> None:
+            rows.set_push(transaction, thread, task.task_id, _with(task.push, target))
             if not task.is_live:
-                self._notify(transaction, task, [target])
+                self._notify(transaction, thread, task, [target])
 
         await self._change(task, change)
 
     async def remove_push(self, task: TaskRow, target_id: str) -> None:
-        def change(transaction: Transaction, task: TaskRow) -> None:
+        def change(transaction: Transaction, thread: ThreadKey, task: TaskRow) -> None:
             others = [target for target in task.push if target["id"] != target_id]
-            rows.set_push(transaction, task.task_id, others)
+            rows.set_push(transaction, thread, task.task_id, others)
 
         await self._change(task, change)
 
-    async def _change(self, task: TaskRow, change: Callable[[Transaction, TaskRow], T]) -> T:
+    async def _change(
+        self, task: TaskRow, change: Callable[[Transaction, ThreadKey, TaskRow], T]
+    ) -> T:
         def work(transaction: Transaction) -> T:
-            lock_existing_thread(transaction, task.thread_id)
-            return change(transaction, _stored(transaction, task.task_id))
+            thread = lock_required_thread(transaction, task.thread_id)
+            return change(transaction, thread, _stored(transaction, task.task_id))
 
         return await self._database.awrite(work)
 
@@ -112,7 +116,7 @@ class TaskService:
             if _goes_on(run):
                 rows.update(transaction, task, state="working", run_ids=[*task.run_ids, run.run_id])
             else:  # LangGraph drops the question when it is given a new input
-                self._come_to_rest(transaction, task, "canceled")
+                self._come_to_rest(transaction, thread, task, "canceled")
 
     def _on_end(self, transaction: Transaction, thread: ThreadKey, run: Run, end: Ending) -> None:
         if not (run.task_request or _goes_on(run)):
@@ -121,15 +125,19 @@ class TaskService:
         state = "input-required" if still_waits else _STATES.get(end.outcome, "failed")
         for task in rows.open_in(transaction, thread):
             if task.run_id == run.run_id:
-                self._come_to_rest(transaction, task, state)
+                self._come_to_rest(transaction, thread, task, state)
 
-    def _come_to_rest(self, transaction: Transaction, task: TaskRow, state: TaskState) -> None:
+    def _come_to_rest(
+        self, transaction: Transaction, thread: ThreadKey, task: TaskRow, state: TaskState
+    ) -> None:
         rows.update(transaction, task, state=state)
-        self._notify(transaction, task, task.push)
+        self._notify(transaction, thread, task, task.push)
 
-    def _notify(self, transaction: Transaction, task: TaskRow, targets: list[PushTarget]) -> None:
+    def _notify(
+        self, transaction: Transaction, thread: ThreadKey, task: TaskRow, targets: list[PushTarget]
+    ) -> None:
         for target in targets:
-            add_push(transaction, task.task_id, task.run_id, target)
+            add_push(transaction, thread, task.task_id, task.run_id, target)
             transaction.on_commit(self._on_delivery)
 
 

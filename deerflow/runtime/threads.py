@@ -28,6 +28,7 @@ from deerflow.persistence.assistants import Assistant
 from deerflow.persistence.events import Event
 from deerflow.persistence.journal import Journal
 from deerflow.persistence.thread_meta.base import NewThread, ThreadMetaStore, ThreadRecord, Ttl
+from deerflow.persistence.thread_meta.rows import require_readable
 from deerflow.persistence.thread_meta.sql import SqlThreadMetaStore
 from deerflow.runtime.checkpoint_state import CheckpointStateAccessor, savers, thread_config
 from deerflow.runtime.checkpoint_state.gate import Saver, read_metadata
@@ -103,6 +104,7 @@ class ThreadService:
     async def find(self, thread_id: str, record: ThreadRecord | None = None) -> Thread | None:
         """Return a thread by its row or its checkpoints. `record` is its row, if already read."""
         if record := record or await self.threads.get(thread_id):
+            require_readable(record)
             is_spent = not record.get("listed", True) and record["status"] != "busy"
             return None if is_spent else Thread(record)
         saved = await self.checkpointer.aget_tuple(thread_config(thread_id))
@@ -130,7 +132,8 @@ class ThreadService:
     async def require(self, thread_id: str) -> None:
         """Like `get`, without decoding any state, so that a damaged thread can be deleted."""
         if record := await self.threads.get(thread_id):
-            await self.get(thread_id, record)
+            if "problem" not in record:
+                await self.get(thread_id, record)
         elif await read_metadata(self.checkpointer, thread_config(thread_id)) is None:
             raise NotFoundError("Thread", thread_id)
 
@@ -271,6 +274,10 @@ class ThreadService:
     async def delete(self, thread_id: str, *, cancel_runs: bool = False) -> None:
         """Delete a thread in any mode. With `cancel_runs` a busy one is no conflict."""
         runs = self.runs()
+        if isinstance(self.threads, SqlThreadMetaStore) and runs.store.database.ring:
+            record = await self.threads.get(thread_id)
+            if record and "problem" in record and record["status"] == "busy":
+                return await self.threads.delete_unreadable(thread_id, runs.store.events)
         for tries_left in reversed(range(_DELETE_TRIES)):
             try:
                 async with runs.hold(thread_id) as journal:
@@ -384,7 +391,7 @@ async def expire_threads(service: ThreadService, store: SqlThreadMetaStore, limi
 async def _expire(service: ThreadService, store: SqlThreadMetaStore, due: ThreadRecord) -> None:
     thread_id, ttl = due["thread_id"], due.get("ttl")
     async with service.runs().hold(thread_id) as journal:
-        if await store.get(thread_id) != due:
+        if {**(await store.get(thread_id) or {}), "problem": None} != {**due, "problem": None}:
             return  # it has been used since
         if ttl and ttl["strategy"] == "keep_latest":
             await saver_for(service.checkpointer, journal).aprune([thread_id])

@@ -20,6 +20,7 @@ from deerflow.errors import DatabaseUnavailableError
 from deerflow.persistence.columns import now
 from deerflow.persistence.tables import thread_keys, threads
 from deerflow.persistence.thread_keys import KEY_COLUMNS, ThreadKey
+from deerflow.persistence.thread_meta import rows as thread_rows
 from deerflow.persistence.thread_meta.deletions import Deletion, deletions_since
 from deerflow.persistence.transaction import Transaction
 from deerflow.runtime.events.log import EventLog
@@ -37,7 +38,7 @@ _MAX_HINTS = 1000
 _MAX_BUFFERED = 5000
 
 _HEADS = (
-    sa.select(*KEY_COLUMNS, threads.c.created_at, threads.c.metadata)
+    sa.select(*KEY_COLUMNS, *thread_rows.COLUMNS)
     .join(threads, threads.c.thread_key == thread_keys.c.key)
     .where(threads.c.listed == sa.true())
     .order_by(threads.c.updated_at)
@@ -199,4 +200,8 @@ def _heads(
     query = _HEADS.where(sa.or_(threads.c.updated_at > since, threads.c.status == "busy"))
     if hinted is not None:
         query = _HEADS.where(threads.c.thread_id.in_(hinted))
-    return [(ThreadKey(*row[:-2]), row[-2], row[-1]) for row in transaction.execute(query)]
+    heads, width = [], len(KEY_COLUMNS)
+    for found in transaction.execute(query).all():
+        if "problem" not in (row := thread_rows.from_columns(transaction, found[width:])):
+            heads.append((ThreadKey(*found[:width]), row["created_at"], row["metadata"]))
+    return heads

@@ -7,7 +7,7 @@ from typing import Any
 from a2a.types import Artifact, Message, Part, Role, Task, TaskState, TaskStatus
 from google.protobuf.json_format import ParseDict
 
-from deerflow.errors import ConflictError, DamagedDataError, GraphUnavailableError, NotFoundError
+from deerflow.errors import ConflictError, DamagedDataError, NotFoundError, UnavailableError
 from deerflow.persistence.tasks import TaskRow
 from deerflow.runtime.assembly import Runtime
 from deerflow.turns.interrupts import question_of
@@ -60,7 +60,7 @@ async def listed_task_of(
     """A thread that cannot be read says so, and does not hide the others."""
     try:
         return await task_of(runtime, row, history, artifacts=artifacts)
-    except (ConflictError, DamagedDataError, GraphUnavailableError, NotFoundError) as error:
+    except (ConflictError, DamagedDataError, NotFoundError, UnavailableError) as error:
         task = Task(id=row.task_id, context_id=row.thread_id, status=status_of(row))
         _say(task, row, text_part(str(error)))
         return task

@@ -3,15 +3,17 @@
 import heapq
 import json
 from collections.abc import Iterable, Iterator, Sequence
-from datetime import timedelta
+from datetime import datetime, timedelta
+from functools import partial
 from itertools import chain, islice, takewhile
-from typing import Any
+from typing import Any, NamedTuple
 
 import sqlalchemy as sa
 from langgraph.store.base import Item, ListNamespacesOp, SearchItem, SearchOp
 
 from deerflow.errors import UnserializableError
 from deerflow.persistence.columns import Instant, now
+from deerflow.persistence.encryption.ciphers import Cipher, shared_cipher
 from deerflow.persistence.statements import Upsert
 from deerflow.persistence.store.filters import Test, meets
 from deerflow.persistence.store.vectors import similarities
@@ -20,7 +22,17 @@ from deerflow.persistence.transaction import Transaction
 
 #: The columns `namespace` and `key`.
 Address = tuple[bytes, bytes]
-Row = sa.Row[*tuple[Any, ...]]
+_Stored = sa.Row[*tuple[Any, ...]]
+
+
+class Row(NamedTuple):
+    namespace: bytes
+    key: bytes
+    created_at: datetime
+    updated_at: datetime
+    lifetime: int | None
+    value: bytes
+
 
 _CHUNK = 500
 _c = items.c
@@ -59,7 +71,8 @@ def to_search_item(row: Row, score: float | None) -> SearchItem:
 
 
 def get(transaction: Transaction, address: Address) -> Row | None:
-    return transaction.execute(_GET, _this(address)).first()
+    stored = transaction.execute(_GET, _this(address)).first()
+    return _opened(shared_cipher(transaction), stored) if stored else None
 
 
 def put(
@@ -82,7 +95,7 @@ def put(
         "vectors": b"".join(vectors) or None,
         "value": value,
     }
-    transaction.execute(_PUT, row)
+    transaction.execute(_PUT, shared_cipher(transaction).seal_row(items, row))
 
 
 def delete(transaction: Transaction, address: Address) -> None:
@@ -105,10 +118,11 @@ def sweep(transaction: Transaction, addresses: Sequence[Address]) -> None:
 def search(transaction: Transaction, op: SearchOp, test: Test | None) -> list[Row]:
     """Return a page of the items under a prefix, the last written first."""
     query = _ITEMS.where(*_under(op.namespace_prefix)).order_by(*_NEWEST_FIRST)
+    opened = partial(_opened, shared_cipher(transaction))
     if test is None:
-        return list(transaction.execute(query.limit(op.limit).offset(op.offset)))
+        return [*map(opened, transaction.execute(query.limit(op.limit).offset(op.offset)).all())]
     with transaction.execute(query.execution_options(yield_per=_CHUNK)) as found:
-        passing = (row for row in found if test(json.loads(row.value)))
+        passing = (row for row in map(opened, found) if test(json.loads(row.value)))
         return list(islice(passing, op.offset, op.offset + op.limit))
 
 
@@ -119,10 +133,15 @@ def nearest(
     comparable = sa.case((_c.dims == len(vector) // 4, _c.vectors)).label("vectors")
     query = sa.select(_c.namespace, _c.key, comparable).where(*_under(op.namespace_prefix))
     query = query.add_columns(_c.value) if test else query
+    cipher = shared_cipher(transaction)
 
-    def scored(chunk: Sequence[Row]) -> Iterator[tuple[Address, float | None]]:
-        passing = [row for row in chunk if test is None or test(json.loads(row.value))]
-        vectors = [row.vectors for row in passing if row.vectors]
+    def opened(column: sa.Column[Any], row: _Stored) -> bytes:
+        data: bytes = cipher.open(column, getattr(row, column.name), row.namespace, row.key)
+        return data
+
+    def scored(chunk: Sequence[_Stored]) -> Iterator[tuple[Address, float | None]]:
+        passing = [row for row in chunk if test is None or test(json.loads(opened(_c.value, row)))]
+        vectors = [opened(_c.vectors, row) for row in passing if row.vectors]
         scores = iter(similarities(vector, vectors) if vectors else ())
         return (
             ((row.namespace, row.key), next(scores) if row.vectors else None) for row in passing
@@ -151,6 +170,11 @@ def namespaces(transaction: Transaction, op: ListNamespacesOp) -> list[tuple[str
             if all(meets(namespace, condition) for condition in conditions):
                 listed[namespace[: op.max_depth]] = None
     return list(listed)[op.offset :]
+
+
+def _opened(cipher: Cipher, stored: _Stored) -> Row:
+    row = Row(*stored)
+    return row._replace(value=cipher.open(_c.value, row.value, row.namespace, row.key))
 
 
 def _packed(namespace: Iterable[str]) -> bytes:

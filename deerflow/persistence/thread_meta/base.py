@@ -51,6 +51,8 @@ class ThreadRecord(TypedDict):
     listed: NotRequired[bool]
     #: The identity, name and permissions of the user who made it.
     owner: NotRequired[dict[str, Any] | None]
+    #: Why its content cannot be decrypted. It then has only the metadata that is not encrypted.
+    problem: NotRequired[Exception]
     #: From a search that asked for them: the JSON of each value, and interrupts by task id.
     values: NotRequired[dict[str, bytes] | None]
     interrupts: NotRequired[dict[str, Any]]

@@ -7,7 +7,16 @@ from typing import Any
 import sqlalchemy as sa
 
 from deerflow import jsonio
+from deerflow.errors import DamagedDataError, KeyUnavailableError
 from deerflow.persistence.columns import now
+from deerflow.persistence.encryption.ciphers import (
+    PLAIN,
+    Cipher,
+    keys_of,
+    readable_metadata,
+    thread_cipher,
+    visible_metadata,
+)
 from deerflow.persistence.statements import Prepared
 from deerflow.persistence.tables import thread_keys, threads
 from deerflow.persistence.thread_keys import KEY_COLUMNS, ThreadKey, lock_thread
@@ -17,10 +26,18 @@ from deerflow.persistence.transaction import Transaction
 from deerflow.persistence.values import objects
 from deerflow.persistence.values.space import Record, Space
 
+#: The `COLUMNS`, decrypted. An encrypted thread has `indexed` too, the metadata that search sees.
+#: One that cannot be decrypted has a `problem`, and of its content only the readable metadata.
 ThreadRow = dict[str, Any]
 
+_keys = thread_keys.alias()
+_EPOCH = sa.select(_keys.c.epoch).where(_keys.c.key == threads.c.thread_key).scalar_subquery()
 #: Every column but those that refer to the state, whose damage must not hide a thread.
-COLUMNS = [column for column in threads.c if column.name not in ("summary", "checkpoint_id")]
+COLUMNS: list[sa.ColumnElement[Any]] = [
+    *(column for column in threads.c if column.name not in ("summary", "checkpoint_id")),
+    _EPOCH.correlate(threads).label("key_epoch"),
+]
+_CONTENT = {column.name for column in threads.info["content"]}
 _GET = Prepared(sa.select(*COLUMNS).where(threads.c.thread_id == sa.bindparam("thread_id")))
 _LOCK = Prepared(
     sa.select(*KEY_COLUMNS, *COLUMNS)
@@ -34,17 +51,41 @@ _UPDATE = Prepared(sa.update(threads).where(threads.c.thread_key == sa.bindparam
 
 def get(transaction: Transaction, thread_id: str) -> ThreadRow | None:
     found = transaction.fetch(_GET, {"thread_id": thread_id})
-    return from_columns(found[0]) if found else None
+    return from_columns(transaction, found[0]) if found else None
 
 
-def from_columns(values: Sequence[Any]) -> ThreadRow:
-    return dict(zip(_GET.names, values, strict=True))
+def from_columns(transaction: Transaction, values: Sequence[Any]) -> ThreadRow:
+    row = dict(zip(_GET.names, values, strict=True))
+    if not keys_of(transaction) or row["thread_key"] is None:
+        return row
+    indexed = {"indexed": visible_metadata(row["metadata"])}
+    try:
+        cipher = _cipher(transaction, row)
+        return row if cipher is PLAIN else cipher.open_row(threads, row) | indexed
+    except (KeyUnavailableError, DamagedDataError) as error:
+        is_damaged = isinstance(error, DamagedDataError)
+        problem = type(error)(
+            f"Thread {row['thread_id']} {'is damaged:' if is_damaged else 'cannot be read.'} {error}"
+        )
+        readable = {"metadata": readable_metadata(row["metadata"]), "problem": problem}
+        return row | dict.fromkeys(_CONTENT - {"summary"}) | readable | indexed
+
+
+def require_readable(row: Mapping[str, Any]) -> None:
+    """`row` may be a `ThreadRecord` too."""
+    if problem := row.get("problem"):
+        raise problem
+
+
+def indexed_metadata(row: ThreadRow | None) -> dict[str, Any]:
+    """Return the metadata whose terms the index has."""
+    return dict(row.get("indexed", row["metadata"])) if row else {}
 
 
 def lock(transaction: Transaction, thread_id: str) -> tuple[ThreadKey, ThreadRow | None]:
     """Like `lock_thread` and then `get`, in one query for a thread that has its row."""
     for found in transaction.fetch(_LOCK, {"thread_id": thread_id}):
-        return ThreadKey(*found[: -len(COLUMNS)]), from_columns(found[-len(COLUMNS) :])
+        return ThreadKey(*found[: -len(COLUMNS)]), from_columns(transaction, found[-len(COLUMNS) :])
     return lock_thread(transaction, thread_id), get(transaction, thread_id)
 
 
@@ -70,30 +111,42 @@ def insert(transaction: Transaction, thread: ThreadKey, new: NewThread) -> Threa
         "listed": new.listed,
         "owner": new.owner,
     }
-    transaction.run(_INSERT, row)
-    reindex(transaction, thread.key, {}, new.metadata)
-    return row
+    stored = thread.cipher(transaction).seal_row(threads, row)
+    transaction.run(_INSERT, stored)
+    if stored is not row:
+        row["indexed"] = visible_metadata(stored["metadata"])
+    reindex(transaction, thread.key, {}, indexed_metadata(row))
+    return row | {"key_epoch": thread.epoch}
 
 
 def update(
     transaction: Transaction, row: ThreadRow, changes: Mapping[str, Any], *, touch: bool = True
 ) -> None:
     """Change the row, here and in the database. `touch` counts that as the thread's activity."""
+    if "problem" in row and not _CONTENT.isdisjoint(changes):
+        require_readable(row)
     changes = {
         name: value
         for name, value in changes.items()
         if name not in ("metadata", "settings") or jsonio.dumps(value) != jsonio.dumps(row[name])
     }
     if "metadata" in changes:
-        reindex(transaction, row["thread_key"], row["metadata"], changes["metadata"])
         changes["pinned"] = changes["metadata"].get(PINNED_KEY) is True
     if touch:
         at = changes["updated_at"] = now()
         if ttl := changes.get("ttl", row["ttl"]):
             changes["expires_at"] = _expiry(ttl, at)
-    if changes:
-        transaction.run(_UPDATE, {"this": row["thread_key"], **changes})
-        row.update(changes)
+    if not changes:
+        return
+    stored, before = changes, indexed_metadata(row) if "metadata" in changes else None
+    if "indexed" in row and not _CONTENT.isdisjoint(changes):
+        stored = _cipher(transaction, row).seal_row(threads, changes)
+        if before is not None:
+            row["indexed"] = visible_metadata(stored["metadata"])
+    transaction.run(_UPDATE, {"this": row["thread_key"], **stored})
+    row.update(changes)
+    if before is not None:
+        reindex(transaction, row["thread_key"], before, indexed_metadata(row))
 
 
 def summary_changes(
@@ -116,7 +169,7 @@ def summary_changes(
 
 
 def to_record(row: Mapping[str, Any]) -> ThreadRecord:
-    return {
+    record: ThreadRecord = {
         "thread_id": row["thread_id"],
         "assistant_id": row["assistant_id"],
         "graph_id": row["graph_id"],
@@ -133,6 +186,14 @@ def to_record(row: Mapping[str, Any]) -> ThreadRecord:
         "listed": row["listed"],
         "owner": row["owner"],
     }
+    if problem := row.get("problem"):
+        record["problem"] = problem
+        record["error"] = {"error": type(problem).__name__, "message": str(problem)}
+    return record
+
+
+def _cipher(transaction: Transaction, row: ThreadRow) -> Cipher:
+    return thread_cipher(transaction, row["thread_key"], row["thread_id"], row["key_epoch"])
 
 
 def _expiry(ttl: Mapping[str, Any] | None, start: datetime) -> datetime | None:

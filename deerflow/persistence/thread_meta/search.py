@@ -1,6 +1,6 @@
 """Finding threads, at a cost that follows the page rather than the number of threads."""
 
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Sequence
 from itertools import islice
 from typing import Any, Literal
 
@@ -8,8 +8,9 @@ import sqlalchemy as sa
 import structlog
 
 from deerflow import jsonio
-from deerflow.errors import DamagedDataError, InvalidInputError
+from deerflow.errors import DamagedDataError, InvalidInputError, KeyUnavailableError
 from deerflow.persistence.database import Database
+from deerflow.persistence.encryption.ciphers import HIDDEN, keys_of, visible_metadata
 from deerflow.persistence.metadata_filter import MetadataFilter
 from deerflow.persistence.tables import thread_keys, thread_terms, threads
 from deerflow.persistence.thread_keys import KEY_COLUMNS, ThreadKey
@@ -22,6 +23,8 @@ from deerflow.persistence.values.nodes import Node
 from deerflow.persistence.values.templates import render
 
 logger = structlog.get_logger(__name__)
+
+Row = sa.Row[*tuple[Any, ...]]
 
 #: Up to this many matches are counted, and sorted. More are found by walking a sorted index.
 _FEW = 1000
@@ -47,13 +50,16 @@ class Search:
         self._transaction = transaction
         self._query = query
         self._page_bytes = 0
-        choices, is_flat = _scope_terms(query.scope)
+        #: The keys that are asked for and, in some thread, encrypted. The index lacks their values.
+        self._hidden = self._hidden_keys() if keys_of(transaction) else set()
+        choices, is_flat = _scope_terms(query.scope, self._hidden)
         # What every alternative of the scope asks for narrows the search as the query's terms do.
         shared = set.intersection(*choices) if choices else set()
-        terms = sorted(terms_of(query.metadata) | shared)
+        indexed = {key: value for key, value in query.metadata.items() if key not in self._hidden}
+        terms = sorted(terms_of(indexed) | shared)
         #: Whether SQL alone decides which threads match.
         self._exact = not query.values and is_decisive(query.metadata) and len(terms) <= _MAX_TERMS
-        self._exact &= is_flat
+        self._exact &= is_flat and not self._hidden
         counts = {term: self._term_count(term) for term in terms[:_MAX_TERMS]}
         self._rarest = min(counts, key=counts.__getitem__, default=None)
         self._conditions = self._filter(counts)
@@ -63,9 +69,10 @@ class Search:
     def page(self) -> ThreadPage:
         query = self._query
         select = sa.select(*rows.COLUMNS).where(*self._conditions).order_by(*self._order())
+        found: Sequence[Row]
         if self._exact:
             select = select.offset(query.offset).limit(query.limit + 1)
-            found = list(self._transaction.execute(select).mappings())
+            found = self._transaction.execute(select).all()
         else:
             found = list(
                 islice(self._verified(select), query.offset, query.offset + query.limit + 1)
@@ -86,7 +93,7 @@ class Search:
         if self._exact:
             return self._conditions
         matches = self._verified(sa.select(*rows.COLUMNS).where(*self._conditions))
-        keys = [row["thread_key"] for row in matches]  # as literals, of which any number will do
+        keys = [row.thread_key for row in matches]  # as literals, of which any number will do
         return [threads.c.thread_key.in_(sa.bindparam("keys", keys, literal_execute=True))]
 
     def _count(self, at_most: int | None) -> int:
@@ -139,23 +146,37 @@ class Search:
         )
         return [column.desc() if self._query.descending else column.asc() for column in columns]
 
-    def _verified(self, select: sa.Select[*tuple[Any, ...]]) -> Iterator[sa.RowMapping]:
-        query = self._query
+    def _hidden_keys(self) -> set[str]:
+        scope = self._query.scope
+        asked = {c.key for each in scope.alternatives for c in each} if scope else set()
+        asked |= self._query.metadata.keys()
+        return {key for key in asked if any(map(self._term_count, terms_of({key: HIDDEN})))}
+
+    def _verified(self, select: sa.Select[*tuple[Any, ...]]) -> Iterator[Row]:
+        query, is_encrypted = self._query, bool(keys_of(self._transaction))
         with self._transaction.execute(select) as result:
-            for row in result.mappings():
-                if not jsonio.contains(row["metadata"], query.metadata):
+            for found in result:
+                metadata = visible_metadata(found.metadata) if is_encrypted else found.metadata
+                if any(metadata.get(key) == HIDDEN for key in self._hidden):
+                    metadata = rows.from_columns(self._transaction, found)["metadata"]
+                if not jsonio.contains(metadata, query.metadata):
                     continue
-                if query.scope and not query.scope.admits(row["metadata"]):
+                if query.scope and not query.scope.admits(metadata):
                     continue
-                values = self._summary(row, query.values)[0] if query.values else None
+                values = self._summary(found, query.values)[0] if query.values else None
                 parsed = {key: jsonio.loads(data) for key, data in (values or {}).items()}
                 if jsonio.contains(parsed, query.values):
-                    yield row
+                    yield found
 
-    def _record(self, row: sa.RowMapping) -> ThreadRecord:
-        record = rows.to_record(dict(row))
-        if self._query.value_keys or self._query.interrupts:
-            record["values"], record["interrupts"] = self._summary(row, self._query.value_keys)
+    def _record(self, found: Row) -> ThreadRecord:
+        query, row = self._query, rows.from_columns(self._transaction, found)
+        if "indexed" in row and query.scope and not query.scope.admits(row["metadata"]):
+            raise DamagedDataError("The index of metadata lists a thread that it should not")
+        record = rows.to_record(row)
+        if "problem" in row:
+            record["values"], record["interrupts"] = None, {}
+        elif query.value_keys or query.interrupts:
+            record["values"], record["interrupts"] = self._summary(found, query.value_keys)
             self._weigh(sum(map(len, (record["values"] or {}).values())))
         return record
 
@@ -170,27 +191,31 @@ class Search:
         self._page_bytes += size
 
     def _summary(
-        self, row: sa.RowMapping, keys: Collection[str] | Literal["all"]
+        self, row: Row, keys: Collection[str] | Literal["all"]
     ) -> tuple[dict[str, bytes] | None, dict[str, Any]]:
         """Return the JSON of these values of a thread, and its interrupts."""
-        found = self._transaction.execute(_SUMMARY, {"key": row["thread_key"]}).first()
-        if not found or (row["uses_delta"] and not self._query.delta_values):
+        found = self._transaction.execute(_SUMMARY, {"key": row.thread_key}).first()
+        if not found or (row.uses_delta and not self._query.delta_values):
             return None, {}
-        thread, space = ThreadKey(*found[:-1]), self._database.spaces[row["thread_id"]]
+        thread, space = ThreadKey(*found[:-1]), self._database.spaces[row.thread_id]
         try:
-            values, interrupts = space.open(found[-1])[0]
+            data = thread.cipher(self._transaction).open(threads.c.summary, found[-1])
+            values, interrupts = space.open(data)[0]
             wanted = {key: parts for key, parts in values.items() if keys == "all" or key in keys}
             nodes = [part for parts in wanted.values() for part in parts if isinstance(part, Node)]
             objects.load(self._transaction, thread, space, nodes)
+        except KeyUnavailableError:
+            return None, {}
         except DamagedDataError as error:  # one damaged thread must not hide the list of all
-            logger.error("thread is damaged", thread_id=row["thread_id"], cause=str(error))
+            logger.error("thread is damaged", thread_id=row.thread_id, cause=str(error))
             return None, {}
         rendered = {key: render(parts, self._database.serde) for key, parts in wanted.items()}
         return rendered, jsonio.loads(interrupts)
 
 
-def _scope_terms(scope: MetadataFilter | None) -> tuple[list[set[int]], bool]:
+def _scope_terms(scope: MetadataFilter | None, hidden: set[str]) -> tuple[list[set[int]], bool]:
     """Return the terms of each alternative, and whether having them proves that it holds."""
     alternatives = scope.alternatives if scope else ((),)
-    choices = [{term for c in each for term in terms_of({c.key: c.value})} for each in alternatives]
+    indexed = [[{c.key: c.value} for c in each if c.key not in hidden] for each in alternatives]
+    choices = [{term for part in each for term in terms_of(part)} for each in indexed]
     return choices, all(condition.is_flat for each in alternatives for condition in each)

@@ -1,6 +1,7 @@
 """Threads in the database."""
 
 from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any
 
 import sqlalchemy as sa
@@ -8,6 +9,7 @@ import sqlalchemy as sa
 from deerflow.persistence.columns import now
 from deerflow.persistence.database import Database
 from deerflow.persistence.erasure import erase_thread
+from deerflow.persistence.events import EventStore
 from deerflow.persistence.journal import Journal, Step
 from deerflow.persistence.tables import threads
 from deerflow.persistence.thread_keys import ThreadKey, lock_existing_thread, lock_thread
@@ -76,15 +78,16 @@ class SqlThreadMetaStore(ThreadMetaStore):
         await self._do(step, thread_id, hold)
 
     async def delete(self, thread_id: str, hold: Journal) -> None:
-        def step(transaction: Transaction, thread: ThreadKey) -> None:
-            if row := rows.get(transaction, thread_id):
-                reindex(transaction, thread.key, row["metadata"], {})
-                if row["listed"]:
-                    record_deletion(transaction, thread_id, row["metadata"])
-            erase_thread(self._database, transaction, thread)
-            transaction.on_commit(lambda: hold.events.announce(thread_id, None))
+        await self._do(partial(self._erase, hold.events), thread_id, hold)
 
-        await self._do(step, thread_id, hold)
+    async def delete_unreadable(self, thread_id: str, events: EventStore) -> None:
+        """Delete a thread whatever its runs, which nobody can read to cancel them."""
+
+        def work(transaction: Transaction) -> None:
+            if thread := lock_existing_thread(transaction, thread_id):
+                self._erase(events, transaction, thread)
+
+        await self._database.awrite(work)
 
     async def search(self, query: ThreadQuery) -> ThreadPage:
         return await self._database.aread(lambda t: Search(self._database, t, query).page())
@@ -100,8 +103,9 @@ class SqlThreadMetaStore(ThreadMetaStore):
             .order_by(threads.c.expires_at)
             .limit(limit)
         )
-        found = await self._database.aread(lambda t: t.execute(query).mappings().all())
-        return [rows.to_record(dict(row)) for row in found]
+        return await self._database.aread(
+            lambda t: [rows.to_record(rows.from_columns(t, row)) for row in t.execute(query).all()]
+        )
 
     async def stop_expiry(self, thread_id: str, hold: Journal) -> None:
         """Let the thread be until its next activity starts its time to live again."""
@@ -111,6 +115,14 @@ class SqlThreadMetaStore(ThreadMetaStore):
                 rows.update(transaction, row, {"expires_at": None}, touch=False)
 
         await self._do(step, thread_id, hold)
+
+    def _erase(self, events: EventStore, transaction: Transaction, thread: ThreadKey) -> None:
+        if row := rows.get(transaction, thread.thread_id):
+            reindex(transaction, thread.key, metadata := rows.indexed_metadata(row), {})
+            if row["listed"]:
+                record_deletion(transaction, thread.thread_id, metadata)
+        erase_thread(self._database, transaction, thread)
+        transaction.on_commit(lambda: events.announce(thread.thread_id, None))
 
     async def _do(self, step: Step, thread_id: str, hold: Journal) -> None:
         """Do `step` in one transaction with the hold's other writes, if they share a database."""

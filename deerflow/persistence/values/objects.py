@@ -1,10 +1,12 @@
 """Moving nodes between a space and the `objects` table."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Iterator
+from functools import partial
 from typing import Any
 
 import sqlalchemy as sa
 
+from deerflow.persistence.encryption.ciphers import PLAIN, Cipher
 from deerflow.persistence.statements import Prepared, Upsert
 from deerflow.persistence.tables import RECORD_COLUMNS, objects
 from deerflow.persistence.thread_keys import ThreadKey
@@ -37,8 +39,16 @@ def store(transaction: Transaction, thread: ThreadKey, space: Space, roots: Iter
     for root in roots:
         new.add(root)
     if new.rows:
-        transaction.run(_INSERT, *new.rows)
+        cipher = thread.cipher(transaction)
+        transaction.run(_INSERT, *(stored_object(cipher, row) for row in new.rows))
         transaction.on_commit(lambda: new.stored.update(new.depths))
+
+
+def stored_object(cipher: Cipher, row: dict[str, Any]) -> dict[str, Any]:
+    if cipher is PLAIN:
+        return row
+    base = row["base"] and cipher.name_of(row["base"])
+    return cipher.seal_row(objects, row | {"digest": cipher.name_of(row["digest"]), "base": base})
 
 
 class _NewObjects:
@@ -85,36 +95,43 @@ def load(transaction: Transaction, thread: ThreadKey, space: Space, roots: Itera
 
 
 def open_record(transaction: Transaction, thread: ThreadKey, space: Space, data: bytes) -> Any:
-    """Return the structure of a stored record, with its nodes loaded."""
+    """Return the structure of a record, which has been decrypted, with its nodes loaded."""
     structure, found = space.open(data)
     load(transaction, thread, space, found)
     return structure
 
 
+def records_in(
+    transaction: Transaction, thread: ThreadKey, column: sa.Column[Any]
+) -> Iterator[Callable[[], bytes]]:
+    """Yield what decrypts each of a thread's records in `column`. One may fail, and others not."""
+    place = [column.table.c[name] for name in column.table.info["place"]]
+    own = column.table.c.thread_key == thread.key, column.is_not(None)
+    for row in transaction.execute(sa.select(column, *place).where(*own)).all():
+        yield partial(thread.cipher(transaction).open, column, *row)
+
+
 def _reachable(
     transaction: Transaction, thread: ThreadKey, records: Iterable[bytes]
 ) -> dict[bytes, bytes | None]:
-    """Return the objects that the stored `records` refer to, each with its base."""
-    level = {digest for data in records for digest in nodes.digests_in(decompress(data))}
+    """Return the names of the objects that `records` refer to, each with that of its base."""
+    name_of = thread.cipher(transaction).name_of
+    level = {name_of(digest) for data in records for digest in nodes.digests_in(decompress(data))}
     found: dict[bytes, bytes | None] = {}
     while level:
         below: set[bytes] = set()
         for batch in batches(level):
             reader = ObjectReader(transaction, thread)
             below.update(child for body in reader.read(batch) for child in nodes.digests_in(body))
-            found |= {digest: reader.bases.get(digest) for digest in batch}
-        level = below.difference(found)
+            found |= {name: reader.bases.get(name) for name in batch}
+        level = {*map(name_of, below)}.difference(found)
     return found
 
 
 def collect_garbage(transaction: Transaction, thread: ThreadKey) -> None:
     """Delete the objects of a locked thread that no record needs."""
     records = [
-        data
-        for column in RECORD_COLUMNS
-        for data in transaction.execute(
-            sa.select(column).where(column.table.c.thread_key == thread.key, column.is_not(None))
-        ).scalars()
+        opened() for column in RECORD_COLUMNS for opened in records_in(transaction, thread, column)
     ]
     present = sa.select(objects.c.digest).where(objects.c.thread_key == thread.key)
     needed = _reachable(transaction, thread, records)
@@ -122,8 +139,8 @@ def collect_garbage(transaction: Transaction, thread: ThreadKey) -> None:
     # Text that was removed must not live on as the base of the text that replaced it.
     for batch in batches([digest for digest, base in needed.items() if base in garbage]):
         for digest, body in zip(batch, ObjectReader(transaction, thread).read(batch), strict=True):
-            at = {"thread": thread.key, "this": digest}
-            transaction.execute(_STORE_WHOLE, at | {"data": compress(body)})
+            data = thread.cipher(transaction).seal(objects.c.data, compress(body), digest)
+            transaction.execute(_STORE_WHOLE, {"thread": thread.key, "this": digest, "data": data})
     for batch in batches(garbage):
         transaction.execute(_DELETE, {"thread": thread.key, "digests": batch})
     thread.renew_epoch(transaction)

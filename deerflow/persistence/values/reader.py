@@ -39,11 +39,15 @@ _HAS_MORE = Prepared(
 
 
 class ObjectReader:
-    """Keeps what it has read, since objects may be the bases of others."""
+    """Keeps what it has read, since objects may be the bases of others.
+
+    Its digests are those of the table, which are keyed if the thread is encrypted.
+    """
 
     def __init__(self, transaction: Transaction, thread: ThreadKey) -> None:
         self._transaction = transaction
         self._thread = thread
+        self._cipher = thread.cipher(transaction)
         self._rows: dict[bytes, Sequence[bytes]] = {}
         self._bodies: dict[bytes, bytes] = {}
         self._kept_bytes = 0
@@ -82,10 +86,12 @@ class ObjectReader:
     def fill(self, space: Space, nodes: Iterable[Node]) -> None:
         """Give the nodes their parts. Their children are left as they are."""
         if missing := [node for node in nodes if not node.parts]:
-            addresses = [node.address for node in missing]
-            space.fill(missing, self.read(addresses))
+            digests = [self._cipher.name_of(node.address) for node in missing]
+            space.fill(missing, self.read(digests))
             # A mere base does not count as stored, since its children may have been deleted.
-            depths = {address: self.depths[address] for address in addresses}
+            depths = {
+                node.address: self.depths[at] for node, at in zip(missing, digests, strict=True)
+            }
             stored = space.stored(self._thread.epoch)
             self._transaction.on_commit(lambda: stored.update(depths))
 
@@ -107,23 +113,26 @@ class ObjectReader:
     def _from_bases(self, digest: bytes) -> bytes:
         chain = []
         while digest not in self._bodies:
-            _, base, data = self._rows[digest]
-            if base is None:
-                self._accept(digest, decompress(data), 0)
+            if (base := self._rows[digest][1]) is None:
+                self._accept(digest, decompress(self._data(digest)), 0)
             elif digest in chain:
                 raise DamagedDataError(f"object {digest.hex()} is stored against itself")
             else:
                 chain.append(digest)
                 digest = base
         for step in reversed(chain):
-            body = decompress(self._rows[step][2], self._bodies[digest])
+            body = decompress(self._data(step), self._bodies[digest])
             self._accept(step, body, self.depths[digest] + 1)
             self.bases[step] = digest
             digest = step
         return self._bodies[digest]
 
+    def _data(self, digest: bytes) -> bytes:
+        data: bytes = self._cipher.open(objects.c.data, self._rows[digest][2], digest)
+        return data
+
     def _accept(self, digest: bytes, body: bytes, depth: int) -> None:
-        if digest_of(body) != digest:
+        if self._cipher.name_of(digest_of(body)) != digest:
             raise DamagedDataError(f"object {digest.hex()} does not match its hash")
         self._bodies[digest], self.depths[digest] = body, depth
         self._kept_bytes += len(body)

@@ -97,7 +97,7 @@ class Space:
         self._current[bool(ns)] = roots
 
     def open(self, data: bytes) -> tuple[Any, list[Node]]:
-        """Return the structure of a stored record and its nodes, which may yet need loading."""
+        """Return the structure of a decrypted record and its nodes, which may yet need loading."""
         found: list[Node] = []
         return nodes.unpack(decompress(data), partial(self._resolve, found)), found
 

@@ -32,7 +32,7 @@ class SharedEventLog(EventLog):
         self.has_news = asyncio.Event()
         self._notifications, self._home = notifications, asyncio.get_running_loop()
         self._watch_seconds = watch_seconds
-        self._relay = Relay(notifications, self._relayed)
+        self._relay = Relay(notifications, self._relayed, is_on=not store.database.ring)
         #: For each thread, the other processes that have an eager reader, and until when.
         self._watched: dict[str, dict[str, float]] = {}
         #: Threads whose readers the others are not told of, since their run executes here.

@@ -29,8 +29,14 @@ _FIELDS = attrgetter(*(field.name for field in fields(Event)))
 
 class Relay:
     def __init__(
-        self, notifications: Notifications, on_events: Callable[[str, list[Event]], None]
+        self,
+        notifications: Notifications,
+        on_events: Callable[[str, list[Event]], None],
+        *,
+        is_on: bool = True,
     ) -> None:
+        """Postgres may keep notifications in a file, so it is off if the database is encrypted."""
+        self._is_on = is_on
         self._notifications = notifications
         self._on_events = on_events
         self._loop = asyncio.get_running_loop()
@@ -44,7 +50,7 @@ class Relay:
 
     def add(self, processes: Iterable[str], thread_id: str, batch: Sequence[Event]) -> bool:
         """Send `batch` soon, from any thread. Returns False if it has to be read from the table."""
-        if any(len(event.data) > 1 or event.size > _MAX_EVENT_BYTES for event in batch):
+        if not self._is_on or any(len(e.data) > 1 or e.size > _MAX_EVENT_BYTES for e in batch):
             return False
         with self._lock:
             is_first = not self._waiting

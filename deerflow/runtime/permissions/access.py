@@ -32,12 +32,16 @@ class Authorizer:
 
     async def metadata_of(self, thread_id: str) -> dict[str, Any] | None:
         """Return None if there is no such thread. One with only checkpoints is nobody's."""
+        return (await self.look_up(thread_id))[0]
+
+    async def look_up(self, thread_id: str) -> tuple[dict[str, Any] | None, Exception | None]:
+        """Like `metadata_of`, with the reason if that could not be decrypted and so verified."""
         if "\0" in thread_id:
-            return None
+            return None, None
         if record := await self.threads.get(thread_id):
-            return record["metadata"]
+            return record["metadata"], record.get("problem")
         saved = await read_metadata(self.checkpointer, thread_config(thread_id))
-        return None if saved is None else {}
+        return None if saved is None else {}, None
 
     async def owner_of(self, thread_id: str) -> User | None:
         """Return who made the thread, with the permissions of that time and no other fields."""
@@ -63,9 +67,11 @@ class Access:
         """Refuse unless the user may do this to the thread. `more` is for the handler."""
         scope = await self.ask("threads", action, {"thread_id": as_uuid(thread_id), **more})
         if scope:
-            metadata = await self.authorizer.metadata_of(thread_id)
+            metadata, problem = await self.authorizer.look_up(thread_id)
             if not (may_be_new if metadata is None else scope.admits(metadata)):
                 raise NotFoundError("Thread", thread_id)
+            if problem and action != "delete":
+                raise problem
         return scope
 
     async def cancel(self, thread_id: str, action: str) -> None:

@@ -57,9 +57,10 @@ class Webhooks:
                 with suppress(OSError):
                     await asyncio.wait_for(resolve(url, self._config.url), _LOOKUP_SECONDS)
 
-    def on_end(self, transaction: Transaction, _: ThreadKey, run: Run, ending: Ending) -> None:
+    def on_end(self, transaction: Transaction, thread: ThreadKey, run: Run, ending: Ending) -> None:
         if run.options.webhook:
-            add_delivery(transaction, run.run_id, run.options.webhook, self._payload(run, ending))
+            payload = self._payload(run, ending)
+            add_delivery(transaction, run.run_id, run.options.webhook, payload, thread)
             transaction.on_commit(self.wake)
 
     def wake(self) -> None:
@@ -108,6 +109,8 @@ class Webhooks:
     async def _attempt(self, delivery: Delivery) -> tuple[str | None, bool]:
         """Return what went wrong, if anything, and whether another attempt could help."""
         try:
+            if delivery.problem:
+                raise delivery.problem
             if delivery.push:
                 if self.render_push is None:
                     raise ConnectionError("the server's routes are not ready")

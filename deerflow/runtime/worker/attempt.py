@@ -1,13 +1,22 @@
 """One attempt at a run: starting and stopping it, and deciding and storing how it has ended."""
 
 import asyncio
+import traceback
 
 import structlog
 
-from deerflow.errors import DatabaseUnavailableError, HoldLostError, RunTimeoutError
+from deerflow.errors import (
+    DatabaseUnavailableError,
+    HoldLostError,
+    KeyUnavailableError,
+    RunTimeoutError,
+)
 from deerflow.langgraph_private import UnknownInterruptError
 from deerflow.persistence.columns import now
+from deerflow.persistence.encryption.keys import Context, current_context
 from deerflow.persistence.retrying import until_stored
+from deerflow.persistence.thread_keys import require_thread
+from deerflow.persistence.transaction import Transaction
 from deerflow.runtime.auth.users import current_user, user_of
 from deerflow.runtime.model import Cancel, Ending, LateRollbackError, Run, error_of
 from deerflow.runtime.tracing import note_ending, run_span
@@ -42,6 +51,7 @@ class Attempt:
     async def execute(self) -> bool:
         run = self._run
         current_user.set(user_of(run.caller))  # not that of the request which woke the thread
+        current_context.set(self._key_context)  # what its graph stores is its thread's tenant's
         structlog.contextvars.bind_contextvars(thread_id=run.thread_id, run_id=run.run_id)
         with run_span(run), self._journal.sending():
             return await self._see_through()
@@ -57,6 +67,13 @@ class Attempt:
         except HoldLostError:
             logger.warning("run has lost its thread, so its ending is dropped")
             return False
+        except (
+            KeyUnavailableError
+        ) as error:  # it goes on from what is stored, if the key comes back
+            logger.warning("run has to wait for its key", cause=str(error))
+            self._journal.discard()
+            self._run.handbacks = (self._run.handbacks or 0) + (ending.status != "pending")
+            return await self._end(Ending("pending"))
         except Exception as error:  # something queued cannot be stored, and must not keep the hold
             logger.exception("run's last writes were refused")
             self._journal.discard()
@@ -111,7 +128,7 @@ class Attempt:
             )
         if self._stopping and self._cancel:
             return Ending("interrupted")
-        if self._stopping:
+        if self._stopping or self._has_lost_key(failure):
             self._run.handbacks = (self._run.handbacks or 0) + 1
             return Ending("pending")
         if isinstance(failure, DatabaseUnavailableError | HoldLostError) and (
@@ -119,7 +136,18 @@ class Attempt:
         ):
             logger.warning("run is broken off, to be resumed", cause=str(failure))
             return Ending("pending")
-        logger.error("run failed", exc_info=failure)
+        if self._services.runs.database.ring:  # its message may quote the conversation
+            stack = "".join(traceback.format_tb(failure.__traceback__))
+            logger.error("run failed", error=type(failure).__name__, stack=stack)
+        else:
+            logger.error("run failed", exc_info=failure)
         return Ending(
             "error", error_of(failure), harmless=isinstance(failure, UnknownInterruptError)
         )
+
+    def _has_lost_key(self, failure: BaseException) -> bool:
+        """Whether it is the thread's own key, and not that of something which a node has read."""
+        return isinstance(failure, KeyUnavailableError) and self._journal.is_broken
+
+    def _key_context(self, transaction: Transaction) -> Context:
+        return require_thread(transaction, self._run.thread_id).cipher(transaction).context_of()

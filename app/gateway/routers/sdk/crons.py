@@ -157,7 +157,7 @@ async def patch_cron(request: Request, cron_id: Id, body: PatchCron) -> Response
 async def delete_cron(request: Request, cron_id: Id) -> Response:
     crons = runtime_of(request).crons.store
     if access := access_of(request):
-        await check_cron(access, await crons.get(cron_id), "delete")
+        await check_cron(access, await crons.get(cron_id, must_read=False), "delete")
     await crons.delete(cron_id)
     return Response(status_code=204)
 

@@ -9,6 +9,7 @@ import sqlalchemy as sa
 from deerflow import jsonio
 from deerflow.persistence.columns import now
 from deerflow.persistence.database import Database
+from deerflow.persistence.encryption.ciphers import thread_cipher
 from deerflow.persistence.journal import Row
 from deerflow.persistence.statements import Prepared
 from deerflow.persistence.tables import runs
@@ -59,6 +60,7 @@ def decode(
     database: Database, transaction: Transaction, thread: ThreadKey, row: Mapping[Any, Any]
 ) -> Run:
     space = database.spaces[thread.thread_id]
+    row = thread.cipher(transaction).open_row(runs, row)
     refs = open_record(transaction, thread, space, row["record"])
     usual, run_input, command, *more = (build(ref, database.serde) for ref in refs)
     usual = jsonio.loads(usual)
@@ -75,6 +77,10 @@ def update(transaction: Transaction, run: Run, **changes: Any) -> None:
     for name, value in changes.items():
         setattr(run, name, value)
     ended = {} if run.is_live else dict.fromkeys(("due_at", *_WHILE_LIVE))
+    if error := changes.get("error"):
+        assert run.thread_key is not None
+        cipher = thread_cipher(transaction, run.thread_key, run.thread_id)
+        changes["error"] = cipher.seal(runs.c.error, error, run.run_id)
     transaction.run(_UPDATE, {"this": run.run_id, **changes, **ended})
 
 

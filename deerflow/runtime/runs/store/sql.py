@@ -6,9 +6,16 @@ from functools import partial
 
 import sqlalchemy as sa
 
-from deerflow.errors import ConflictError, DamagedDataError, NotFoundError, ThreadBusyError
+from deerflow.errors import (
+    ConflictError,
+    DamagedDataError,
+    KeyUnavailableError,
+    NotFoundError,
+    ThreadBusyError,
+)
 from deerflow.persistence.columns import now
 from deerflow.persistence.database import Database
+from deerflow.persistence.encryption.handlers import RETRY_SECONDS
 from deerflow.persistence.events import Event, EventStore
 from deerflow.persistence.journal import Journal, Step
 from deerflow.persistence.numbering import Reservation
@@ -100,9 +107,14 @@ class SqlRunStore:
         process = self.holds.coordinator.process
         try:
             return self.transitions(transaction, thread).start_next(process, max_attempts)
+        except KeyUnavailableError:
+            again = now() + timedelta(seconds=RETRY_SECONDS)
+            if self.users:
+                self.users.passed_over[thread.thread_id] = again
+            return again
         except DamagedDataError:
             if self.users:
-                self.users.passed_over.add(thread.thread_id)
+                self.users.passed_over[thread.thread_id] = None
             raise
 
     async def start_next(

@@ -201,7 +201,7 @@ class Transitions:
         self._announce(RUN_ENDED, run, outcome)
         for hook in self._on_end:
             hook(transaction, thread, run, ending)
-        if (row := thread_rows.from_columns(columns))["thread_key"] is not None:
+        if (row := thread_rows.from_columns(transaction, columns))["thread_key"] is not None:
             thread_rows.update(transaction, row, self._after(run, ending, row, busy=has_more))
         if ending.rolled_back:
             collect_garbage(transaction, thread)

@@ -1,6 +1,7 @@
 """Sharing the run slots among users: their limits, and whose turn it is."""
 
 import hashlib
+from datetime import datetime
 from itertools import count
 
 import sqlalchemy as sa
@@ -74,8 +75,8 @@ class UserLimits:
     def __init__(self, max_running: int, max_queued: int, *, needs_locks: bool) -> None:
         self._needs_locks = needs_locks
         self.max_running, self.max_queued = max_running, max_queued
-        #: Threads whose next run cannot be read. They must not stay first in line.
-        self.passed_over: set[str] = set()
+        #: Threads whose next run cannot be read. They must not stay first in line, until this time.
+        self.passed_over: dict[str, datetime | None] = {}
         self._turns = count(1)
         self._last_turn: dict[int | None, int] = {}
 
@@ -100,6 +101,8 @@ class UserLimits:
 
         That is the user with the fewest running runs and, of those, the longest without a turn.
         """
+        waits = self.passed_over.copy().items()
+        self.passed_over = {name: until for name, until in waits if not until or until > now()}
         at = {"now": now(), "passed_over": [*self.passed_over]}
         if not (firsts := transaction.execute(_FIRST_OF_EACH_USER, at).all()):
             return None
