@@ -1,5 +1,6 @@
 """The commands that write."""
 
+import os
 from contextlib import closing
 
 from deerflow.config.app_config import CheckpointMode
@@ -64,12 +65,19 @@ def import_from(
             if stock:
                 context.import_graphs()
             service, size = context.threads(database), database.read(disk_bytes)
+            keys = [key.encode()] if (key := os.environ.get("LANGGRAPH_AES_KEY")) else []
 
             async def bring(thread_id: str) -> Outcome:
                 if thread_id in own or not stock:
                     return await transfer_thread(source, database, thread_id, dry_run=dry_run)
                 return await import_thread(
-                    source, database, service, thread_id, graph_id=graph_id, dry_run=dry_run
+                    source,
+                    database,
+                    service,
+                    thread_id,
+                    graph_id=graph_id,
+                    dry_run=dry_run,
+                    keys=keys,
                 )
 
             batch.run(named or [*own, *(stock or ())], bring)

@@ -1,5 +1,6 @@
 """Bringing in a thread of a stock saver."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 from datetime import UTC, datetime
 from itertools import groupby
@@ -43,14 +44,18 @@ async def import_thread(
     *,
     graph_id: str | None,
     dry_run: bool,
+    keys: Sequence[bytes] = (),
 ) -> Outcome:
-    """Bring in a thread, or what the source has added to it since it was last brought in."""
+    """Bring in a thread, or what the source has added to it since it was last brought in.
+
+    `keys` are tried on what the source's saver has encrypted.
+    """
     stamp, present = database.read(lambda t: inventory_of(t, database, thread_id))
     here = await service.threads.get(thread_id)
     own_graph = Thread(here).graph_name if here else None
     changes_graph = graph_id not in (None, own_graph)
     with source.snapshot() as transaction:
-        stock = StockThread(transaction, thread_id, database.serde)
+        stock = StockThread(transaction, thread_id, database.serde, keys)
         if not (offered := stock.inventory()):
             raise NotFoundError("Thread", thread_id)
         if not (is_ahead(offered, present, thread_id) or (changes_graph and offered == present)):

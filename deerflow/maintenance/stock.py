@@ -1,7 +1,7 @@
 """The database of a stock `SqliteSaver` or `PostgresSaver`, read and written by that saver."""
 
 import sqlite3
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any, NamedTuple, cast
 
@@ -14,6 +14,7 @@ from deerflow.checkpoint.records import CheckpointRecord, Place, Saved, damaged
 from deerflow.errors import ConfigError, MissingExtraError, describe
 from deerflow.langgraph_private import PLACEHOLDER_STEP, stock_saver_sorts_writes, writes_sort_key
 from deerflow.maintenance.databases import disk_bytes, postgres_engine
+from deerflow.maintenance.decrypting import Decrypting
 from deerflow.maintenance.history import Inventory, answers, holds_answers
 from deerflow.maintenance.verbatim import Verbatim
 from deerflow.persistence import sqlite
@@ -56,7 +57,14 @@ class _SqliteSaver(SqliteSaver):
 class StockThread:
     """One thread of a stock database, within one transaction."""
 
-    def __init__(self, transaction: Transaction, thread_id: str, serde: SerializerProtocol) -> None:
+    def __init__(
+        self,
+        transaction: Transaction,
+        thread_id: str,
+        serde: SerializerProtocol,
+        keys: Sequence[bytes] = (),
+    ) -> None:
+        """`keys` are tried on each value that the saver has encrypted."""
         self._transaction = transaction
         self._dialect = transaction.connection.dialect.name
         self.is_sqlite = self._dialect == "sqlite"
@@ -66,13 +74,14 @@ class StockThread:
         self.keeps_order = stock_saver_sorts_writes(self._dialect)
         self._has_paths = not self.is_sqlite or _has_task_paths(transaction)
         self.saver: Saver
+        decrypting = Decrypting(self.serde, keys)
         driver: Any = transaction.connection.connection.driver_connection
         if self.is_sqlite:
             if self.keeps_order and not self._has_paths:  # an older file than the saver
                 driver.execute("CREATE TEMP VIEW writes AS SELECT *, '' task_path FROM main.writes")
-            self.saver = _SqliteSaver(driver, serde=self.serde)
+            self.saver = _SqliteSaver(driver, serde=decrypting)
         else:
-            self.saver = _postgres_saver()(driver, serde=self.serde)
+            self.saver = _postgres_saver()(driver, serde=decrypting)
 
     def outline(self) -> dict[Place, list[WriteRow]]:
         """Return the checkpoints, oldest first, each with its writes in the saver's order."""
