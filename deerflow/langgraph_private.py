@@ -494,7 +494,7 @@ def encryption_handlers(encryption: Any) -> EncryptionHandlers:
     """Return those of a `langgraph_sdk.Encryption`, or none for None."""
     if encryption is None:
         return EncryptionHandlers()
-    if not isinstance(encryption, getattr(langgraph_sdk, "Encryption", ())):
+    if getattr(langgraph_sdk, "Encryption", None) not in type(encryption).__mro__:
         raise TypeError(f"expected a langgraph_sdk.Encryption, not a {type(encryption).__name__}")
     found = EncryptionHandlers(
         getattr(encryption, "_context_handler", None),  # the first versions have none

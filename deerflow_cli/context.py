@@ -15,10 +15,13 @@ from deerflow.config.project import Project
 from deerflow.errors import ConfigError, GraphUnavailableError, NotFoundError
 from deerflow.langgraph_private import HAS_DELTA_CHANNEL
 from deerflow.maintenance.databases import ReadOnlyDatabase, is_absent
+from deerflow.maintenance.encrypting import Tenants
 from deerflow.persistence.assistants import Assistant, AssistantStore
 from deerflow.persistence.database import Database
+from deerflow.persistence.encryption import Keys
 from deerflow.persistence.thread_meta.sql import SqlThreadMetaStore
 from deerflow.runtime.assistants import default_assistant_id
+from deerflow.runtime.encryption import load_keys
 from deerflow.runtime.graphs.factories import Factory, GraphCache
 from deerflow.runtime.graphs.registry import GraphRegistry
 from deerflow.runtime.threads import ThreadService
@@ -36,12 +39,22 @@ class CommandContext:
     project: Project | None
     serde: JsonPlusSerializer
     graphs: GraphRegistry
+    _keys: Keys | None = None
 
     @classmethod
     def of(cls, config: AppConfig, project: Project | None) -> Self:
         set_app_config(config)
         serde = project.checkpointer.build_serde() if project else JsonPlusSerializer()
         return cls(config, project, serde, GraphRegistry())
+
+    @property
+    def keys(self) -> Keys:
+        if self._keys is None:
+            if self.project and self.project.encryption:
+                require_own_package(self.project)
+                configure_logging()
+            self._keys = load_keys(self.config, self.project)
+        return self._keys
 
     def import_graphs(self, mode: CheckpointMode = _WIDEST_MODE) -> None:
         if self.project:
@@ -59,24 +72,30 @@ class CommandContext:
         self.require_own_checkpointer()
         with closing(ReadOnlyDatabase(self.config.database_url)) as database:
             database.require_current_schema()
+            database.unlock(self.keys)
             yield database
 
     def existing_database(self, *, writes: bool) -> Database:
         """A mistyped URL must not make a new database, and report that all is well with it."""
         with self.read_only():
-            return Database(self.config.database_url, serde=self.serde, migrates=writes)
+            url = self.config.database_url
+            return Database(url, serde=self.serde, migrates=writes, keys=self.keys)
 
     def target_database(self, *, dry_run: bool) -> Database:
         """Open, and create or migrate, the database. A dry run does neither."""
         self.require_own_checkpointer()
         url = self.config.database_url
         if not dry_run:
-            return Database(url, serde=self.serde)
+            return Database(url, serde=self.serde, keys=self.keys)
         if not is_absent(url):
             with closing(ReadOnlyDatabase(url)) as database:
                 if database.revision():
                     return self.existing_database(writes=False)
-        return Database("sqlite://", serde=self.serde)
+        return Database("sqlite://", serde=self.serde, keys=self.keys)
+
+    def check_tenants(self, tenants: Tenants) -> None:
+        if tenants != Tenants() and not self.keys.has_handlers:
+            raise ConfigError("An encryption context is for a project's `encryption` handlers")
 
     def require_own_checkpointer(self) -> None:
         if self.project and self.project.checkpointer.path:

@@ -8,13 +8,14 @@ from heapq import nlargest
 import typer
 from langgraph.store.memory import InMemoryStore
 
-from deerflow.errors import DeerflowError, NotFoundError
+from deerflow.errors import DeerflowError, KeyUnavailableError, NotFoundError
 from deerflow.langgraph_private import installed, missing_features, server_runtime
 from deerflow.maintenance.changes import thread_ids
 from deerflow.maintenance.checking import problems_of, problems_of_database
 from deerflow.maintenance.databases import ReadOnlyDatabase, disk_bytes, is_absent
 from deerflow.maintenance.inspection import Document, Inspector
 from deerflow.persistence.thread_keys import require_thread
+from deerflow.runtime.encryption import require_encrypted_storage
 from deerflow.runtime.graphs.factories import build_graph
 from deerflow.runtime.version_check import check_versions
 from deerflow.ui.components import Components
@@ -104,14 +105,22 @@ class Doctor:
         return None
 
     def _database(self) -> None:
-        config = self._context.config
-        if not config.database.url and self._context.project and is_absent(config.database_url):
+        config, project, keys = self._context.config, self._context.project, self._context.keys
+        if project:
+            require_encrypted_storage(config, project, keys)
+        if not config.database.url and project and is_absent(config.database_url):
             return _ok("no database yet: `deerflow serve` makes it")
         with closing(ReadOnlyDatabase(config.database_url)) as database:
             database.require_current_schema()
+            database.unlock(keys)
             with database.snapshot() as transaction:
                 on_disk, ids = disk_bytes(transaction), thread_ids(transaction)
                 _ok(f"database {database.name}: schema {database.revision()}, {size(on_disk)}")
+                if database.ring:
+                    wrappers = ", ".join(database.ring.wrappers(transaction)) or "nothing yet"
+                    _ok(f"encrypted, with keys that are wrapped by {wrappers}")
+                elif keys and ids:
+                    self._error("a key is set, but the database is clear: run `deerflow encrypt`")
                 for problem in problems_of_database(transaction):
                     self._error(problem)
             errors = self._errors
@@ -128,6 +137,9 @@ class Doctor:
                 overview = Inspector(transaction, thread_id, self._context.serde).overview()
         except NotFoundError:
             return None  # deleted meanwhile
+        except KeyUnavailableError as error:
+            self._error(f"Thread {thread_id} cannot be read. {error}")
+            return None
         for problem in problems[:_PROBLEMS_PER_THREAD]:
             self._error(problem)
         if more := problems[_PROBLEMS_PER_THREAD:]:

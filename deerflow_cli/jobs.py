@@ -1,6 +1,5 @@
 """The commands that write."""
 
-import os
 from contextlib import closing
 
 from deerflow.config.app_config import CheckpointMode
@@ -17,6 +16,7 @@ from deerflow.maintenance.transfer import transfer_shared, transfer_thread
 from deerflow.persistence.database import display_url
 from deerflow_cli.batch import Batch, before_and_after
 from deerflow_cli.context import CommandContext
+from deerflow_cli.settings import warn
 from deerflow_cli.terminal import count, say
 
 
@@ -49,6 +49,7 @@ def import_from(
         is_ours = source.name != display_url(context.config.database_url) and source.revision()
         if is_ours:
             source.require_current_schema()
+            source.unlock(context.keys)
         with source.snapshot() as transaction:
             own = dict.fromkeys(thread_ids(transaction) if is_ours else ())
             stock = stock_thread_ids(transaction)
@@ -65,7 +66,6 @@ def import_from(
             if stock:
                 context.import_graphs()
             service, size = context.threads(database), database.read(disk_bytes)
-            keys = [key.encode()] if (key := os.environ.get("LANGGRAPH_AES_KEY")) else []
 
             async def bring(thread_id: str) -> Outcome:
                 if thread_id in own or not stock:
@@ -77,7 +77,7 @@ def import_from(
                     thread_id,
                     graph_id=graph_id,
                     dry_run=dry_run,
-                    keys=keys,
+                    keys=context.keys.master,
                 )
 
             batch.run(named or [*own, *(stock or ())], bring)
@@ -97,6 +97,10 @@ def export_to(context: CommandContext, url: str, named: list[str], *, dry_run: b
         context.existing_database(writes=False) as database,
         closing(StockTarget(url, dry_run=dry_run)) as to,
     ):
+        if database.ring:
+            warn(
+                f"the database is encrypted, and {display_url(url)} gets its threads in clear text"
+            )
         context.import_graphs()
         service = context.threads(database)
         batch.run(

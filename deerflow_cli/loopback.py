@@ -12,6 +12,7 @@ import structlog
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from deerflow.langgraph_private import offer_to_sdk
+from deerflow.persistence.encryption.keys import INHERITED_KEY, current_context
 from deerflow.runtime.auth.users import IN_PROCESS_KEY, current_user, is_in_process
 
 logger = structlog.get_logger(__name__)
@@ -68,6 +69,7 @@ class _Transport(httpx.AsyncBaseTransport):
             "server": (request.url.host, request.url.port),
             "client": ("127.0.0.1", 0),
             IN_PROCESS_KEY: current_user.get(),
+            INHERITED_KEY: current_context.get(),
         }
         exchange = _Exchange(self._loop, await request.aread())
         self._serving.add(serving := _submit(exchange.serve(self._app, scope), self._loop))

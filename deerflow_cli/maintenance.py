@@ -3,10 +3,12 @@
 Each calls `_context` before it imports more, since LangGraph reads variables as it is imported.
 """
 
+import json
 import re
+from contextlib import suppress
 from datetime import UTC, datetime, timedelta
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Literal
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 import typer
 
@@ -25,6 +27,13 @@ Thread = Annotated[str, typer.Argument(metavar="THREAD")]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON, with every value in full.")]
 Namespace = Annotated[str, typer.Option("--ns", help="A subgraph's namespace.", show_default=False)]
 Limit = Annotated[int, typer.Option(min=1, max=10**9, help="The most rows to print.")]
+KeyContext = Annotated[
+    str,
+    typer.Option(
+        "--context", metavar="JSON", help="For encryption handlers: whose key to encrypt with."
+    ),
+]
+Force = Annotated[bool, typer.Option("--force", help="Go on although others are connected.")]
 
 _AGE = re.compile(r"(\d{1,5}(?:\.\d+)?)([smhdw])")
 _UNITS = {"s": "seconds", "m": "minutes", "h": "hours", "d": "days", "w": "weeks"}
@@ -33,7 +42,7 @@ _UNITS = {"s": "seconds", "m": "minutes", "h": "hours", "d": "days", "w": "weeks
 def add_commands(cli: typer.Typer) -> None:
     cli.command()(convert)
     cli.command("import")(import_)
-    for command in (export, prune, backup, doctor):
+    for command in (export, prune, backup, encrypt, decrypt, rotate, doctor):
         cli.command()(command)
     threads = typer.Typer(no_args_is_help=True, help="Inspect threads. No graph is needed.")
     threads.command("list")(list_)
@@ -72,12 +81,18 @@ def import_(
     config: ConfigFile = None,
     project: ProjectFile = None,
     database: DatabaseUrl = None,
+    tenant: KeyContext = "{}",
 ) -> None:
     """Bring in all threads of another database, or those named. The source is only read."""
+    given = _json_object(tenant)
     context = _context(config, project, database)
+    from deerflow.maintenance.encrypting import Tenants
+    from deerflow.persistence.encryption import key_context
     from deerflow_cli import jobs
 
-    jobs.import_from(context, source, threads or [], graph, dry_run=dry_run)
+    context.check_tenants(Tenants(given))
+    with key_context(given):
+        jobs.import_from(context, source, threads or [], graph, dry_run=dry_run)
 
 
 def export(
@@ -136,12 +151,57 @@ def backup(
     context, target = _context(config, project, database), file.expanduser().absolute()
     from deerflow.maintenance.backup import back_up
 
-    back_up(context.config.database_url, target, replace=force)
+    back_up(context.config.database_url, target, replace=force, keys=context.keys)
     typer.echo(f"Wrote {target} ({target.stat().st_size:,} bytes).")
     if context.project and context.project.checkpointer.path:
         typer.echo("The project keeps its checkpoints elsewhere, so they are not in the copy.")
     if context.project and context.project.store.path:
         typer.echo("The project has a store of its own, whose items are not in the copy.")
+
+
+def encrypt(
+    tenant: KeyContext = "{}",
+    context_from: Annotated[
+        list[str] | None,
+        typer.Option(metavar="KEY", help="Add this key of each one's metadata to the context."),
+    ] = None,
+    force: Force = False,
+    config: ConfigFile = None,
+    project: ProjectFile = None,
+    database: DatabaseUrl = None,
+) -> None:
+    """Encrypt a database that is in the clear. Its servers must be stopped."""
+    given = _json_object(tenant)
+    context = _context(config, project, database)
+    from deerflow.maintenance.encrypting import Tenants
+    from deerflow_cli import encrypting
+
+    encrypting.rewrite(context, Tenants(given, tuple(context_from or ())), force=force)
+
+
+def decrypt(
+    force: Force = False,
+    config: ConfigFile = None,
+    project: ProjectFile = None,
+    database: DatabaseUrl = None,
+) -> None:
+    """Put an encrypted database in the clear. Its servers must be stopped."""
+    context = _context(config, project, database)
+    from deerflow_cli import encrypting
+
+    encrypting.rewrite(context, None, force=force)
+
+
+def rotate(
+    config: ConfigFile = None,
+    project: ProjectFile = None,
+    database: DatabaseUrl = None,
+) -> None:
+    """Wrap the database's keys with the current master key or handler, also beside a server."""
+    context = _context(config, project, database)
+    from deerflow_cli import encrypting
+
+    encrypting.rotate(context)
 
 
 def doctor(
@@ -235,6 +295,15 @@ def _age(text: str) -> timedelta:
             param_hint="--older-than",
         )
     return timedelta(**{_UNITS[found[2]]: float(found[1])})
+
+
+def _json_object(text: str) -> dict[str, Any]:
+    with suppress(ValueError):
+        if isinstance(given := json.loads(text), dict):
+            return given
+    raise typer.BadParameter(
+        'expected a JSON object, such as {"tenant_id": "acme"}', param_hint="--context"
+    )
 
 
 def _chosen(threads: list[str] | None, everything: bool) -> list[str]:

@@ -11,6 +11,7 @@ from deerflow.runtime.assembly import Runtime
 from deerflow.turns.feed import Feed
 
 from . import services
+from .auth.key_context import install_key_context
 from .auth.middleware import install_guard
 from .auth.rules import flat_routes
 from .console import data as console_data
@@ -141,3 +142,4 @@ def attach(app: FastAPI, runtime: Runtime) -> None:
     app.state.feed = Feed(runtime.runs.log)
     runtime.webhooks.render_push = partial(a2a.render_push, runtime)
     install_guard(app, runtime)
+    install_key_context(app, runtime)

@@ -12,6 +12,7 @@ from deerflow.errors import (
     DeerflowError,
     GraphUnavailableError,
     ImpossibleRequestError,
+    KeyUnavailableError,
     NotFoundError,
     describe,
 )
@@ -163,7 +164,12 @@ class Courier:
     def _put_off(self, thread_id: str, problem: str | None, transaction: Transaction) -> None:
         if not (thread := lock_existing_thread(transaction, thread_id)):
             return
-        if not (waiting := mail.waiting(transaction, thread)):
+        try:
+            waiting = mail.waiting(transaction, thread)
+        except KeyUnavailableError:
+            thread.set_mail_due(transaction, after_failures(_MAX_FAILURES))
+            return
+        if not waiting:
             due = None
         elif problem:
             due = after_failures(self._count_failure(transaction, thread, waiting, problem))

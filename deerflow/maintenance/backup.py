@@ -10,14 +10,18 @@ from pathlib import Path
 from deerflow.errors import ConfigError, DamagedDataError
 from deerflow.maintenance.databases import ReadOnlyDatabase, connect_read_only
 from deerflow.persistence import sqlite
+from deerflow.persistence.encryption import Keys
 from deerflow.persistence.urls import display_url, parse_url
 
 _SIDE_FILES = ("-wal", "-shm", "-journal", ".lock")
 
 
-def back_up(url: str, target: Path, *, replace: bool = False) -> None:
-    """Write one snapshot to `target`, which appears only once it is whole and on disk."""
-    source = _file_of(url)
+def back_up(url: str, target: Path, *, replace: bool = False, keys: Keys | None = None) -> None:
+    """Write one snapshot to `target`, which appears only once it is whole and on disk.
+
+    It is as encrypted as the database. `keys` are checked, so that the copy is known to open.
+    """
+    source = _file_of(url, keys)
     _check_target(source, target, replace=replace)
     try:
         target.parent.mkdir(parents=True, exist_ok=True)
@@ -45,13 +49,15 @@ def _sync_folder(folder: Path) -> None:
         os.close(descriptor)
 
 
-def _file_of(url: str) -> Path:
+def _file_of(url: str, keys: Keys | None) -> Path:
     parsed = parse_url(url)
     if parsed.get_backend_name() != "sqlite":
         raise ConfigError(f"{display_url(url)} is a Postgres database. Back it up with pg_dump.")
     with closing(ReadOnlyDatabase(url)) as database:
         if database.revision() is None:
             raise ConfigError(f"Database {database.name} has no tables of deerflow-threads")
+        if keys is not None:
+            database.unlock(keys)
     path = sqlite.file_of(parsed)
     assert path
     return path

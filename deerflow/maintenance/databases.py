@@ -2,22 +2,31 @@
 
 import os
 import sqlite3
+import time
 from collections.abc import Collection, Iterator
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from functools import cached_property
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import sqlalchemy as sa
 
 from deerflow.errors import ConfigError, MissingExtraError
 from deerflow.persistence import sqlite, tables
 from deerflow.persistence.database import Database
+from deerflow.persistence.encryption import Keys
+from deerflow.persistence.encryption.state import give_keys, open_ring
 from deerflow.persistence.migrate import known_revisions, stored_revision
 from deerflow.persistence.schemas import home_schema, quoted, use_search_path
 from deerflow.persistence.transaction import Transaction, driver_errors
 from deerflow.persistence.urls import display_url, parse_url, split_search_path
 
+if TYPE_CHECKING:
+    from deerflow.persistence.encryption.ring import KeyRing
+
 _BUSY_SECONDS = 30
+#: A program that has just ended may seem to be there for a moment longer.
+_PATIENCE_SECONDS = 2
 #: How many pages one write gives back, so that a server's writes get their turn.
 _PAGES_AT_ONCE = 2000
 
@@ -57,6 +66,8 @@ class ReadOnlyDatabase:
 
     def __init__(self, url: str) -> None:
         self.name = display_url(url)
+        #: None for a database in the clear, and until `unlock`.
+        self.ring: KeyRing | None = None
         parsed = parse_url(url)
         self.is_sqlite = parsed.get_backend_name() == "sqlite"
         if self.is_sqlite:
@@ -74,6 +85,13 @@ class ReadOnlyDatabase:
 
     def close(self) -> None:
         self._engine.dispose()
+        if self.ring:
+            self.ring.calls.close()
+
+    def unlock(self, keys: Keys) -> None:
+        """Refuse keys that do not open the database. One in the clear needs none."""
+        with self.snapshot() as transaction:
+            self.ring = open_ring(transaction, keys, self.name)
 
     @contextmanager
     def snapshot(self) -> Iterator[Transaction]:
@@ -82,7 +100,10 @@ class ReadOnlyDatabase:
                 sqlite.driver(connection).execute("BEGIN")
             else:
                 connection.begin()
-            yield Transaction(connection)
+            transaction = Transaction(connection)
+            if self.ring:
+                give_keys(transaction, self.ring, None, may_wait=True)
+            yield transaction
 
     def revision(self) -> str | None:
         """Return the version of our schema, or None if the database has none of our tables."""
@@ -129,6 +150,30 @@ def disk_bytes(transaction: Transaction, names: Collection[str] = tables.metadat
     return sum(size or 0 for size in transaction.execute(sa.select(*sizes)).one())
 
 
+def is_in_use(url: str) -> bool:
+    """Whether another program has a SQLite file open, or one of ours is connected to Postgres."""
+    parsed = parse_url(url)
+    if parsed.get_backend_name() != "sqlite":
+        others = sa.text(
+            "SELECT count(*) FROM pg_stat_activity WHERE datname = current_database() AND "
+            "application_name = current_setting('application_name') AND pid <> pg_backend_pid()"
+        )
+        for _ in range(_PATIENCE_SECONDS * 10):
+            with closing(ReadOnlyDatabase(url)) as database, database.snapshot() as transaction:
+                if not transaction.execute(others).scalar():
+                    return False
+            time.sleep(0.1)
+        return True
+    path = sqlite.file_of(parsed)
+    assert path
+    with closing(sqlite3.connect(path, _PATIENCE_SECONDS, isolation_level=None)) as probe:
+        try:  # in WAL mode, even an idle connection is in the way of this
+            probe.executescript("PRAGMA locking_mode = EXCLUSIVE; BEGIN EXCLUSIVE; ROLLBACK")
+        except sqlite3.OperationalError as error:
+            return error.sqlite_errorcode == sqlite3.SQLITE_BUSY
+    return False
+
+
 def reclaim_space(database: Database, *, compact: bool = False) -> None:
     """Give free pages back. `compact` rewrites every table, and keeps writers out meanwhile."""
     with driver_errors(database.name), database.engine.connect() as connection:
@@ -136,7 +181,7 @@ def reclaim_space(database: Database, *, compact: bool = False) -> None:
             home = quoted(database.read(lambda transaction: home_schema(transaction.connection)))
             names = ", ".join(f"{home}.{name}" for name in tables.metadata.tables)
             connection.execution_options(isolation_level="AUTOCOMMIT", no_parameters=True)
-            connection.exec_driver_sql(f"VACUUM {'FULL' if compact else ''} {names}")
+            connection.exec_driver_sql(f"VACUUM {'FULL ANALYZE' if compact else ''} {names}")
             return
         driver = sqlite.driver(connection)
         if compact:

@@ -10,7 +10,7 @@ from langgraph.checkpoint.serde.base import SerializerProtocol
 from deerflow import jsonio
 from deerflow.checkpoint import rows
 from deerflow.checkpoint.records import CheckpointRecord, Place, Saved
-from deerflow.errors import DamagedDataError, NotFoundError
+from deerflow.errors import DamagedDataError, KeyUnavailableError, NotFoundError
 from deerflow.langgraph_private import DeltaSnapshot
 from deerflow.maintenance.changes import stored_bytes
 from deerflow.maintenance.history import History, places_of
@@ -135,7 +135,7 @@ class Inspector:
             found = rows.find(
                 self._transaction, self._history.spaces, Place(self._thread.thread_id)
             )
-        except DamagedDataError:
+        except (DamagedDataError, KeyUnavailableError):
             return "unknown"
         metadata = found.record.metadata(self._serde) if found else None
         return "delta" if checkpoint_metadata_uses_delta(metadata) else "full"

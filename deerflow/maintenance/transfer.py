@@ -1,8 +1,8 @@
 """Bringing in everything from another of our own databases, row for row."""
 
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import sqlalchemy as sa
 
@@ -13,27 +13,33 @@ from deerflow.maintenance.databases import ReadOnlyDatabase
 from deerflow.maintenance.history import History
 from deerflow.maintenance.importing import inventory_of, is_ahead
 from deerflow.persistence import tables
+from deerflow.persistence.contents import (
+    SHARED,
+    Row,
+    contents_of,
+    context_of,
+    opened_row,
+    replace_contents,
+    select_rows,
+    stored_row,
+)
 from deerflow.persistence.database import Database
+from deerflow.persistence.encryption.ciphers import PLAIN, shared_cipher
+from deerflow.persistence.encryption.keys import Context, current_context, key_context
 from deerflow.persistence.thread_keys import ThreadKey, require_thread
 from deerflow.persistence.thread_meta import rows as thread_rows
-from deerflow.persistence.thread_meta.terms import reindex
 from deerflow.persistence.transaction import Transaction
 
-Rows = list[dict[str, Any]]
-
 _ROWS_AT_ONCE = 200
-#: The terms are found by content only, so they are made anew from the thread's metadata.
-_OF_A_THREAD = [
-    table
-    for table in tables.metadata.sorted_tables
-    if "thread_key" in table.c and table is not tables.thread_terms
-]
-_SHARED = [
-    table
-    for table in tables.metadata.sorted_tables
-    if "thread_key" not in table.c
-    and table not in (tables.thread_keys, tables.assistant_versions, tables.deletions)
-]
+#: An assistant brings its versions.
+_SHARED = [tables.assistants, *(t for t in SHARED if t is not tables.assistant_versions)]
+
+
+class _Copy(NamedTuple):
+    """A row of no thread's in the clear, and for which tenant its source has encrypted it."""
+
+    row: Row
+    context: Context | None
 
 
 async def transfer_thread(
@@ -54,25 +60,18 @@ async def transfer_thread(
         is_newer = there and (not here or there["updated_at"] > here["updated_at"])
         if not (is_ahead(offered, present, thread_id) or (offered == present and is_newer)):
             return Outcome(False, note="it is here already")
-        contents = _rows_of(transaction, original, lacking)
-        size = stored_bytes(transaction, original)
+        contents = contents_of(transaction, original, lacking=lacking)
+        size, cipher = stored_bytes(transaction, original), original.cipher(transaction)
+        context = cipher.context_of() or current_context.get()
 
     def write(transaction: Transaction, thread: ThreadKey) -> None:
-        old = thread_rows.get(transaction, thread_id)
-        for table, rows in contents.items():
-            transaction.execute(sa.delete(table).filter_by(thread_key=thread.key))
-            if rows:
-                transaction.execute(
-                    sa.insert(table), [r | {"thread_key": thread.key} for r in rows]
-                )
-        reindex(transaction, thread.key, _metadata_of(old), _metadata_of(there))
+        indexed = thread_rows.indexed_metadata(thread_rows.get(transaction, thread_id))
+        replace_contents(transaction, thread, contents, indexed)
         thread.set_last_seq(transaction, max(original.last_seq, thread.last_seq))
         thread.set_mail_due(transaction, original.mail_due_at)
-        thread.renew_epoch(transaction)
-        if _rows_of(transaction, thread) != contents:
-            raise DamagedDataError(f"The copy of thread {thread_id} differs from the original")
 
-    await commit(database, thread_id, stamp, write, dry_run=dry_run)
+    with key_context(context):
+        await commit(database, thread_id, stamp, write, dry_run=dry_run)
     return Outcome(True, len(history.saved), size, size)
 
 
@@ -84,84 +83,80 @@ def transfer_shared(
     lacking = source.lacking
     for table in _SHARED:
         with source.snapshot() as transaction:
-            query = _select(table, lacking).execution_options(yield_per=_ROWS_AT_ONCE)
-            pages = transaction.execute(query).mappings().partitions(_ROWS_AT_ONCE)
+            query = select_rows(table, lacking).execution_options(yield_per=_ROWS_AT_ONCE)
             copied = 0
-            for page in pages:
+            for stored in transaction.execute(query).mappings().partitions(_ROWS_AT_ONCE):
+                page = _opened(transaction, table, stored)
                 versions = _versions_of(transaction, page) if table is tables.assistants else []
                 copied += run(partial(_merge, table, page, versions, dry_run))
         yield table.name, copied
 
 
-def _metadata_of(row: thread_rows.ThreadRow | None) -> dict[str, Any]:
-    return dict(row["metadata"]) if row else {}
+def _opened(
+    transaction: Transaction, table: sa.Table, found: Iterable[sa.RowMapping]
+) -> list[_Copy]:
+    cipher = shared_cipher(transaction) if table.info["content"] else PLAIN
+    rows = [dict(row) for row in found]
+    return [_Copy(opened_row(cipher, table, r), context_of(cipher, table, r) or None) for r in rows]
 
 
-def _versions_of(transaction: Transaction, assistants: Sequence[sa.RowMapping]) -> Rows:
-    table = tables.assistant_versions
-    query = _select(table).where(table.c.assistant_id.in_([r["assistant_id"] for r in assistants]))
-    return [dict(row) for row in transaction.execute(query).mappings()]
+def _rows_at(transaction: Transaction, table: sa.Table, key: Row) -> list[Row]:
+    found = transaction.execute(select_rows(table).filter_by(**key)).mappings()
+    return [each.row for each in _opened(transaction, table, found)]
+
+
+def _versions_of(transaction: Transaction, assistants: list[_Copy]) -> list[_Copy]:
+    table, ids = tables.assistant_versions, [each.row["assistant_id"] for each in assistants]
+    query = select_rows(table).where(table.c.assistant_id.in_(ids))
+    return _opened(transaction, table, transaction.execute(query).mappings())
 
 
 def _merge(
     table: sa.Table,
-    page: Sequence[sa.RowMapping],
-    versions: Rows,
+    page: list[_Copy],
+    versions: list[_Copy],
     dry_run: bool,
     transaction: Transaction,
 ) -> int:
     copied = 0
-    for row in page:
-        # A serial number means nothing in another database, so such a row is known by the rest.
-        names = row.keys() if table.autoincrement_column is not None else table.primary_key.c.keys()
-        key = {name: row[name] for name in names}
-        here = transaction.execute(_select(table).filter_by(**key)).mappings().first()
-        if here and not _supersedes(table, row, here):
+    for each in page:
+        row = each.row
+        if table is tables.deliveries:  # whose serial number means nothing in another database
+            if row not in _rows_at(transaction, table, {"run_id": row["run_id"]}):
+                copied += 1
+                if not dry_run:
+                    _insert(transaction, table, [each])
+            continue
+        key = {column.name: row[column.name] for column in table.primary_key}
+        if (here := _rows_at(transaction, table, key)) and not _supersedes(table, row, here[0]):
             continue
         if not dry_run:
             if row.get("thread_id") and not thread_rows.get(transaction, row["thread_id"]):
                 continue  # it comes when its thread does
-            _replace(transaction, table, key, [dict(row)])
-            if own := [v for v in versions if v["assistant_id"] == row["assistant_id"]]:
+            _replace(transaction, table, key, [each])
+            if own := [v for v in versions if v.row["assistant_id"] == row["assistant_id"]]:
                 _replace(transaction, tables.assistant_versions, key, own)
         copied += 1
     return copied
 
 
-def _supersedes(table: sa.Table, row: sa.RowMapping, here: sa.RowMapping) -> bool:
+def _supersedes(table: sa.Table, row: Row, here: Row) -> bool:
     """A server makes its graphs' assistants as it starts. One that was edited beats such a one."""
 
-    def rank(row: sa.RowMapping) -> tuple[bool, Any]:
+    def rank(row: Row) -> tuple[bool, Any]:
         is_edited = table is tables.assistants and row["updated_at"] != row["created_at"]
         return is_edited, row["updated_at"]
 
     return "updated_at" in row and rank(row) > rank(here)
 
 
-def _replace(transaction: Transaction, table: sa.Table, key: dict[str, Any], rows: Rows) -> None:
+def _replace(transaction: Transaction, table: sa.Table, key: Row, copies: list[_Copy]) -> None:
     transaction.execute(sa.delete(table).filter_by(**key))
-    transaction.execute(sa.insert(table), rows)
-    if [*map(dict, transaction.execute(_select(table).filter_by(**key)).mappings())] != rows:
+    _insert(transaction, table, copies)
+    if _rows_at(transaction, table, key) != [each.row for each in copies]:
         raise DamagedDataError(f"The copy of a row of {table.name} differs from the original")
 
 
-def _rows_of(
-    transaction: Transaction, thread: ThreadKey, lacking: Collection[str] = ()
-) -> dict[sa.Table, Rows]:
-    found = {}
-    for table in _OF_A_THREAD:
-        query = _select(table, lacking).where(table.c.thread_key == thread.key)
-        rows = [] if table.name in lacking else transaction.execute(query).mappings().all()
-        found[table] = [dict(row) for row in rows]
-    return found
-
-
-def _select(table: sa.Table, lacking: Collection[str] = ()) -> sa.Select[*tuple[Any, ...]]:
-    """Select in the key's order, and without the numbers that each database gives out itself."""
-    own = table.autoincrement_column, table.c.get("thread_key")
-    columns = [
-        sa.null().label(column.name) if f"{table.name}.{column.name}" in lacking else column
-        for column in table.c
-        if not any(column is other for other in own)
-    ]
-    return sa.select(*columns).order_by(*table.primary_key)
+def _insert(transaction: Transaction, table: sa.Table, copies: list[_Copy]) -> None:
+    stored = [stored_row(shared_cipher(transaction, c.context), table, c.row) for c in copies]
+    transaction.execute(sa.insert(table), stored)

@@ -77,10 +77,14 @@ class AssistantStore:
         found = await self._database.aread(work)
         return [each for each in found if scope is None or scope.admits(each.definition.metadata)]
 
-    async def get_metadata(self, assistant_id: str) -> dict[str, Any]:
-        """Return what can be read without its key of an encrypted assistant's metadata."""
-        rows = await self._database.aread(lambda t: t.fetch(_GET, {"id": assistant_id}))
-        return readable_metadata(rows[0][-1]) if rows else {}
+    async def get_unreadable(self, assistant_id: str) -> Assistant | None:
+        """Return what can be read of an assistant without its key: its metadata, or some of it."""
+        for _, version, created_at, updated_at, stored in await self._database.aread(
+            lambda transaction: transaction.fetch(_GET, {"id": assistant_id})
+        ):
+            definition = Definition("", "", None, {}, {}, readable_metadata(stored))
+            return Assistant(assistant_id, version, created_at, updated_at, definition)
+        return None
 
     async def create(self, assistant_id: str, definition: Definition) -> tuple[Assistant, bool]:
         """Return the assistant, and whether it is new. One that exists is left as it is."""

@@ -1,16 +1,20 @@
 """Rows as they are without encryption, to copy them or to store them under other keys."""
 
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Iterator
+from operator import itemgetter
 from typing import Any
 
 import sqlalchemy as sa
 
+from deerflow.errors import DamagedDataError
 from deerflow.persistence import tables
 from deerflow.persistence.assistants import opened_version, stored_version
 from deerflow.persistence.encryption.ciphers import PLAIN, Cipher, visible_metadata
+from deerflow.persistence.encryption.keys import Context
 from deerflow.persistence.failures import opened_failure, stored_failure
 from deerflow.persistence.statements import Upsert
 from deerflow.persistence.thread_keys import ThreadKey
+from deerflow.persistence.thread_meta.terms import reindex
 from deerflow.persistence.transaction import Transaction
 from deerflow.persistence.values.nodes import digest_of
 from deerflow.persistence.values.objects import stored_object
@@ -26,6 +30,10 @@ OF_A_THREAD = [
     for table in tables.metadata.sorted_tables
     if "thread_key" in table.c and table not in (tables.thread_terms, tables.data_keys)
 ]
+#: What belongs to no thread, and has content.
+SHARED = [t for t in tables.metadata.sorted_tables if "thread_key" not in t.c and t.info["content"]]
+
+_ROWS_AT_ONCE = 200
 _NEW_OBJECTS = Upsert(tables.objects, ["thread_key", "digest"])
 
 
@@ -43,6 +51,15 @@ def select_rows(table: sa.Table, lacking: Collection[str] = ()) -> sa.Select[*tu
     return sa.select(*columns).order_by(*table.primary_key)
 
 
+def pages_of(transaction: Transaction, table: sa.Table) -> Iterator[list[Row]]:
+    """Yield a table's rows as they are stored. They may be updated between two pages."""
+    key = sa.tuple_(*table.primary_key)
+    query = first = sa.select(table).order_by(*table.primary_key).limit(_ROWS_AT_ONCE)
+    while page := [*map(dict, transaction.execute(query).mappings())]:
+        yield page
+        query = first.where(key > tuple(page[-1][column.name] for column in table.primary_key))
+
+
 def contents_of(
     transaction: Transaction,
     thread: ThreadKey,
@@ -54,6 +71,7 @@ def contents_of(
         query = select_rows(table, lacking).where(table.c.thread_key == thread.key)
         found = [] if table.name in lacking else transaction.execute(query).mappings().all()
         contents[table] = [opened_row(cipher, table, dict(row)) for row in found]
+    contents.get(tables.failures, []).sort(key=itemgetter("anchor", "run_id"))
     if cipher is not PLAIN and tables.objects in contents:
         _restore_digests(transaction, thread, contents[tables.objects])
     return contents
@@ -68,9 +86,28 @@ def insert_contents(transaction: Transaction, thread: ThreadKey, contents: Conte
                 _NEW_OBJECTS if table is tables.objects else sa.insert(table), stored
             )
             if table is tables.threads:
-                metadata = stored[0]["metadata"]
+                metadata: Any = stored[0]["metadata"]
                 indexed = metadata if cipher is PLAIN else visible_metadata(metadata)
     return indexed
+
+
+def replace_contents(
+    transaction: Transaction, thread: ThreadKey, contents: Contents, indexed: Row
+) -> None:
+    """Replace all rows of a locked thread, whose metadata the index has as `indexed`."""
+    for table in contents:
+        transaction.execute(sa.delete(table).filter_by(thread_key=thread.key))
+    reindex(transaction, thread.key, indexed, insert_contents(transaction, thread, contents))
+    thread.renew_epoch(transaction)
+    if contents_of(transaction, thread) != contents:
+        raise DamagedDataError(f"The copy of thread {thread.thread_id} differs from the original")
+
+
+def context_of(cipher: Cipher, table: sa.Table, stored: Row) -> Context | None:
+    """Return for which tenant a row of no thread's is encrypted, or None if it is clear."""
+    if cipher is PLAIN or opened_row(cipher, table, stored) is stored:
+        return None
+    return cipher.context_of(stored[table.info["content"][0].name])
 
 
 def stored_row(cipher: Cipher, table: sa.Table, row: Row) -> Row:
@@ -104,4 +141,4 @@ def _restore_digests(transaction: Transaction, thread: ThreadKey, rows: list[Row
         digests |= zip(names, map(digest_of, bodies), strict=True)
     for row in rows:
         row["digest"], row["base"] = digests[row["digest"]], digests[row["base"]]
-    rows.sort(key=lambda row: row["digest"])
+    rows.sort(key=itemgetter("digest"))

@@ -162,7 +162,7 @@ def _opened(transaction: Transaction, stored: dict[str, Any]) -> Cron:
         return Cron(**cipher.open_row(crons, stored), key_context=context)
     except (KeyUnavailableError, DamagedDataError) as error:
         options = {"metadata": readable_metadata(stored["options"])}
-        readable = {"options": options, "from_headers": {}, "caller": None}
+        readable: dict[str, Any] = {"options": options, "from_headers": {}, "caller": None}
         return Cron(**stored | readable, problem=error)
 
 

@@ -122,10 +122,8 @@ class Database:
         if self._postgres:
             with driver_errors(self.name):
                 return self._postgres.read(work)
-        if self._snapshots is None or self.path is None:
-            return self._submit(
-                work
-            ).result()  # a database in memory has only the writer's connection
+        if self._snapshots is None or self.path is None:  # in memory there is only the writer
+            return self._submit(work).result()
         with driver_errors(self.name):
             return self._snapshots.read(work)
 

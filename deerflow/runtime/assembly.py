@@ -28,6 +28,7 @@ from deerflow.runtime.auth.users import current_user
 from deerflow.runtime.checkpoint_state.gate import Saver
 from deerflow.runtime.checkpoint_state.savers import open_checkpointer
 from deerflow.runtime.crons import CronService
+from deerflow.runtime.encryption import load_keys, require_encrypted_storage
 from deerflow.runtime.events.log import EventLog
 from deerflow.runtime.graphs.factories import GraphCache
 from deerflow.runtime.graphs.registry import GraphRegistry
@@ -215,12 +216,14 @@ async def open_runtime(
     """Open the database, resume the runs that the last server left, and start periodic tasks."""
     async with AsyncExitStack() as stack:
         enter, sweep = stack.enter_async_context, config.server.sweep_seconds
+        require_encrypted_storage(config, project, keys := load_keys(config, project))
         database = Database(
             config.database_url,
             serde=project.checkpointer.build_serde(),
             cache_bytes=config.database.cache_megabytes * 2**20,
             prepared_statements=config.database.prepared_statements,
             stall_seconds=config.server.lease_seconds,
+            keys=keys,
         )
         stack.enter_context(database)
         users = _user_limits(config.server, database) if project.auth else None

@@ -2,12 +2,20 @@
 
 import uuid
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import lru_cache
 from typing import Any, Literal
 
 from deerflow import jsonio
-from deerflow.errors import ConflictError, ImpossibleRequestError, InvalidInputError, NotFoundError
+from deerflow.errors import (
+    ConflictError,
+    DamagedDataError,
+    ImpossibleRequestError,
+    InvalidInputError,
+    KeyUnavailableError,
+    NotFoundError,
+)
 from deerflow.persistence.assistants import Assistant, AssistantStore, Definition
 from deerflow.persistence.metadata_filter import MetadataFilter
 from deerflow.runtime.graphs.registry import GraphRegistry
@@ -58,7 +66,9 @@ class AssistantService:
         """Give each graph its assistant. Until that is edited, it follows `langgraph.json`."""
         for graph_id in self._graphs.ids:
             description = self._graphs.descriptions.get(graph_id)
-            await self._register(Definition(graph_id, graph_id, description, {}, {}, {**_SYSTEMS}))
+            definition = Definition(graph_id, graph_id, description, {}, {}, {**_SYSTEMS})
+            with suppress(KeyUnavailableError):  # a tenant has edited it, and lost their key
+                await self._register(definition)
 
     async def get(self, name: str) -> Assistant:
         """Return an assistant by its id, or a graph's own by the graph's id."""
@@ -70,6 +80,16 @@ class AssistantService:
         if assistant is None:
             raise NotFoundError("Assistant", name)
         return assistant
+
+    async def for_deletion(self, name: str) -> Assistant:
+        """Like `get`, and it also finds one that cannot be decrypted."""
+        try:
+            return await self.get(name)
+        except (KeyUnavailableError, DamagedDataError):
+            assistant_id = default_assistant_id(name) if name in self._graphs else name
+            if found := await self._store.get_unreadable(assistant_id):
+                return found
+            raise
 
     async def for_run(self, name: str) -> Assistant:
         """Like `get`, where a name that cannot be an id is most likely a mistyped graph."""
@@ -124,7 +144,7 @@ class AssistantService:
         return [v for v in versions if jsonio.contains(v.definition.metadata, metadata)]
 
     async def delete(self, name: str) -> None:
-        await self._store.delete((await self.get(name)).assistant_id)
+        await self._store.delete((await self.for_deletion(name)).assistant_id)
 
     async def search(self, query: AssistantQuery) -> list[Assistant]:
         def matches(definition: Definition) -> bool:

@@ -391,7 +391,8 @@ async def expire_threads(service: ThreadService, store: SqlThreadMetaStore, limi
 async def _expire(service: ThreadService, store: SqlThreadMetaStore, due: ThreadRecord) -> None:
     thread_id, ttl = due["thread_id"], due.get("ttl")
     async with service.runs().hold(thread_id) as journal:
-        if {**(await store.get(thread_id) or {}), "problem": None} != {**due, "problem": None}:
+        current = await store.get(thread_id)
+        if not current or {**current, "problem": None} != {**due, "problem": None}:
             return  # it has been used since
         if ttl and ttl["strategy"] == "keep_latest":
             await saver_for(service.checkpointer, journal).aprune([thread_id])

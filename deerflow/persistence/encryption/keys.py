@@ -19,6 +19,9 @@ ContextSource = Context | Callable[[Transaction], Context]
 #: A thread's title is made of its text, so that is encrypted whatever the settings say.
 _TITLE = "title"
 
+#: Where the ASGI scope of a request from within the server has the context of whoever made it.
+INHERITED_KEY = "deerflow.key_context"
+
 current_context: ContextVar[ContextSource | None] = ContextVar("key_context", default=None)
 
 

@@ -114,6 +114,10 @@ class KeyRing:
     def contexts(self, transaction: Transaction) -> list[str]:
         return list(transaction.execute(sa.select(_c.context).distinct()).scalars())
 
+    def wrappers(self, transaction: Transaction) -> list[str]:
+        """Return the names of the master keys, and of the handler, that the database needs."""
+        return sorted(transaction.execute(sa.select(_c.wrapper).distinct()).scalars())
+
     def rotate(self, transaction: Transaction, name: str) -> int:
         """Wrap a tenant's keys anew, and add one for what is made from now on. Returns how many.
 

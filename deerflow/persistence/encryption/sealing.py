@@ -63,6 +63,10 @@ class TransactionKeys:
         self.ring.cache_data_key(thread_key, epoch, key := DataKey(tenant, secret))
         self.threads[thread_key] = _OfThread(self, key, thread_key)
 
+    def remove_data_key(self, thread_key: int) -> None:
+        self._transaction.execute(sa.delete(data_keys).filter_by(thread_key=thread_key))
+        self.threads[thread_key] = PLAIN
+
     def writing_key(self, context: Context | None) -> TenantKey:
         """By default it is that of the tenant for whom the transaction was begun."""
         if context is None:

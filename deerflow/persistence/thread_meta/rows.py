@@ -63,10 +63,8 @@ def from_columns(transaction: Transaction, values: Sequence[Any]) -> ThreadRow:
         cipher = _cipher(transaction, row)
         return row if cipher is PLAIN else cipher.open_row(threads, row) | indexed
     except (KeyUnavailableError, DamagedDataError) as error:
-        is_damaged = isinstance(error, DamagedDataError)
-        problem = type(error)(
-            f"Thread {row['thread_id']} {'is damaged:' if is_damaged else 'cannot be read.'} {error}"
-        )
+        what = "is damaged:" if isinstance(error, DamagedDataError) else "cannot be read."
+        problem = type(error)(f"Thread {row['thread_id']} {what} {error}")
         readable = {"metadata": readable_metadata(row["metadata"]), "problem": problem}
         return row | dict.fromkeys(_CONTENT - {"summary"}) | readable | indexed
 
@@ -79,7 +77,7 @@ def require_readable(row: Mapping[str, Any]) -> None:
 
 def indexed_metadata(row: ThreadRow | None) -> dict[str, Any]:
     """Return the metadata whose terms the index has."""
-    return dict(row.get("indexed", row["metadata"])) if row else {}
+    return dict(row["indexed" if "indexed" in row else "metadata"]) if row else {}
 
 
 def lock(transaction: Transaction, thread_id: str) -> tuple[ThreadKey, ThreadRow | None]:

@@ -67,9 +67,7 @@ class Attempt:
         except HoldLostError:
             logger.warning("run has lost its thread, so its ending is dropped")
             return False
-        except (
-            KeyUnavailableError
-        ) as error:  # it goes on from what is stored, if the key comes back
+        except KeyUnavailableError as error:  # if that comes back, it goes on from what is stored
             logger.warning("run has to wait for its key", cause=str(error))
             self._journal.discard()
             self._run.handbacks = (self._run.handbacks or 0) + (ending.status != "pending")

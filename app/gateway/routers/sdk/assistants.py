@@ -218,7 +218,8 @@ async def get_subgraph(
 
 
 async def _allowed(request: Request, name: str, action: str) -> Assistant:
-    assistant = await services.runtime_of(request).assistants.get(name)
+    assistants = services.runtime_of(request).assistants
+    assistant = await (assistants.for_deletion if action == "delete" else assistants.get)(name)
     if access := access_of(request):
         await access.assistant(assistant, action, name)
     return assistant
