@@ -1,0 +1,166 @@
+"""A project's handlers give each tenant a key, which can be withdrawn."""
+
+import base64
+import json
+import signal
+
+import pytest
+import sqlalchemy as sa
+from cryptography.fernet import Fernet
+from support.command_helpers import connected
+from support.encrypting import (
+    PROJECT,
+    last_text,
+    plant,
+    prompt,
+    run_command,
+    seen_by,
+    stored_markers,
+)
+from support.receivers import receiver as receiver
+from support.servers import eventually
+from support.tenants import Tenant
+
+from deerflow.persistence import tables
+
+HANDLERS = PROJECT / "handlers.json"
+
+
+@pytest.fixture
+def kms(tmp_path):
+    (folder := tmp_path / "kms").mkdir()
+    for tenant in ("acme", "bolt"):
+        (folder / tenant).write_bytes(Fernet.generate_key())
+    return folder
+
+
+def environment(kms, seconds=60):
+    return {"KMS": str(kms), "DEERFLOW_ENCRYPTION_CACHE_SECONDS": str(seconds)}
+
+
+def contexts(url):
+    with connected(url) as connection:
+        return [*map(json.loads, connection.scalars(sa.select(tables.tenant_keys.c.context)))]
+
+
+def test_all_content_is_encrypted_and_the_kms_is_asked_once(serve, database_url, receiver, kms):
+    server = serve(HANDLERS, database=database_url, env=environment(kms))
+    threads = plant(server, receiver)
+    ann = Tenant(server, "acme.ann")
+    before = seen_by(ann, threads)
+    assert stored_markers(database_url) == set()
+    assert (kms / "calls").read_text().splitlines() == ["encrypt acme", "decrypt acme"]
+    server.restart(signal.SIGKILL)
+    assert seen_by(ann, threads) == before
+    assert len((kms / "calls").read_text().splitlines()) == 3
+
+    made = last_text(ann.run(threads[0], "chat", prompt("delegate")))
+    assert ann.status("GET", f"/threads/{made}") == 200
+    assert contexts(database_url) == [{"tenant": "acme"}]
+
+
+def test_a_withdrawn_key_stops_one_tenant(serve, database_url, receiver, kms, tmp_path):
+    env = environment(kms, seconds=1)
+    server = serve(HANDLERS, database=database_url, env=env)
+    threads = plant(server, receiver)
+    ann, bob = Tenant(server, "acme.ann"), Tenant(server, "bolt.bob")
+    bob.run(bobs := bob.thread(), "chat", prompt("say one"))
+    before = seen_by(ann, threads)
+    (kms / "acme").rename(kms / "withdrawn")
+
+    eventually(lambda: ann.status("GET", f"/threads/{threads[0]}/state") == 409, timeout=5)
+    for method, path, body in [
+        *[("GET", f"/threads/{threads[0]}{end}", None) for end in ("", "/history", "/runs")],
+        ("POST", f"/threads/{threads[0]}/runs/wait", {"assistant_id": "chat", "input": {}}),
+        ("POST", f"/threads/{threads[0]}/copy", None),
+        ("PATCH", f"/threads/{threads[0]}", {"metadata": {"a": 1}}),
+        ("POST", "/threads", {}),
+        ("POST", "/store/items/search", {"namespace_prefix": ["n"]}),
+    ]:
+        answer = ann.send(method, path, body)
+        assert answer.status_code == 409, path
+        assert 'key for {"tenant":"acme"} is not available' in answer.json()["detail"]
+    listed = ann("POST", "/threads/search", {})
+    assert (len(listed), "MARK" in str(listed)) == (len(threads), False)
+    assert len(bob.run(bobs, "chat", prompt("say two"))["messages"]) == 4
+    printed = run_command(tmp_path, database_url, "doctor", env=env, project=HANDLERS, status=1)
+    assert f"Thread {threads[0]} cannot be read" in printed
+
+    server.restart()
+    assert len(bob.run(bobs, "chat", prompt("say three"))["messages"]) == 6
+    (kms / "withdrawn").rename(kms / "acme")
+    eventually(lambda: ann.status("GET", f"/threads/{threads[0]}/state") == 200, timeout=5)
+    assert seen_by(ann, threads) == before
+
+    (kms / "acme").unlink()
+    eventually(lambda: ann.status("GET", f"/threads/{threads[0]}") == 409, timeout=5)
+    assert bob.status("DELETE", f"/threads/{threads[0]}") == 404
+    for path in [
+        *(f"/threads/{each}" for each in threads),
+        f"/assistants/{before['/assistants/search'][0]['assistant_id']}",
+        f"/runs/crons/{before['/runs/crons/search'][0]['cron_id']}",
+    ]:
+        assert ann.status("DELETE", path) == 204, path
+    assert ann.status("DELETE", "/store/items", {"namespace": ["n"], "key": "k"}) == 204
+    assert ann("POST", "/threads/search", {}) == []
+
+
+def test_a_run_waits_for_its_key_and_goes_on(serve, database_url, kms):
+    server = serve(HANDLERS, database=database_url, env=environment(kms, seconds=1))
+    ann = Tenant(server, "acme.ann")
+    body = {"assistant_id": "chat", "input": prompt("await go"), "durability": "sync"}
+    run_id = ann("POST", f"/threads/{(thread := ann.thread())}/runs", body)["run_id"]
+    eventually(lambda: ann("GET", f"/threads/{thread}/state")["next"] == ["answer"])
+    (kms / "acme").rename(kms / "withdrawn")
+    eventually(lambda: ann.status("GET", f"/threads/{thread}") == 409, timeout=5)
+    (kms / "go").touch()
+
+    def status():
+        with connected(database_url) as connection:
+            return connection.scalar(sa.select(tables.runs.c.status))
+
+    eventually(lambda: status() == "pending")
+    (kms / "withdrawn").rename(kms / "acme")
+    eventually(lambda: status() == "success")
+    values = ann("GET", f"/threads/{thread}/runs/{run_id}/join")
+    assert [message["content"] for message in values["messages"]] == ["await go", "go"]
+
+
+def test_the_header_reaches_the_handlers(serve, kms):
+    server = serve(HANDLERS, env=environment(kms))
+    ann, context = Tenant(server, "acme.ann"), {"tenant": "bolt", "region": "eu"}
+    header = {"X-Encryption-Context": base64.b64encode(json.dumps(context).encode()).decode()}
+    thread = ann("POST", "/threads", {"metadata": {"secret": [1]}}, header)["thread_id"]
+    ann.run(thread, "chat", prompt("remember this"))  # for the thread's tenant, and not the user's
+    assert ann("GET", f"/threads/{thread}")["metadata"]["secret"] == [1]
+    assert contexts(server.database) == [context]
+    for bad in ("not base64", base64.b64encode(b"[]").decode()):
+        answer = ann.send("POST", "/threads", {}, {"X-Encryption-Context": bad})
+        assert (answer.status_code, "X-Encryption-Context" in answer.text) == (422, True)
+    assert Tenant(server, "nowhere.eve").status("POST", "/threads", {}) == 409
+
+
+def test_a_clear_database_gets_its_tenants_and_their_keys_are_rotated(serve, kms, tmp_path):
+    def command(*arguments, status=0, project=HANDLERS):
+        env = environment(kms)
+        return run_command(tmp_path, url, *arguments, env=env, project=project, status=status)
+
+    server = serve("encrypted", env=environment(kms))
+    ann, url = Tenant(server, "acme.ann"), server.database
+    threads = ann.thread(tenant="bolt"), ann.thread()
+    before = [ann.run(each, "chat", prompt("mark MARK-prompt")) for each in threads]
+    server.stop()
+    assert "go back with `deerflow decrypt`" in command("encrypt", status=1)
+    command("encrypt", "--context", '{"tenant": "acme"}', "--context-from", "tenant")
+    assert stored_markers(url) == set()
+    assert sorted(each["tenant"] for each in contexts(url)) == ["acme", "bolt"]
+    assert "its key is missing" in command("threads", "list", project=PROJECT, status=1)
+
+    new = {tenant: Fernet.generate_key() for tenant in ("acme", "bolt")}
+    for tenant, key in new.items():
+        (kms / tenant).write_bytes(key + b"\n" + (kms / tenant).read_bytes())
+    assert "2 keys wrapped anew, 0 tenants failed" in command("rotate")
+    for tenant, key in new.items():
+        (kms / tenant).write_bytes(key)
+    server.restart(project=HANDLERS)
+    assert [ann("GET", f"/threads/{each}/state")["values"] for each in threads] == before
