@@ -11,7 +11,18 @@ from functools import partial
 from benchmarks.heats import Heat
 from benchmarks.lab import Lab
 from benchmarks.results import BARE, FLOOR, MODES, OURS, OURS_DELTA, OURS_POSTGRES, PEERS, Results
-from benchmarks.scenarios import cold, crowd, gaps, growth, long, search, shapes, short, sizing
+from benchmarks.scenarios import (
+    cold,
+    crowd,
+    encryption,
+    gaps,
+    growth,
+    long,
+    search,
+    shapes,
+    short,
+    sizing,
+)
 from benchmarks.timing import Figures
 
 SCENARIOS = (
@@ -25,6 +36,7 @@ SCENARIOS = (
     "search",
     "growth",
     "shapes",
+    "encryption",
 )
 #: Sharing the machine with these would gain nothing.
 _TIMED_THROUGHOUT = ("short", "crowd", "sizing")
@@ -82,6 +94,10 @@ def all_jobs(lab: Lab) -> Iterator[Job]:
     for shape in shapes.SHAPES:
         yield Job("shapes", OURS, shape, partial(shapes.of_state, lab, shape))
     yield Job("shapes", OURS, "images", partial(shapes.of_images, lab))
+    for name in (OURS, OURS_POSTGRES):
+        for thread in (None, "chat", "coder"):
+            measure = partial(encryption.on_server, lab, name, thread)
+            yield Job("encryption", name, thread or "new", measure)
 
 
 async def run_jobs(lab: Lab, jobs: list[Job], results: Results, save: Callable[[], None]) -> None:

@@ -146,6 +146,12 @@ def render(results: Results) -> str:
             ["Load", "Mode", "Quiet", "Under load", *_VERDICT],
             _gap_rows(results),
         ),
+        _table(
+            "Encryption",
+            f"{settings['turns']} streamed turns, and the whole database after them.",
+            ["Figure", "Database", "Without a key", "With one", *_VERDICT],
+            _encryption_rows(results),
+        ),
     ]
     if results.errors:
         failures = (f"- `{key}`: {' '.join(text.split())}" for key, text in results.errors.items())
@@ -338,6 +344,22 @@ def _gap_rows(results: Results) -> Iterator[Row]:
     ]:
         for server, (mode, _) in MODES.items():
             yield [label, mode, *_pair(results, f"gaps/{server}", "quiet_ms", figure, _at_most(3))]
+
+
+def _encryption_rows(results: Results) -> Iterator[Row]:
+    threads = {"new": "each on a new thread", "chat": "one `chat`", "coder": "one `coder`"}
+    for title, unit, most in [("Turn", "ms", 1.15), ("Size", "bytes", 1.3)]:
+        for variant, label in threads.items():
+            for server, database in [(OURS, "SQLite"), (OURS_POSTGRES, "Postgres")]:
+                key, figures = (
+                    f"encryption/{server}/{variant}",
+                    (f"clear_{unit}", f"encrypted_{unit}"),
+                )
+                yield [
+                    f"{title}: {label}",
+                    database,
+                    *_pair(results, key, *figures, _at_most(most)),
+                ]
 
 
 def _pair(results: Results, key: str, base: str, figure: str, goal: Goal) -> Row:
