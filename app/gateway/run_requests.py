@@ -119,7 +119,9 @@ async def key_of(request: HTTPConnection, thread_id: str | None) -> IdempotencyK
     if not 0 < len(key) <= _MAX_KEY_LENGTH:
         raise InvalidInputError(f"Idempotency-Key: must have 1 to {_MAX_KEY_LENGTH} characters")
     user = user_of_request(request)
-    return IdempotencyKey.of(key, [user and user.identity, thread_id], await request.json())
+    # A hash would confirm the guess of a secret, and a retry may come with a renewed token.
+    body = runtime_of(request).secrets.masked_fields(await request.json())
+    return IdempotencyKey.of(key, [user and user.identity, thread_id], body)
 
 
 def settings_from_headers(request: HTTPConnection) -> dict[str, str]:

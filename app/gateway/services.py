@@ -11,8 +11,10 @@ from typing import Any, Protocol, cast
 from langchain_core.runnables import RunnableConfig
 from langgraph.types import StateUpdate
 
+from deerflow.config.app_config import get_app_config
 from deerflow.runtime.assembly import Runtime
 from deerflow.runtime.checkpoint_state import CheckpointStateAccessor
+from deerflow.runtime.context_secrets import ContextSecrets
 from deerflow.runtime.graphs import registry
 from deerflow.runtime.graphs.factories import Factory, GraphCache
 from deerflow.runtime.graphs.registry import GraphRegistry
@@ -56,7 +58,17 @@ def thread_service(request: HasApp) -> ThreadService:
         resolve_factory=resolve_agent_factory,
         graph_cache=state.graph_cache,
         runs=lambda: state.run_manager,
+        secrets=secrets_of(request),
     )
+
+
+def secrets_of(request: HasApp) -> ContextSecrets:
+    state = request.app.state
+    if hasattr(state, "runtime"):
+        return runtime_of(request).secrets
+    if not hasattr(state, "context_secrets"):
+        state.context_secrets = ContextSecrets(get_app_config().server.context_secrets)
+    return cast(ContextSecrets, state.context_secrets)
 
 
 def titles_of(request: HasApp) -> Titles:

@@ -20,6 +20,8 @@ class ServerConfig(Section):
     """The keys of which a request needs one, for a project without `auth`."""
     allow_anonymous: bool = False
     """Whether to listen beyond loopback with neither `api_keys` nor a project's `auth`."""
+    context_secrets: list[str] = []
+    """The keys of `context` and `configurable` that are credentials: masked, and not kept."""
     worker: bool = True
     """Whether this process executes runs. If not, it only answers, which takes Postgres."""
     processes: int = Field(default=1, ge=1, le=256)
@@ -72,7 +74,7 @@ class ServerConfig(Section):
     ui_bundle: Path | None = None
     """The file in which `deerflow ui build` has bundled the project's components."""
 
-    @field_validator("allowed_hosts", "api_keys", mode="before")
+    @field_validator("allowed_hosts", "api_keys", "context_secrets", mode="before")
     @classmethod
     def _split(cls, names: Any) -> Any:
         return names.replace(",", " ").split() if isinstance(names, str) else names
@@ -86,6 +88,16 @@ class ServerConfig(Section):
                 "Make one with `openssl rand -hex 32`."
             )
         return keys
+
+    @field_validator("context_secrets")
+    @classmethod
+    def _are_paths(cls, names: list[str]) -> list[str]:
+        for name in names:
+            if not all(re.fullmatch(r"[^?\[\]]+", key) for key in name.split(".")):
+                raise ValueError(
+                    f"expected a key such as apiKeys, *_token or headers.cookie, not {name!r}"
+                )
+        return names
 
     @field_validator("allowed_hosts")
     @classmethod

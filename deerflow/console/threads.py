@@ -76,7 +76,7 @@ class Catalogue:
         return row | {
             "graph_id": thread.graph_name,
             "assistant_id": record["assistant_id"],
-            "settings": record.get("settings", {}),
+            "settings": self.runtime.secrets.masked_fields(record.get("settings", {})),
             "error": record.get("error"),
             "interrupts": [each for of_task in asked for each in of_task],
             "run_id": await self._live_run(thread_id) if record["status"] == "busy" else None,

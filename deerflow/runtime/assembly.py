@@ -27,6 +27,7 @@ from deerflow.runtime.auth.store import ScopedStore
 from deerflow.runtime.auth.users import current_user
 from deerflow.runtime.checkpoint_state.gate import Saver
 from deerflow.runtime.checkpoint_state.savers import open_checkpointer
+from deerflow.runtime.context_secrets import ContextSecrets
 from deerflow.runtime.crons import CronService
 from deerflow.runtime.encryption import load_keys, require_encrypted_storage
 from deerflow.runtime.events.log import EventLog
@@ -112,10 +113,11 @@ class Runtime:
         checkpointer: Saver,
         store: BaseStore,
         webhooks: Webhooks,
+        secrets: ContextSecrets,
         hooks: type[RunHooks],
     ) -> None:
         self.config, self.project, self.graphs = config, project, graphs
-        self.checkpointer, self.webhooks = checkpointer, webhooks
+        self.checkpointer, self.webhooks, self.secrets = checkpointer, webhooks, secrets
         self.database, self.events = run_store.database, run_store.events
         server, mode = config.server, config.database.checkpoint_channel_mode
         self.thread_store = SqlThreadMetaStore(
@@ -125,7 +127,7 @@ class Runtime:
         #: None for a project without `auth`.
         self.authorizer = Authorizer(policy, self.thread_store, checkpointer) if policy else None
         self.store, graph_store = _scoped_stores(project, policy, store)
-        self.assistants = AssistantService(AssistantStore(self.database), graphs)
+        self.assistants = AssistantService(AssistantStore(self.database), graphs, secrets)
 
         self.loops = IsolatedLoops() if server.isolated_loops else SharedLoop()
         self.watchdog = Watchdog(is_isolated=server.isolated_loops)
@@ -155,6 +157,7 @@ class Runtime:
             mode,
             Ttl(ttl=ttl.default_ttl, strategy=ttl.strategy) if ttl.default_ttl else None,
             self.authorizer,
+            secrets,
         )
         self.threads = ThreadService(
             self.thread_store,
@@ -165,6 +168,7 @@ class Runtime:
             GraphCache(),
             lambda: self.runs,
             self._lookup_assistant,
+            secrets,
         )
         self.crons = CronService(self.database, self.launcher)
         self.tasks = TaskService(self.runs, webhooks.wake)
@@ -231,11 +235,21 @@ async def open_runtime(
         backend = await enter(open_backend(config, run_store))
         checkpointer = await enter(open_checkpointer(project, database))
         store = await enter(open_store(project, database, sweep))
-        webhooks = await enter(open_webhooks(project, run_store))
+        secrets = ContextSecrets(config.server.context_secrets)
+        webhooks = await enter(open_webhooks(project, run_store, secrets))
         if config.server.worker:
             await enter(webhooks.sending(sweep))
         runtime = Runtime(
-            config, project, graphs, backend, run_store, checkpointer, store, webhooks, hooks
+            config,
+            project,
+            graphs,
+            backend,
+            run_store,
+            checkpointer,
+            store,
+            webhooks,
+            secrets,
+            hooks,
         )
         stack.callback(runtime.loops.close)
         stack.enter_context(runtime.watchdog.watching())

@@ -18,6 +18,7 @@ from deerflow.errors import (
 )
 from deerflow.persistence.assistants import Assistant, AssistantStore, Definition
 from deerflow.persistence.metadata_filter import MetadataFilter
+from deerflow.runtime.context_secrets import ContextSecrets
 from deerflow.runtime.graphs.registry import GraphRegistry
 
 AssistantSortKey = Literal["assistant_id", "graph_id", "name", "created_at", "updated_at"]
@@ -58,7 +59,10 @@ class AssistantQuery:
 
 
 class AssistantService:
-    def __init__(self, store: AssistantStore, graphs: GraphRegistry) -> None:
+    def __init__(
+        self, store: AssistantStore, graphs: GraphRegistry, secrets: ContextSecrets | None = None
+    ) -> None:
+        self._secrets = secrets or ContextSecrets()
         self._store = store
         self._graphs = graphs
 
@@ -109,6 +113,7 @@ class AssistantService:
         self._require_graph(definition.graph_id)
         if assistant_id in self._graphs:
             raise ConflictError(f"assistant_id: {assistant_id} is the id of a graph")
+        self._secrets.refuse_masks({"context": definition.context, "config": definition.config})
         definition.config, definition.context = mirrored(definition.config, definition.context)
         assistant, is_new = await self._store.create(assistant_id or str(uuid.uuid4()), definition)
         if not is_new and not exist_ok:
@@ -121,7 +126,7 @@ class AssistantService:
             self._require_graph(changes["graph_id"])
 
         def change(current: Definition) -> Definition:
-            new = replace(current, **changes)
+            new = replace(current, **self._secrets.patched(changes, current.context))
             new.metadata = current.metadata | changes.get("metadata", {})
             if "context" in changes and "config" not in changes:
                 new.config = {k: v for k, v in current.config.items() if k != "configurable"}

@@ -154,7 +154,8 @@ class CronService:
         """Set these fields of the cron, and these options of its runs."""
 
         def change(old: Cron) -> Cron:
-            new = replace(old, **changes, options=_merged(old.options, options))
+            given = self._launcher.secrets.patched(options, settings_of(old))
+            new = replace(old, **changes, options=_merged(old.options, given))
             if any(
                 getattr(new, name) != getattr(old, name)
                 for name in ("schedule", "timezone", "end_time", "enabled")
@@ -226,6 +227,12 @@ class CronService:
             user=user_of(cron.caller),
         )
         return await self._launcher.prepare(request)
+
+
+def settings_of(cron: Cron) -> dict[str, Any]:
+    """Return the cron's `context`, in whichever of the two forms it was given."""
+    configurable = (cron.options.get("config") or {}).get("configurable")
+    return {**(configurable or {}), **(cron.options.get("context") or {})}
 
 
 def _following(cron: Cron, *, is_new: bool = False) -> datetime | None:

@@ -9,6 +9,7 @@ from deerflow.errors import TurnError, causes_of, message_of
 from deerflow.persistence.columns import now
 from deerflow.persistence.thread_meta.base import Summary
 from deerflow.runtime.auth.users import Caller
+from deerflow.runtime.context_secrets import ContextSecrets
 from deerflow.runtime.options import RunOptions
 
 RunStatus = Literal["pending", "running", "error", "success", "timeout", "interrupted"]
@@ -74,7 +75,7 @@ class Run:
     error: RunError | None = None
     #: Its tokens and messages. They are counted at its end only if it starts with counters.
     usage: dict[str, int] | None = None
-    #: Its user, secret headers and request id, for as long as it is live.
+    #: Its user, secrets and request id, for as long as it is live.
     caller: Caller | None = field(default=None, repr=False)
     #: Whose limits it counts against, for as long as it is live.
     user_key: int | None = None
@@ -155,7 +156,7 @@ class Ending:
         return {"interrupted": "cancelled", "pending": "handed_back"}.get(self.status, self.status)
 
 
-def run_payload(run: Run) -> dict[str, Any]:
+def run_payload(run: Run, secrets: ContextSecrets) -> dict[str, Any]:
     options = run.options
     return {
         "run_id": run.run_id,
@@ -170,7 +171,7 @@ def run_payload(run: Run) -> dict[str, Any]:
         "kwargs": {
             "input": options.input,
             "command": options.command and options.command.model_dump(exclude_defaults=True),
-            **run.settings,
+            **secrets.masked_fields(run.settings),  # it may be older than their names
             "stream_mode": options.stream_mode,
             "interrupt_before": options.interrupt_before,
             "interrupt_after": options.interrupt_after,

@@ -3,7 +3,7 @@
 import uuid
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
 from contextlib import asynccontextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, Literal
 
@@ -17,6 +17,7 @@ from deerflow.config.app_config import CheckpointMode
 from deerflow.errors import (
     ConflictError,
     DatabaseUnavailableError,
+    ForbiddenError,
     GraphUnavailableError,
     ImpossibleRequestError,
     NotFoundError,
@@ -36,6 +37,7 @@ from deerflow.runtime.checkpoint_state.messages import with_plain_messages
 from deerflow.runtime.checkpoint_state.savers import saver_for
 from deerflow.runtime.checkpoint_state.stored import output_of
 from deerflow.runtime.checkpoint_state.summary import latest_state, summarize
+from deerflow.runtime.context_secrets import ContextSecrets
 from deerflow.runtime.events.names import STATE_UPDATED
 from deerflow.runtime.graphs.context import for_edges
 from deerflow.runtime.graphs.factories import Factory, GraphCache, build_graph
@@ -100,6 +102,7 @@ class ThreadService:
     #: Needed for writes only.
     runs: Callable[[], RunManager]
     lookup_assistant: Callable[[str], Awaitable[Assistant]] | None = None
+    secrets: ContextSecrets = field(default_factory=ContextSecrets)
 
     async def find(self, thread_id: str, record: ThreadRecord | None = None) -> Thread | None:
         """Return a thread by its row or its checkpoints. `record` is its row, if already read."""
@@ -193,7 +196,7 @@ class ThreadService:
                 config = {**config, "metadata": {"graph_id": graph_id}}
             plain = partial(with_plain_messages, channels=accessor.graph.channels)
             return await accessor.aupdate_steps(
-                for_edges(config, accessor.graph, thread.record),
+                for_edges(config, accessor.graph, thread.record, await self._settings(thread)),
                 [[each._replace(values=plain(each.values)) for each in step] for step in steps],
             )
 
@@ -351,9 +354,23 @@ class ThreadService:
                 return False
         return name is not None
 
+    async def _settings(self, thread: Thread) -> dict[str, Any]:
+        """Return the settings of the last run. Of its secrets, only the assistant's are left."""
+        settings = thread.record.get("settings") or {}
+        if not self.secrets.has_masks(settings):
+            return settings
+        kept: dict[str, Any] = {}
+        if self.lookup_assistant and (name := thread.assistant_name):
+            with suppress(NotFoundError, ForbiddenError):
+                kept = (await self.lookup_assistant(name)).definition.context
+        config = settings["config"]
+        configurable = self.secrets.inherited(config.get("configurable", {}), kept)
+        context = self.secrets.inherited(settings["context"], kept)
+        return {"config": config | {"configurable": configurable}, "context": context}
+
     async def _recipe(self, thread: Thread) -> tuple[Factory, dict[str, Any]]:
         """Return the thread's factory, and the config of its last run."""
-        name, settings = thread.graph_name, thread.record.get("settings") or {}
+        name, settings = thread.graph_name, await self._settings(thread)
         if name and self.lookup_assistant and not thread.record.get("graph_id"):
             with suppress(NotFoundError):
                 definition = (await self.lookup_assistant(name)).definition

@@ -50,6 +50,7 @@ def traced(tmp_path_factory):
         threading.Thread(target=fake.serve_forever, daemon=True).start()
         env = {"LANGSMITH_ENDPOINT": f"http://127.0.0.1:{fake.server_port}"}
         env |= {"LANGSMITH_TRACING": "true", "LANGSMITH_API_KEY": "key", "LANGSMITH_PROJECT": "own"}
+        env["DEERFLOW_SERVER_CONTEXT_SECRETS"] = "passphrase"
         with Server("operations", tmp_path_factory.mktemp("server"), env=env) as server:
             server.traces = fake.runs
             yield server
@@ -107,3 +108,14 @@ def test_without_tracing_a_run_succeeds_and_the_log_says_so(shared_server):
     options = {"langsmith_tracer": {"project_name": "trial"}, "feedback_keys": ["a"]}
     assert "__feedback__" not in wait(server, assistant_id="chat", **options)[1]
     assert "do nothing without LANGSMITH_TRACING" in server.log
+
+
+def test_a_named_secret_is_masked_in_a_trace(traced):
+    context = {"passphrase": "hush-hush", "tone": "dry"}
+    run = traced.sdk.runs.create(None, "agent", input=user("hi"), context=context)
+    root = eventually(lambda: [each for each in traced.traces if each["id"] == run["run_id"]])[0]
+    assert (
+        root["extra"]["metadata"].items() >= {"passphrase": "[credential]", "tone": "dry"}.items()
+    )
+    eventually(lambda: sum(each["trace_id"] == run["run_id"] for each in traced.traces) > 1)
+    assert "hush-hush" not in json.dumps(traced.traces)

@@ -24,6 +24,7 @@ from support.in_process import Aliases, Gateway, without_logs
 from support.twin_graphs import PLANS, delta, hanging, plain, workflow
 
 from deerflow import jsonio
+from deerflow.runtime.context_secrets import ContextSecrets
 from deerflow.runtime.events.payloads import state_payload
 
 SEQUENCES = int(os.environ.get("MODES_SEQUENCES", "10"))
@@ -103,7 +104,7 @@ class Reference:
         return [self._view(state) async for state in self.graph.aget_state_history(self.config())]
 
     def _view(self, state):
-        return view(jsonio.loads(jsonio.dumps(state_payload(state))))
+        return view(jsonio.loads(jsonio.dumps(state_payload(state, ContextSecrets()))))
 
 
 class Served:

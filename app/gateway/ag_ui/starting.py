@@ -70,7 +70,8 @@ async def _key(request: Request, assistant: Assistant, body: RunAgentInput) -> I
         return key
     user = user_of_request(request)
     scope = ["ag-ui", user and user.identity, assistant.assistant_id, body.thread_id]
-    asked = [last_given(body.messages) or body.state, body.resume, body.forwarded_props]
+    properties = runtime_of(request).secrets.masked_fields(body.forwarded_props)
+    asked = [last_given(body.messages) or body.state, body.resume, properties]
     return await asyncio.to_thread(IdempotencyKey.of, body.run_id, [*scope, *asked], None)
 
 

@@ -33,7 +33,7 @@ async def create_run(request: Request, thread_id: Id, body: StartRun) -> Respons
     launcher = runtime_of(request).launcher
     prepared = await launcher.prepare(await gateway_run_request(request, thread_id, body))
     await launcher.launch(prepared)
-    return json_response(_run(prepared.run), headers=gateway_run_headers(prepared.run))
+    return json_response(_run(request, prepared.run), headers=gateway_run_headers(prepared.run))
 
 
 @router.post("/stream")
@@ -69,14 +69,14 @@ async def list_runs(
     runtime = runtime_of(request)
     limit = limit or runtime.config.server.max_page_size
     runs = await runtime.runs.store.page(thread_id, limit=limit + 1, offset=offset)
-    page = [_run(run) for run in runs[:limit]]
+    page = [_run(request, run) for run in runs[:limit]]
     return page_response(page, offset, more=len(runs) > limit, total=None)
 
 
 @router.get("/{run_id}")
 async def get_run(request: Request, thread_id: Id, run_id: Id) -> Response:
     run, _ = await runtime_of(request).runs.store.get(thread_id, run_id)
-    return json_response(_run(run))
+    return json_response(_run(request, run))
 
 
 @router.post("/{run_id}/cancel", status_code=202)
@@ -134,8 +134,8 @@ def _stream(runtime: Runtime, follower: Follower, *, cancels: bool) -> Response:
     return run_stream(runtime, follower, headers, cancels=cancels, last=_END)
 
 
-def _run(run: Run) -> dict[str, Any]:
-    payload, counters = run_payload(run), run.usage or usage.count()
+def _run(request: Request, run: Run) -> dict[str, Any]:
+    payload, counters = run_payload(run, runtime_of(request).secrets), run.usage or usage.count()
     payload["stop_reason"] = payload.pop("cancel_reason")
     if run.assistant_id == default_assistant_id(run.graph_id):
         payload["assistant_id"] = run.graph_id

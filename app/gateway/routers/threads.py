@@ -165,7 +165,7 @@ async def get_history(request: Request, thread_id: Id, body: ReadHistory) -> Res
             keys = _ALWAYS_IN_HISTORY if entries else (*_ALWAYS_IN_HISTORY, "messages")
             whole = values if isinstance(values, dict) else {}
             values = {key: whole[key] for key in keys if whole.get(key)}
-        entry = await _entry(accessor, state, values)
+        entry = await _entry(request, accessor, state, values)
         entry["metadata"] = {k: v for k, v in entry["metadata"].items() if k not in _NOT_IN_HISTORY}
         entries.append(entry)
     return read_response(entries, accessor)
@@ -176,20 +176,20 @@ async def _state_response(request: Request, thread_id: str, checkpoint_id: str |
     state = await accessor.aget(thread_config(thread_id, checkpoint_id))
     if state.created_at is None:
         raise NotFoundError("A checkpoint of thread", thread_id)
-    payload = await _entry(accessor, state, state.values)
+    payload = await _entry(request, accessor, state, state.values)
     payload["checkpoint"] = {"id": payload["checkpoint_id"], "ts": state.created_at}
     payload["tasks"] = [{"id": task.id, "name": task.name} for task in state.tasks]
     return read_response(payload, accessor)
 
 
 async def _entry(
-    accessor: CheckpointStateAccessor, state: StateSnapshot, values: Any
+    request: Request, accessor: CheckpointStateAccessor, state: StateSnapshot, values: Any
 ) -> dict[str, Any]:
     at, parent = state.config["configurable"], state.parent_config
     return {
         "checkpoint_id": at["checkpoint_id"],
         "parent_checkpoint_id": parent and parent["configurable"]["checkpoint_id"],
-        "metadata": state.metadata or {},
+        "metadata": services.secrets_of(request).masked(state.metadata or {}),
         "values": await accessor.arender(at["thread_id"], values),
         "created_at": state.created_at,
         "next": list(state.next),

@@ -17,6 +17,9 @@ IN_PROCESS_KEY = "deerflow.in_process"
 #: What the keys that name the user start with, in a config.
 USER_PREFIX = "langgraph_auth_"
 
+#: What is shown in the place of a credential.
+MASK = "[credential]"
+
 _BASICS = ("identity", "display_name", "permissions", "is_authenticated")
 #: In `configurable`: the `X-Request-ID` of the request that made the run, or else the run's id.
 REQUEST_ID = "langgraph_request_id"
@@ -168,15 +171,17 @@ class Caller(TypedDict, total=False):
     headers: dict[str, str]
     #: The request's `X-Request-ID`. Among a run's settings it would make each run's differ.
     request_id: str
+    #: For a run's `context` and its `configurable`, the entries that its options have masked.
+    secrets: dict[str, dict[str, Any]]
 
 
-class _Secret(str):
+class Secret(str):
     """Stays out of a log or an error message that shows the whole config."""
 
     __slots__ = ()
 
     def __repr__(self) -> str:
-        return "'[credential]'"
+        return repr(MASK)
 
 
 def caller_of(
@@ -200,7 +205,7 @@ def user_of(caller: Caller | None) -> User | None:
 
 
 def with_caller(configurable: dict[str, Any], caller: Caller) -> dict[str, Any]:
-    configurable = configurable | {k: _Secret(v) for k, v in caller.get("headers", {}).items()}
+    configurable = configurable | {k: Secret(v) for k, v in caller.get("headers", {}).items()}
     if user := user_of(caller):
         return {"user_id": user.identity} | configurable | user_settings(user)
     return configurable

@@ -6,6 +6,7 @@ from typing import Any
 from langgraph.types import PregelTask, StateSnapshot
 
 from deerflow.runtime.checkpoint_mode import without_marker
+from deerflow.runtime.context_secrets import ContextSecrets
 
 _ADDRESS = ("thread_id", "checkpoint_ns", "checkpoint_id", "checkpoint_map")
 
@@ -18,14 +19,15 @@ def checkpoint_address(config: Mapping[str, Any] | None) -> dict[str, Any] | Non
     return {"checkpoint_ns": ""} | {key: at[key] for key in _ADDRESS if at.get(key)}
 
 
-def state_payload(snapshot: StateSnapshot) -> dict[str, Any]:
+def state_payload(snapshot: StateSnapshot, secrets: ContextSecrets) -> dict[str, Any]:
+    """A checkpoint that a stock saver has written has copies of `configurable` in its metadata."""
     checkpoint = checkpoint_address(snapshot.config) if snapshot.created_at else None
     parent = checkpoint_address(snapshot.parent_config)
     return {
         "values": snapshot.values,
         "next": list(snapshot.next),
-        "tasks": [_task_payload(task) for task in snapshot.tasks],
-        "metadata": snapshot.metadata,
+        "tasks": [_task_payload(task, secrets) for task in snapshot.tasks],
+        "metadata": secrets.masked(snapshot.metadata),
         "created_at": snapshot.created_at,
         "checkpoint": checkpoint,
         "parent_checkpoint": parent,
@@ -53,7 +55,7 @@ def checkpoint_payload(event: Mapping[str, Any]) -> dict[str, Any]:
     }
 
 
-def _task_payload(task: PregelTask) -> dict[str, Any]:
+def _task_payload(task: PregelTask, secrets: ContextSecrets) -> dict[str, Any]:
     nested = task.state if isinstance(task.state, StateSnapshot) else None
     return {
         "id": task.id,
@@ -64,6 +66,6 @@ def _task_payload(task: PregelTask) -> dict[str, Any]:
         "checkpoint": None
         if isinstance(task.state, StateSnapshot)
         else checkpoint_address(task.state),
-        "state": nested and state_payload(nested),
+        "state": nested and state_payload(nested, secrets),
         "result": task.result,
     }

@@ -17,8 +17,9 @@ from pydantic import BaseModel
 
 from deerflow import jsonio
 from deerflow.langgraph_private import HAS_TOOLS_STREAM
-from deerflow.runtime.auth.users import with_caller
+from deerflow.runtime.auth.users import MASK, with_caller
 from deerflow.runtime.checkpoint_mode import without_marker
+from deerflow.runtime.context_secrets import real_configurable
 from deerflow.runtime.events import outline, protocol
 from deerflow.runtime.events.names import Namespace, Outgoing, event_name, protocol_name
 from deerflow.runtime.events.payloads import checkpoint_payload
@@ -50,7 +51,7 @@ class Translator:
     def __init__(self, run: Run) -> None:
         options = run.options
         self._run = run
-        self._settings = with_caller(options.config.configurable, run.caller or {})
+        self._settings = with_caller(real_configurable(options, run.caller), run.caller or {})
         self._modes = modes = set(options.stream_mode)
         self._asked = {mode.removesuffix("-tuple") for mode in modes} - _NOT_FROM_THE_GRAPH
         self._protocol = protocol.ProtocolWriter(run) if options.stream_protocol else None
@@ -174,7 +175,7 @@ class Translator:
         return {
             key: value
             for key, value in without_marker(metadata).items()
-            if key not in settings or key in given or value != settings[key]
+            if key not in settings or key in given or value not in (settings[key], MASK)
         }
 
     def _lifecycle(self, change: Change) -> Iterator[Outgoing]:

@@ -77,14 +77,19 @@ def _warn_once(schema: str, keys: str) -> None:
     logger.warning("context has keys that reach only `configurable`", schema=schema, keys=keys)
 
 
-def for_edges(config: RunnableConfig, graph: Graph, thread: ThreadRecord) -> RunnableConfig:
+def for_edges(
+    config: RunnableConfig, graph: Graph, thread: ThreadRecord, settings: dict[str, Any]
+) -> RunnableConfig:
     """Add the caller and the last run's settings, so that an edge routes as it did in that run."""
-    settings, user, context = thread.get("settings") or {}, current_user.get(), None
+    user, context = current_user.get(), None
     given = settings.get("config", {}).get("configurable", {})
     if user:
         given = {"user_id": user.identity} | given | user_settings(user)
-    with suppress(TypeError, ValueError):  # no run has given the fields that it requires
-        context = typed_context(graph.context_schema, settings.get("context", {}))
+    # A schema may require a secret that is gone. Its mask then lets an edge have the other fields.
+    for each in (settings, thread.get("settings") or {}):
+        with suppress(TypeError, ValueError):  # no run has given the fields that it requires
+            context = typed_context(graph.context_schema, each.get("context", {}))
+            break
     assistant_id, graph_id = thread["assistant_id"] or "", thread.get("graph_id") or ""
     store = graph.store and for_user(graph.store, user)
     runtime = graph_runtime(context, store, assistant_id, graph_id, user)

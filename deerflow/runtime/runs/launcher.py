@@ -27,6 +27,7 @@ from deerflow.runtime.auth.users import REQUEST_ID, USER_PREFIX, User, caller_of
 from deerflow.runtime.checkpoint_mode import without_marker
 from deerflow.runtime.checkpoint_state import CheckpointStateAccessor, savers
 from deerflow.runtime.checkpoint_state.gate import Saver
+from deerflow.runtime.context_secrets import ContextSecrets
 from deerflow.runtime.graphs.registry import GraphRegistry
 from deerflow.runtime.model import Admission, Run
 from deerflow.runtime.options import CheckpointAddress, GraphConfig, RunOptions
@@ -117,6 +118,7 @@ class RunLauncher:
     mode: CheckpointMode
     default_ttl: Ttl | None = None
     authorizer: Authorizer | None = None
+    secrets: ContextSecrets = field(default_factory=ContextSecrets)
 
     async def start(self, request: RunRequest, *, streams: bool = True) -> Follower:
         """Check and store a run, and follow it from its first event.
@@ -143,6 +145,7 @@ class RunLauncher:
             savers.require(self.checkpointer, "rollback")
         assistant, thread, gated = await self._look_up(request)
         run_id, grant = str(uuid.uuid4()), None
+        options = self.secrets.for_run(options, assistant.definition.context)
         context_keys = _context_keys(assistant, options)
         if self.authorizer and (access := self.authorizer.access(user)):
             grant = await grant_run(
@@ -154,6 +157,8 @@ class RunLauncher:
         )
         inherited = thread["metadata"] if thread else {}
         options = _layered(assistant, inherited, options, harmless(headers))
+        caller = caller_of(user, headers, request.request_id)
+        options, caller = self.secrets.set_aside(options, caller)
         stateless = thread_id is None and not request.keep_thread
         if request.keep_pause and thread:
             stateless = not thread.get("listed", True)
@@ -165,7 +170,7 @@ class RunLauncher:
             options=options,
             stateless=stateless,
             keeps_pause=stateless and request.keep_pause,
-            caller=caller_of(user, headers, request.request_id),
+            caller=caller,
             survives_rollback=request.is_accounted,
             usage=usage.count() if request.is_accounted else None,
             traceparent=current_traceparent(),

@@ -19,6 +19,7 @@ from deerflow.persistence.thread_keys import ThreadKey
 from deerflow.persistence.thread_meta.base import ROOT_KEY
 from deerflow.persistence.transaction import Transaction
 from deerflow.persistence.values.templates import render
+from deerflow.runtime.context_secrets import ContextSecrets
 from deerflow.runtime.model import Ending, Run, run_payload
 from deerflow.runtime.periodic import repeating
 from deerflow.runtime.runs.store.sql import SqlRunStore
@@ -35,13 +36,16 @@ _GONE = 410
 
 
 class Webhooks:
-    def __init__(self, config: WebhooksConfig, database: Database, *, enabled: bool) -> None:
+    def __init__(
+        self, config: WebhooksConfig, database: Database, secrets: ContextSecrets, *, enabled: bool
+    ) -> None:
         #: The ASGI application that a webhook with a relative URL calls.
         self.own_app: Any = None
         #: Makes the body of a push notification, which tells how its task is at that time.
         self.render_push: Callable[[Push], Awaitable[bytes]] | None = None
         self.changed = asyncio.Event()
         self._config = config
+        self._secrets = secrets
         self._enabled = enabled
         self._database = database
         self._store = DeliveryStore(database)
@@ -134,14 +138,16 @@ class Webhooks:
             values = values.get(ROOT_KEY, values)
         times = {"run_started_at": ending.started_at, "run_ended_at": run.updated_at}
         error = {"error": ending.error} if ending.error else {}
-        return jsonio.dumps(run_payload(run) | times | {"values": values} | error)
+        return jsonio.dumps(run_payload(run, self._secrets) | times | {"values": values} | error)
 
 
 @asynccontextmanager
-async def open_webhooks(project: Project, runs: SqlRunStore) -> AsyncIterator[Webhooks]:
+async def open_webhooks(
+    project: Project, runs: SqlRunStore, secrets: ContextSecrets
+) -> AsyncIterator[Webhooks]:
     enabled = not project.http.disable_webhooks
     try:
-        webhooks = Webhooks(project.webhooks, runs.database, enabled=enabled)
+        webhooks = Webhooks(project.webhooks, runs.database, secrets, enabled=enabled)
     except ConfigError as error:
         raise ConfigError(f"{project.file}: {error}") from None
     if enabled:

@@ -29,6 +29,7 @@ from deerflow.runtime.checkpoint_state.savers import (
 )
 from deerflow.runtime.checkpoint_state.stored import output_of, stored_output
 from deerflow.runtime.checkpoint_state.summary import latest_state, stored_summary, summarize
+from deerflow.runtime.context_secrets import real_context
 from deerflow.runtime.events.log import EventLog
 from deerflow.runtime.events.names import RUN_RESULT
 from deerflow.runtime.events.translation import Translator
@@ -187,7 +188,8 @@ class GraphExecutor:
         if isinstance(factory := services.graphs.factory(run.graph_id), Prebuilt):
             graph = factory.graph
         else:
-            runtime = server_runtime("threads.create_run", store, run.options.context or None)
+            context = real_context(run.options, run.caller)
+            runtime = server_runtime("threads.create_run", store, context or None)
             building = build_graph(
                 factory, run_config(run), services.mode, runtime, run.context_keys
             )

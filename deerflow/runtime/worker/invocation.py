@@ -13,6 +13,7 @@ from deerflow.langgraph_private import COPIES_CONFIGURABLE, STRICT_RESUME_KEY
 from deerflow.runtime.auth.users import REQUEST_ID, with_caller
 from deerflow.runtime.checkpoint_state.channels import Graph
 from deerflow.runtime.checkpoint_state.gate import GIVEN_METADATA_KEY
+from deerflow.runtime.context_secrets import metadata_masks, real_configurable, real_context
 from deerflow.runtime.events.names import Outgoing
 from deerflow.runtime.events.translation import Translator
 from deerflow.runtime.graphs.context import typed_context
@@ -29,7 +30,7 @@ def run_config(run: Run, *, resuming: bool = False) -> RunnableConfig:
     """Return an attempt's config. One that is `resuming` goes on from the latest checkpoint."""
     options, config = run.options, run.options.config.plain()
     ids = {name: getattr(run, name) for name in ("thread_id", "run_id", "assistant_id", "graph_id")}
-    configurable = config.get("configurable", {}) | ids
+    configurable = real_configurable(options, run.caller) | ids
     configurable[REQUEST_ID] = (run.caller or {}).get("request_id", run.run_id)
     if run.caller:
         configurable = with_caller(configurable, run.caller)
@@ -40,6 +41,7 @@ def run_config(run: Run, *, resuming: bool = False) -> RunnableConfig:
     metadata = config.get("metadata", {}) | options.metadata | ids
     if COPIES_CONFIGURABLE:
         configurable[GIVEN_METADATA_KEY] = [*metadata]
+    metadata |= metadata_masks(options, run.caller)
     config |= {"configurable": configurable, "metadata": metadata}
     if run.attempt == 1:  # a tracer takes each id once
         config["run_id"] = UUID(run.run_id)
@@ -55,10 +57,11 @@ async def stream_graph(
         config.setdefault("run_name", run.graph_id)
     if callbacks := [*graph_callbacks(), *translator.callbacks()]:
         config["callbacks"] = callbacks
+    context = real_context(options, run.caller)
     arguments: dict[str, Any] = {
         "input": None if resuming else given,
         "config": config,
-        "context": typed_context(graph.context_schema, options.context, run.context_keys),
+        "context": typed_context(graph.context_schema, context, run.context_keys),
         "stream_mode": translator.graph_modes,
         "subgraphs": translator.subgraphs,
         "output_keys": graph.output_channels,

@@ -91,7 +91,7 @@ async def create_assistant(request: Request, body: CreateAssistant) -> Response:
     )
     if access and assistant.definition is not definition:
         await check_existing(access, assistant)
-    return json_response(_assistant(assistant))
+    return json_response(_assistant(request, assistant))
 
 
 @router.post("/search")
@@ -102,7 +102,10 @@ async def search_assistants(request: Request, body: SearchAssistants) -> Respons
     if access := access_of(request):
         await narrow_assistants(access, query, body.limit, body.offset)
     found = await services.runtime_of(request).assistants.search(query)
-    page = [selected(_assistant(assistant), body.select) for assistant in found[body.offset : end]]
+    page = [
+        selected(_assistant(request, assistant), body.select)
+        for assistant in found[body.offset : end]
+    ]
     return page_response(page, body.offset, more=len(found) > end, total=len(found))
 
 
@@ -118,7 +121,7 @@ async def count_assistants(request: Request, body: CountAssistants) -> Response:
 @router.get("/{assistant_id}")
 @checks_itself
 async def get_assistant(request: Request, assistant_id: Name) -> Response:
-    return json_response(_assistant(await _allowed(request, assistant_id, "read")))
+    return json_response(_assistant(request, await _allowed(request, assistant_id, "read")))
 
 
 @router.patch("/{assistant_id}")
@@ -127,9 +130,10 @@ async def patch_assistant(request: Request, assistant_id: Name, body: PatchAssis
     assistants, changes = services.runtime_of(request).assistants, body.changes()
     if access := access_of(request):
         current = await assistants.get(assistant_id)
+        changes = services.secrets_of(request).patched(changes, current.definition.context, "keep")
         changes = await assistant_patch(access, current, assistant_id, changes)
     assistant = await assistants.update(assistant_id, changes)
-    return json_response(_assistant(assistant))
+    return json_response(_assistant(request, assistant))
 
 
 @router.delete("/{assistant_id}", status_code=204)
@@ -156,7 +160,9 @@ async def delete_assistant(
 async def list_versions(request: Request, assistant_id: Name, body: ListVersions) -> Response:
     await _allowed(request, assistant_id, "read")
     versions = await services.runtime_of(request).assistants.versions(assistant_id, body.metadata)
-    return json_response([_assistant(v) for v in versions[body.offset : body.offset + body.limit]])
+    return json_response(
+        [_assistant(request, v) for v in versions[body.offset : body.offset + body.limit]]
+    )
 
 
 @router.post("/{assistant_id}/latest")
@@ -170,7 +176,7 @@ async def set_latest(request: Request, assistant_id: Name, body: SetLatest) -> R
             if older.version == body.version:  # it may have been someone else's
                 require(scope, older.definition.metadata, "Version", str(body.version))
     assistant = await assistants.set_latest(assistant_id, body.version)
-    return json_response(_assistant(assistant))
+    return json_response(_assistant(request, assistant))
 
 
 @router.get("/{assistant_id}/graph")
@@ -230,7 +236,9 @@ async def _graph_of(request: Request, assistant_id: str) -> tuple[Graph, str]:
     return await graph_of(request, assistant), assistant.definition.graph_id
 
 
-def _assistant(assistant: Assistant) -> dict[str, Any]:
+def _assistant(request: Request, assistant: Assistant) -> dict[str, Any]:
     fields = asdict(assistant)
-    definition: dict[str, Any] = fields.pop("definition")
+    definition: dict[str, Any] = services.secrets_of(request).masked_fields(
+        fields.pop("definition")
+    )
     return fields | definition

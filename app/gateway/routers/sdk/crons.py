@@ -12,6 +12,7 @@ from deerflow.errors import NotFoundError
 from deerflow.persistence.columns import now
 from deerflow.persistence.crons import Cron, CronQuery, CronSortBy
 from deerflow.runtime.auth.users import caller_of, harmless, user_of
+from deerflow.runtime.crons import settings_of
 from deerflow.runtime.ids import Id, Name
 from deerflow.runtime.options import Fields, RunOptions
 from deerflow.runtime.permissions.crons import (
@@ -113,7 +114,7 @@ async def search_crons(request: Request, body: SearchCrons) -> Response:
         await narrow_crons(access, query)
     found, total = await runtime_of(request).crons.store.search(query)
     clock = {"now": now()} if "now" in (body.select or ()) else {}
-    page = [selected(_cron(cron) | clock, body.select) for cron in found]
+    page = [selected(_cron(request, cron) | clock, body.select) for cron in found]
     return page_response(page, body.offset, more=total > body.offset + body.limit, total=total)
 
 
@@ -133,7 +134,7 @@ async def get_cron(request: Request, cron_id: Id) -> Response:
     cron = await runtime_of(request).crons.store.get(cron_id)
     if access := access_of(request):
         await check_cron(access, cron, "read")
-    return json_response(_cron(cron))
+    return json_response(_cron(request, cron))
 
 
 @router.patch("/runs/crons/{cron_id}")
@@ -147,9 +148,10 @@ async def patch_cron(request: Request, cron_id: Id, body: PatchCron) -> Response
     options = _options(body)
     if access := access_of(request):
         cron = await runtime.crons.store.get(cron_id)
+        options = runtime.secrets.patched(options, settings_of(cron), "keep")
         options = await cron_patch(access, cron, changes, options)
         changes["caller"] = patcher(access, cron, options)
-    return json_response(_cron(await runtime.crons.update(cron_id, changes, options)))
+    return json_response(_cron(request, await runtime.crons.update(cron_id, changes, options)))
 
 
 @router.delete("/runs/crons/{cron_id}", status_code=204)
@@ -180,7 +182,7 @@ async def _create(request: Request, thread_id: str | None, body: CreateCron) -> 
     if access := access_of(request):
         await claim_cron(access, cron)
     cron = await runtime.crons.create(cron, create_thread=body.if_not_exists == "create")
-    return json_response(_cron(cron))
+    return json_response(_cron(request, cron))
 
 
 async def _query(request: Request, body: CountCrons) -> CronQuery:
@@ -196,7 +198,8 @@ def _options(body: RunOptions) -> dict[str, Any]:
     return given | ({"config": body.config.plain()} if "config" in given else {})
 
 
-def _cron(cron: Cron) -> dict[str, Any]:
+def _cron(request: Request, cron: Cron) -> dict[str, Any]:
+    options = runtime_of(request).secrets.masked_fields(cron.options)
     user = user_of(cron.caller)
     return {
         "cron_id": cron.cron_id,
@@ -209,7 +212,7 @@ def _cron(cron: Cron) -> dict[str, Any]:
         "enabled": cron.enabled,
         "on_run_completed": cron.on_run_completed,
         "next_run_date": cron.next_run_date,
-        "payload": {"assistant_id": cron.assistant_id, "schedule": cron.schedule, **cron.options},
+        "payload": {"assistant_id": cron.assistant_id, "schedule": cron.schedule, **options},
         "metadata": cron.metadata,
         "created_at": cron.created_at,
         "updated_at": cron.updated_at,

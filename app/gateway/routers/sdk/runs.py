@@ -125,7 +125,7 @@ async def create_runs(
         asked = await run_request(request, item.thread_id, item, with_key=False)
         batch.append(await launcher.prepare(replace(asked, key=key and key.part(index))))
     await launcher.launch_all(batch)
-    return json_response([run_payload(prepared.run) for prepared in batch])
+    return json_response([run_payload(prepared.run, launcher.secrets) for prepared in batch])
 
 
 @router.post("/runs/cancel", status_code=204)
@@ -164,13 +164,15 @@ async def list_runs(
     runs = await runtime.runs.store.page(thread_id, limit=limit, offset=offset, status=status)
     if not runs:
         await runtime.threads.require(thread_id)
-    return json_response([selected(run_payload(run), fields) for run in runs])
+    return json_response(
+        [selected(run_payload(run, runtime_of(request).secrets), fields) for run in runs]
+    )
 
 
 @router.get("/threads/{thread_id}/runs/{run_id}")
 async def get_run(request: Request, thread_id: Id, run_id: Id) -> Response:
     run, _ = await runtime_of(request).runs.store.get(thread_id, run_id)
-    return json_response(run_payload(run))
+    return json_response(run_payload(run, runtime_of(request).secrets))
 
 
 @router.delete("/threads/{thread_id}/runs/{run_id}", status_code=204)
@@ -253,7 +255,9 @@ async def _create(request: Request, thread_id: str | None, body: CreateRun) -> R
     prepared = await launcher.prepare(await run_request(request, thread_id, body))
     await launcher.launch(prepared)
     run = prepared.run
-    return json_response(run_payload(run), headers={"Content-Location": _path(run)})
+    return json_response(
+        run_payload(run, runtime_of(request).secrets), headers={"Content-Location": _path(run)}
+    )
 
 
 async def _wait(request: Request, thread_id: str | None, body: CreateRun) -> Response:

@@ -106,7 +106,7 @@ async def get_state_by_id(
 async def get_state(request: Request, thread_id: Id, body: ReadState) -> Response:
     accessor, _ = await services.read_thread(request, thread_id=thread_id)
     state = await accessor.aget_to_render(body.config(thread_id), subgraphs=body.subgraphs)
-    return read_response(await render_state(accessor, state, body.select), accessor)
+    return read_response(await render_state(request, accessor, state, body.select), accessor)
 
 
 @router.post("/state")
@@ -155,7 +155,7 @@ async def get_history(request: Request, thread_id: Id, body: ReadHistory) -> Res
         states = await accessor.ahistory(config, limit=wanted, before=before, filter=body.metadata)
         pacer = Pacer()
         for state in states:
-            entries.append(await render_state(accessor, state, body.select))
+            entries.append(await render_state(request, accessor, state, body.select))
             await pacer.pause()
             if accessor.rendered_bytes > max_bytes and len(entries) > 1:
                 raise InvalidInputError(
@@ -170,9 +170,9 @@ async def get_history(request: Request, thread_id: Id, body: ReadHistory) -> Res
 
 
 async def render_state(
-    accessor: CheckpointStateAccessor, state: StateSnapshot, select: list[str]
+    request: Request, accessor: CheckpointStateAccessor, state: StateSnapshot, select: list[str]
 ) -> dict[str, Any]:
-    payload = state_payload(state)
+    payload = state_payload(state, services.secrets_of(request))
     if select:
         keys = [name.removeprefix("values.") for name in select if name not in _FIELDS]
         payload = {name: payload[name] for name in select if name in _FIELDS}

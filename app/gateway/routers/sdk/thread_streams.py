@@ -80,7 +80,8 @@ async def _state_frame(runtime: Runtime, thread_id: str, event: Event) -> bytes:
     checkpoint_id = jsonio.loads(runtime.events.json(event))["checkpoint_id"]
     try:
         reader = await runtime.threads.reader(await runtime.threads.get(thread_id))
-        state = state_payload(await reader.aget(thread_config(thread_id, checkpoint_id)))
+        snapshot = await reader.aget(thread_config(thread_id, checkpoint_id))
+        state = state_payload(snapshot, runtime.secrets)
         update = await reader.arender(thread_id, {"state": state, "thread_id": thread_id})
     except NotFoundError:  # it has been pruned since
         return gap_frame("expired")

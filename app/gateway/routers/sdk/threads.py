@@ -140,8 +140,10 @@ async def search_threads(request: Request, body: SearchThreads) -> Response:
     wanted = [*(body.select or ["interrupts"]), *(path[0] for path in paths.values())]
     query.interrupts = "interrupts" in wanted
     page = await services.thread_service(request).threads.search(await narrowed(request, query))
-    found = []
+    found, secrets = [], services.secrets_of(request)
     for record in page.threads:
+        if secrets and "settings" in record:
+            record["settings"] = secrets.masked_fields(record["settings"])
         thread = _thread(record)
         if body.select:
             thread |= {"context": {}, **record.get("settings", {})}
