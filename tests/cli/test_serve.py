@@ -141,7 +141,7 @@ def manifest(**keys):
         ("langgraph.json", '{"graphs": {},}', "not valid JSON"),
         ("langgraph.json", manifest(graphs={"a": "a.py"}), "graphs.a.path: expected ./file.py:"),
         ("langgraph.json", manifest(auth={"pth": "./a.py:auth"}), "auth.path: Field required"),
-        ("langgraph.json", manifest(encryption={"path": "./a.py:e"}), "encryption: encryption at"),
+        ("langgraph.json", manifest(encryption={"path": "./a.py:e"}), "encryption.path: Import"),
     ],
 )
 def test_a_mistake_gets_the_file_the_key_and_the_cause(tmp_path, name, text, message):

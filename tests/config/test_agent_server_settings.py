@@ -174,11 +174,11 @@ def test_the_shells_url_of_the_server_stays(serve, tmp_path):
         "backup a",
     ],
 )
-def test_a_key_for_encryption_stops_whatever_writes(tmp_path, command):
-    write_project(tmp_path, {".env": "LANGGRAPH_AES_KEY=0123456789abcdef"}, env=".env")
+def test_encryption_that_would_be_missing_stops_whatever_writes(tmp_path, command):
+    write_project(tmp_path, {".env": "LANGGRAPH_ENCRYPTION=0123456789abcdef"}, env=".env")
     with Forked(*command.split(), cwd=tmp_path) as refused:
         assert refused.wait() == 1
-        assert "LANGGRAPH_AES_KEY is set, but encryption at rest is not" in refused.output
+        assert "LANGGRAPH_ENCRYPTION asks for a project's encryption handlers" in refused.output
         assert "0123456789abcdef" not in refused.output
     assert not (tmp_path / ".deerflow").exists()
 
