@@ -10,6 +10,7 @@ COPY app app
 COPY deerflow deerflow
 COPY deerflow_cli deerflow_cli
 COPY deerflow_gateway deerflow_gateway
+COPY deerflow_testing deerflow_testing
 RUN pip install --constraint constraints.txt '.[postgres]'
 
 # For a project of your own, copy that here, and install its dependencies.

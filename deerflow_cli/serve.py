@@ -37,6 +37,7 @@ from deerflow_cli.settings import warn
 
 if TYPE_CHECKING:  # which cannot follow the second name
     from app.gateway.application import attach, create_app
+    from app.gateway.auth.credentials import Authenticator
     from app.gateway.custom_app import load_custom_app
     from app.gateway.responses import json_response
     from app.gateway.routers.operations import PATHS
@@ -55,6 +56,20 @@ _FILES_PER_LOOP = 12
 _CLOSE_SECONDS = 3
 #: How long exit handlers, such as a tracer's last upload, may take.
 _EXIT_SECONDS = 5
+
+
+class ServeHooks:
+    """Where the server of a project's tests differs. No command or setting can give these."""
+
+    def before_import(self) -> None:
+        """The project's code can be imported now, and none of it has been."""
+
+    def authenticator(self, runtime: Runtime) -> "Authenticator | None":
+        """Return what replaces the usual check of credentials, if anything."""
+        return None
+
+    def ready(self, runtime: Runtime) -> None:
+        """Called on the event loop, once the server answers."""
 
 
 class _Server(uvicorn.Server):
@@ -103,13 +118,16 @@ def serve_project(
     role: Role = "server",
     announces: bool = True,
     on_ready: Callable[[], None] = lambda: None,
+    hooks: ServeHooks | None = None,
 ) -> None:
     """Of the processes of one command, only one `announces` the server and its warnings."""
+    hooks = hooks or ServeHooks()
 
     def ready(runtime: Runtime) -> None:
         on_ready()
         if announces:
             _announce(runtime, listener, role)
+        hooks.ready(runtime)
 
     configure_logging(config.log)
     for warning in check_versions(config):
@@ -128,13 +146,15 @@ def serve_project(
         runner.get_loop().set_default_executor(NodePool())
         loopback = Loopback(runner.get_loop(), project.http.mount_prefix)
         loopback.offer_to_sdk()
+        hooks.before_import()
         # No loop is running yet, so a module may call `asyncio.run` as it is imported.
         graphs = GraphRegistry.load(project)
         if announces and (policy := load_policy(project)):
             for problem in policy.warnings():
                 warn(f"{project.file}: {problem}")
         custom = load_custom_app(project)
-        _run(runner, _serve(config, project, graphs, custom, loopback, listener, role, ready))
+        serving = _serve(config, project, graphs, custom, loopback, listener, role, ready, hooks)
+        _run(runner, serving)
         # A thread cannot be cancelled, and the run of a node that still blocks is handed back.
         deadline = threading.Timer(_EXIT_SECONDS, os._exit, [0])
         deadline.daemon = True
@@ -167,6 +187,7 @@ async def _serve(
     listener: socket.socket | None,
     role: Role,
     on_ready: Callable[[Runtime], None],
+    hooks: ServeHooks,
 ) -> None:
     api = create_app(project.http)
     site = create_site(api, custom, project.http, config.server)
@@ -190,7 +211,7 @@ async def _serve(
         # Resumed runs may need what the lifespan sets up, so it goes first, until it needs us.
         await lifespan.started(unless=loopback.wanted)
         async with open_runtime(config, project, graphs, mailbox_layer, hooks=TurnHooks) as runtime:
-            attach(api, runtime)
+            attach(api, runtime, hooks.authenticator(runtime))
             runtime.webhooks.own_app = loopback
             loopback.open(site, lifespan.state)
             await lifespan.started()

@@ -1,7 +1,7 @@
 """A command's settings and project. Nothing here imports LangGraph, which `env` must precede."""
 
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
@@ -108,11 +108,16 @@ def config_file(given: Path | None) -> Path | None:
 
 
 def find_settings(
-    path: Path | None, flags: Mapping[str, Any], *, needs_project: bool = False
+    path: Path | None,
+    flags: Mapping[str, Any],
+    *,
+    needs_project: bool = False,
+    adjust: Callable[[Project], None] = lambda _: None,
 ) -> Settings:
     """Read the settings and the project, and set the project's environment.
 
     Without `needs_project`, a project that was not asked for, and is not here, is no error.
+    `adjust` may change the project and the environment, before the settings are read from that.
     """
     file = config_file(path)
     try:
@@ -123,6 +128,7 @@ def find_settings(
         if needs_project or is_asked_for or manifest.exists():
             project = load_project(manifest)
             project.apply_environment()
+            adjust(project)
             agent_server.apply_http_variables(project, os.environ)
             flags = {**flags, "project": project.file}
         return Settings(load_app_config(file, flags), project, file, is_default=path is None)
@@ -139,9 +145,11 @@ def read_settings(path: Path | None, flags: Mapping[str, Any]) -> tuple[AppConfi
     return settings.config, settings.project
 
 
-def load_settings(path: Path | None, flags: Mapping[str, Any]) -> tuple[AppConfig, Project]:
+def load_settings(
+    path: Path | None, flags: Mapping[str, Any], adjust: Callable[[Project], None] = lambda _: None
+) -> tuple[AppConfig, Project]:
     """Read a server's settings, make them this process's, and warn of whatever has no effect."""
-    settings = find_settings(path, flags, needs_project=True)
+    settings = find_settings(path, flags, needs_project=True, adjust=adjust)
     config, project = settings.config, settings.project
     assert project
     require_own_package(project)

@@ -11,6 +11,7 @@ from deerflow.runtime.assembly import Runtime
 from deerflow.turns.feed import Feed
 
 from . import services
+from .auth.credentials import Authenticator
 from .auth.key_context import install_key_context
 from .auth.middleware import install_guard
 from .auth.rules import flat_routes
@@ -130,7 +131,8 @@ def _is_disabled(path: str, http: HttpConfig) -> bool:
     return False
 
 
-def attach(app: FastAPI, runtime: Runtime) -> None:
+def attach(app: FastAPI, runtime: Runtime, authenticate: Authenticator | None = None) -> None:
+    """`authenticate` replaces the check of credentials that the project and the settings give."""
     services.use_graphs(runtime.graphs)
     app.state.runtime = runtime
     app.state.checkpointer = runtime.checkpointer
@@ -141,5 +143,5 @@ def attach(app: FastAPI, runtime: Runtime) -> None:
     app.state.run_event_store = runtime.events
     app.state.feed = Feed(runtime.runs.log)
     runtime.webhooks.render_push = partial(a2a.render_push, runtime)
-    install_guard(app, runtime)
+    install_guard(app, runtime, authenticate)
     install_key_context(app, runtime)

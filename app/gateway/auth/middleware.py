@@ -99,8 +99,8 @@ class Guard:
         return self._authorizer.access(scope[_USER_KEY]) if self._authorizer else None
 
 
-def install_guard(api: FastAPI, runtime: Runtime) -> None:
-    if authenticate := authenticator_of(runtime):
+def install_guard(api: FastAPI, runtime: Runtime, authenticate: Authenticator | None) -> None:
+    if authenticate := authenticate or authenticator_of(runtime):
         api.state.guard = Guard(api, authenticate, runtime.authorizer)
         # Innermost, so that a refusal is logged and counted like any other answer.
         api.user_middleware.append(Middleware(_Guarded, api.state.guard))

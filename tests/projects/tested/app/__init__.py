@@ -1,0 +1,1 @@
+"""A package with the name of one of ours."""

@@ -1,0 +1,1 @@
+raise RuntimeError("this module needs the real world")

@@ -1,0 +1,2 @@
+def ask():
+    raise RuntimeError("the real model was called")

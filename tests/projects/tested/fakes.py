@@ -1,0 +1,5 @@
+from unittest import mock
+
+
+def fake_model():
+    mock.patch("app.model.ask", return_value="faked").start()
