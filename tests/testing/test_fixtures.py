@@ -149,6 +149,7 @@ def test_clients_outlast_a_restart_into_the_other_mode(deerflow_server, alice):
     thread_id = talk(alice)
     before = alice.snapshot(thread_id)
     deerflow_server.restart(mode="delta", env={"COLOR": "red"})
+    assert "the lifespan has ended" in deerflow_server.log
     assert deerflow_server.mode == "delta"
     assert alice.snapshot(thread_id) == before
     done = asyncio.run(alice.async_client.runs.wait(thread_id, "agent", command={"resume": "yes"}))

@@ -54,7 +54,8 @@ def test_it_imports_nothing_and_lets_a_package_called_deerflow_be(tmp_path):
             files = {n: getattr(m, "__file__", None) or "" for n, m in sys.modules.items()}
             installed = {n.split(".")[0] for n in files if "site-packages" in files[n]}
             libraries = {name for name in installed if not name.startswith("_")}
-            assert libraries <= {"iniconfig", "packaging", "pluggy", "py", "pygments", "pytest", "coverage"}
+            of_pytest = {"coverage", "iniconfig", "packaging", "pluggy", "py", "pygments", "pytest"}
+            assert libraries <= of_pytest
 
         def test_server(deerflow_server):
             pass

@@ -8,6 +8,7 @@ from starlette.applications import Starlette
 async def lifespan(_):
     await get_client().store.put_item(["seeded"], "at-start", {"n": 1})
     yield
+    print("the lifespan has ended")
 
 
 site = Starlette(lifespan=lifespan)
