@@ -86,8 +86,8 @@ def deerflow_server(deerflow_serve: Callable[..., Server]) -> Server:
 
     try:
         return deerflow_serve()
-    except ModeUnavailableError:
-        raise
+    except ModeUnavailableError as error:
+        pytest.skip(str(error))
     except ServerError as error:
         problem = str(error)
     pytest.fail(problem, pytrace=False)

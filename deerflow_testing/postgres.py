@@ -15,7 +15,8 @@ def scratch_database(server_url: str) -> Iterator[str]:
     _execute(server_url, f"CREATE DATABASE {name}")
     from deerflow.persistence.urls import parse_url
 
-    url = parse_url(server_url).set(database=name).render_as_string(hide_password=False)
+    parsed = parse_url(server_url).set(drivername="postgresql", database=name)
+    url = parsed.render_as_string(hide_password=False)
     try:
         if (reached := _execute(url, "SELECT current_database()")) != name:
             raise ServerError(

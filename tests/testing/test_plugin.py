@@ -109,7 +109,7 @@ def test_a_killed_pytest_leaves_no_server_and_no_database(tmp_path, database_url
     is_postgres = database_url.startswith("postgres")
 
     def databases():
-        with psycopg.connect(database_url.replace("+psycopg", "")) as connection:
+        with psycopg.connect(database_url) as connection:
             return {name for (name,) in connection.execute("SELECT datname FROM pg_database")}
 
     tests = """
