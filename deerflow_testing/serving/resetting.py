@@ -12,7 +12,7 @@ from deerflow.persistence.transaction import Transaction
 from deerflow.runtime.assembly import Runtime
 
 #: What deleting the threads leaves, apart from the keys of encryption, which the server caches.
-_TABLES = (
+SHARED_TABLES = (
     tables.assistants,
     tables.assistant_versions,
     tables.store_items,
@@ -53,7 +53,7 @@ class Baseline:
         return False
 
     def _put_back(self, transaction: Transaction) -> None:
-        for table in _TABLES:
+        for table in SHARED_TABLES:
             transaction.execute(table.delete())
             if rows := self._rows[table.name]:
                 transaction.execute(table.insert(), rows)
@@ -62,7 +62,7 @@ class Baseline:
 def _rows(transaction: Transaction) -> _Rows:
     return {
         table.name: [dict(row) for row in transaction.execute(table.select()).mappings()]
-        for table in (*_TABLES, tables.thread_keys)
+        for table in (*SHARED_TABLES, tables.thread_keys)
     }
 
 

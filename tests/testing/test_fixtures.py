@@ -8,7 +8,9 @@ import httpx
 import pytest
 from support.servers import eventually
 
+from deerflow.persistence import tables
 from deerflow_testing import ServerError, assert_same_threads, thread_differences
+from deerflow_testing.serving.resetting import SHARED_TABLES
 
 pytestmark = pytest.mark.deerflow(
     folder="tests/projects/tested",
@@ -108,6 +110,12 @@ def test_a_shared_server_has_nothing_of_other_tests(deerflow_server, alice, urls
     client.store.put_item(["seeded"], "at-start", {"n": 2})
     client.store.put_item(["mine"], "key", {"n": 3})
     eventually(lambda: "thinking" in deerflow_server.log)
+
+
+def test_a_reset_knows_every_table():
+    threadless = {table for table in tables.metadata.sorted_tables if "thread_key" not in table.c}
+    kept = {tables.thread_keys, tables.encryption, tables.tenant_keys, tables.data_keys}
+    assert threadless - kept == set(SHARED_TABLES)
 
 
 def test_two_threads_differ_only_where_their_talk_does(alice):
