@@ -1,7 +1,7 @@
 """The checkpointer as a thread's one writer sees it."""
 
 import threading
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -12,10 +12,13 @@ from langgraph.checkpoint.base import CheckpointMetadata, CheckpointTuple
 from deerflow.checkpoint import rows
 from deerflow.checkpoint.clocks import outlast
 from deerflow.checkpoint.drafts import Draft
+from deerflow.checkpoint.questions import Step, Undoing
 from deerflow.checkpoint.records import CheckpointRecord, Place, Saved, WriteBatch
 from deerflow.checkpoint.saver import SqlSaver, run_id_of
 from deerflow.langgraph_private import COUNTERS_KEY, DeltaChannelHistory, DeltaSnapshot
-from deerflow.persistence.journal import Journal, Step
+from deerflow.persistence.journal import Journal
+from deerflow.persistence.thread_keys import ThreadKey
+from deerflow.persistence.transaction import Transaction
 from deerflow.persistence.values.encoding import Encoder, encode_soon
 from deerflow.persistence.values.nodes import Kind, Node, Ref
 from deerflow.persistence.values.space import Space
@@ -38,15 +41,20 @@ class _Recent:
         #: Writes on checkpoints that are not here. LangGraph may put writes before a checkpoint.
         self._early: dict[Place, list[WriteBatch]] = {}
         self.written_namespaces: set[str] = set()
+        #: What to show in place of what is stored: a checkpoint, or the latest of a namespace.
+        self.replaced: dict[Place, Saved | None] = {}
 
     def get(self, place: Place) -> tuple[bool, Saved | None]:
         """Return whether the answer is known, and the answer."""
+        if place in self.replaced:
+            return True, self.replaced[place]
         exact = place if place.checkpoint_id else self._latest.get(place.ns, place)
         saved = self._find(exact) if exact else None
         return exact is None or saved is not None, saved
 
     def add(self, asked: Place, saved: Saved | None) -> Saved | None:
         with self._lock:
+            self.replaced.pop(asked, None)
             if saved is not None:
                 place = saved.record.place
                 saved.batches += self._early.pop(place, ())  # merging ignores any repeats
@@ -72,10 +80,12 @@ class _Recent:
     def clear(self) -> None:
         with self._lock:
             self._saved, self._latest, self._heads, self._early = {}, {}, {}, {}
+            self.replaced = {}
 
     def _find(self, place: Place) -> Saved | None:
         head = self._heads.get(place.ns)
-        return head if head and head.record.place == place else self._saved.get(place)
+        is_head = head and head.record.place == place
+        return self.replaced.get(place) or (head if is_head else self._saved.get(place))
 
 
 class JournaledSaver(SqlSaver):
@@ -127,7 +137,10 @@ class JournaledSaver(SqlSaver):
 
     async def latest(self) -> Saved | None:
         """Return the held thread's latest checkpoint as it is stored."""
-        return await self._aread(Place(self._journal.thread_id))
+        return await self.stored(None)
+
+    async def stored(self, checkpoint_id: str | None) -> Saved | None:
+        return await self._aread(Place(self._journal.thread_id, "", checkpoint_id))
 
     async def unmerged_channels(self, config: RunnableConfig) -> list[str]:
         """Return the channels of a checkpoint that are stored as writes to replay."""
@@ -162,6 +175,22 @@ class JournaledSaver(SqlSaver):
         )
         self._journal.add_row(rows.checkpoint_row(saved.record))
 
+    async def step(self, config: RunnableConfig) -> Step:
+        """Return the interrupts at a checkpoint of the root graph, and what has become of them."""
+        space, place = self._journal.space, Place.of(config)
+        return await self.database.aread(lambda t: Step(t, space, self.serde, place))
+
+    async def undo(self, undoing: Undoing) -> None:
+        await self._change(undoing.delete)
+
+    async def overlook(self, undoing: Undoing) -> None:
+        """Like `undo` for this writer alone, where the rows are those of another branch."""
+
+        def read(transaction: Transaction) -> dict[Place, Saved | None]:
+            return undoing.view(transaction, self.database.spaces, self._journal.thread_id)
+
+        self._recent.replaced = await self.database.aread(read)
+
     async def adelete_for_runs(self, run_ids: Sequence[str]) -> None:
         """Delete what these runs stored in the held thread."""
         await self._change(partial(rows.delete_runs, run_ids=run_ids))
@@ -171,7 +200,7 @@ class JournaledSaver(SqlSaver):
             return await super().aprune(thread_ids, strategy=strategy)
         return await self._change(self._pruning(strategy))
 
-    async def _change(self, step: Step) -> None:
+    async def _change(self, step: Callable[[Transaction, ThreadKey], None]) -> None:
         await self._journal.apply(step)
         self._recent.clear()
         self._workspaces.clear()

@@ -239,14 +239,14 @@ def threads_of_runs(transaction: Transaction, run_ids: Sequence[str]) -> list[st
 
 
 def delete_all(transaction: Transaction, thread: ThreadKey) -> None:
-    _delete(transaction, thread, sa.true())
+    delete_where(transaction, thread, sa.true())
 
 
 def delete_runs(transaction: Transaction, thread: ThreadKey, run_ids: Sequence[str]) -> None:
     """Delete these runs' checkpoints, and what they wrote on the checkpoints of others."""
     made_by_them = sa.and_(writes.c.thread_key == thread.key, writes.c.run_id.in_(run_ids))
     transaction.execute(sa.delete(writes).where(made_by_them))
-    _delete(transaction, thread, _c.run_id.in_(run_ids))
+    delete_where(transaction, thread, _c.run_id.in_(run_ids))
 
 
 def keep_latest(transaction: Transaction, thread: ThreadKey, serde: SerializerProtocol) -> None:
@@ -265,7 +265,7 @@ def keep_latest(transaction: Transaction, thread: ThreadKey, serde: SerializerPr
         _others.c.ns == _c.ns,
         _others.c.checkpoint_id > _c.checkpoint_id,
     )
-    _delete(transaction, thread, sa.and_(has_newer, ~is_snapshot))
+    delete_where(transaction, thread, sa.and_(has_newer, ~is_snapshot))
 
 
 def copy_thread(transaction: Transaction, source: ThreadKey, target: ThreadKey) -> None:
@@ -295,7 +295,9 @@ def _copy_as_stored(transaction: Transaction, source: ThreadKey, target: ThreadK
         transaction.execute(sa.insert(table).from_select(["thread_key", *names], rows))
 
 
-def _delete(transaction: Transaction, thread: ThreadKey, which: sa.ColumnElement[bool]) -> None:
+def delete_where(
+    transaction: Transaction, thread: ThreadKey, which: sa.ColumnElement[bool]
+) -> None:
     """Delete checkpoints, the writes that lose their checkpoint, and the objects that they free."""
     these = sa.and_(_c.thread_key == thread.key, which)
     doomed = sa.select(_c.checkpoint_id).where(these)

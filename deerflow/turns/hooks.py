@@ -67,7 +67,7 @@ class TurnHooks(RunHooks):
             return
         state = await accessor.aget(thread_config(self.run.thread_id))
         has_begun = (state.metadata or {}).get("run_id") == self.run.run_id
-        asked = run_config(self.run, resuming=has_begun)
+        asked = run_config(self.run, "" if has_begun else None)
         at = asked["configurable"].get("checkpoint_id")
         config = thread_config(self.run.thread_id, at)
         config["metadata"] = asked["metadata"]

@@ -38,6 +38,7 @@ from deerflow.runtime.graphs.registry import GraphRegistry
 from deerflow.runtime.model import SUSPECT_AFTER, Ending, Run, error_of
 from deerflow.runtime.runs.store.sql import SqlRunStore
 from deerflow.runtime.runs.usage import usage_of
+from deerflow.runtime.worker.answers import Answering, Start
 from deerflow.runtime.worker.context import RunContext, current_attempt, current_sink
 from deerflow.runtime.worker.hooks import RunHooks
 from deerflow.runtime.worker.inputs import graph_input
@@ -226,9 +227,12 @@ class GraphExecutor:
         if options.command and options.command.only_ends and not resuming:
             await self._accessor.aupdate(run_config(run), None, as_node=END)
             resuming = not given.update
+        start = Start(None, "")
+        if not resuming:
+            start = await Answering(self._saver, run, self._services.runs).prepare(given)
         unheard = run.awaited and not options.stream_resumable
         self._hooks.on_start(self._accessor.graph, self._translator)
-        events = stream_graph(self._accessor.graph, run, given, self._translator, resuming=resuming)
+        events = stream_graph(self._accessor.graph, run, start, self._translator)
         async with aclosing(cast(Any, events)):
             async for name, payload in events:
                 if not unheard or self._services.log.is_watched(run.thread_id):

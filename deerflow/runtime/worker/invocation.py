@@ -19,6 +19,7 @@ from deerflow.runtime.events.translation import Translator
 from deerflow.runtime.graphs.context import typed_context
 from deerflow.runtime.model import Run
 from deerflow.runtime.tracing import graph_callbacks
+from deerflow.runtime.worker.answers import Start
 
 #: What LangGraph calls a graph that was compiled without a name. Traces show its id instead.
 _UNNAMED = "LangGraph"
@@ -26,15 +27,17 @@ _UNNAMED = "LangGraph"
 KEEP_SNAPSHOTS = "__deerflow_keep_snapshots"
 
 
-def run_config(run: Run, *, resuming: bool = False) -> RunnableConfig:
-    """Return an attempt's config. One that is `resuming` goes on from the latest checkpoint."""
+def run_config(run: Run, checkpoint_id: str | None = None) -> RunnableConfig:
+    """Return an attempt's config. `checkpoint_id` replaces the run's. Empty is the latest."""
     options, config = run.options, run.options.config.plain()
     ids = {name: getattr(run, name) for name in ("thread_id", "run_id", "assistant_id", "graph_id")}
     configurable = real_configurable(options, run.caller) | ids
     configurable[REQUEST_ID] = (run.caller or {}).get("request_id", run.run_id)
     if run.caller:
         configurable = with_caller(configurable, run.caller)
-    if options.checkpoint and not resuming:
+    if checkpoint_id:
+        configurable["checkpoint_id"] = checkpoint_id
+    elif options.checkpoint and checkpoint_id is None:
         configurable |= options.checkpoint.configurable()
     if options.strict_resume:
         configurable[STRICT_RESUME_KEY] = True
@@ -49,17 +52,17 @@ def run_config(run: Run, *, resuming: bool = False) -> RunnableConfig:
 
 
 async def stream_graph(
-    graph: Graph, run: Run, given: Any, translator: Translator, *, resuming: bool
+    graph: Graph, run: Run, start: Start, translator: Translator
 ) -> AsyncIterator[Outgoing]:
     options = run.options
-    config = run_config(run, resuming=resuming)
+    config = run_config(run, start.checkpoint_id)
     if graph.name == _UNNAMED and "run_name" not in (graph.config or ()):
         config.setdefault("run_name", run.graph_id)
     if callbacks := [*graph_callbacks(), *translator.callbacks()]:
         config["callbacks"] = callbacks
     context = real_context(options, run.caller)
     arguments: dict[str, Any] = {
-        "input": None if resuming else given,
+        "input": start.given,
         "config": config,
         "context": typed_context(graph.context_schema, context, run.context_keys),
         "stream_mode": translator.graph_modes,

@@ -1,0 +1,196 @@
+"""The answer that a person gave last is the one that is acted on, and it is acted on once."""
+
+import os
+from contextlib import ExitStack, contextmanager
+
+import pytest
+from support.databases import new_postgres_database
+from support.servers import PROJECTS, Server, eventually
+
+ASK_AND_PAY = [
+    "plain",
+    "two_steps",
+    "nested",
+    "hidden",
+    "nested_steps",
+    "remembering",
+    "calling",
+    "functional",
+    "functional_task",
+]
+
+
+@pytest.fixture(scope="module")
+def server(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("answers")
+    with ExitStack() as stack:
+        url = stack.enter_context(new_postgres_database()) if "POSTGRES_URL" in os.environ else None
+        yield stack.enter_context(
+            Server("answers", folder, database=url, env={"ACTS": str(folder)})
+        )
+
+
+class Asked:
+    """A thread that waits at its graph's first question."""
+
+    def __init__(self, server, graph, **options):
+        self.server, self.graph, self.options = server, graph, options
+        self.id = server.sdk.threads.create()["thread_id"]
+        self.run(input={"heard": []})
+        self.checkpoint_id = self.state()["checkpoint"]["checkpoint_id"]
+        self.ids = {each["value"]: each["id"] for each in self.state()["interrupts"]}
+
+    def run(self, **body):
+        body |= {"assistant_id": self.graph, **self.options}
+        return self.server.http.post(f"/threads/{self.id}/runs/wait", json=body).json()
+
+    def answer(self, resume, **more):
+        return self.run(command={"resume": resume}, **more)
+
+    def by_id(self, **answers):
+        return {self.ids[name]: answer for name, answer in answers.items()}
+
+    def state(self, **options):
+        return self.server.sdk.threads.get_state(self.id, **options)
+
+    def questions(self):
+        return sorted(each["value"] for each in self.state()["interrupts"])
+
+    def acts(self):
+        file = self.server.folder / self.id
+        return sorted(file.read_text().split()) if file.exists() else []
+
+    @contextmanager
+    def switch(self, name):
+        (file := self.server.folder / f"{self.id}.{name}").touch()
+        yield
+        file.unlink()
+
+    def fail(self, name, resume, **more):
+        with self.switch(f"{name}.fail"):
+            assert f"{name} is away" in self.answer(resume, **more)["__error__"]["message"]
+
+
+@pytest.mark.parametrize("graph", ASK_AND_PAY)
+@pytest.mark.parametrize("way", ["bare", "by id", "at its checkpoint", "stored at the exit"])
+def test_a_new_answer_replaces_one_that_has_failed(server, graph, way):
+    thread = Asked(server, graph, durability="exit" if "exit" in way else "async")
+    more = {"checkpoint_id": thread.checkpoint_id} if way == "at its checkpoint" else {}
+    answers = [thread.by_id(pay=word) if way == "by id" else word for word in ("yes", "hm", "no")]
+    thread.fail("pay", answers[0], **more)
+    thread.fail("pay", answers[1], **more)
+    assert thread.answer(answers[2], **more)["heard"] == thread.acts() == ["pay:no"]
+    assert server.sdk.threads.get(thread.id)["status"] == "idle"
+
+
+@pytest.mark.parametrize("graph", ASK_AND_PAY)
+def test_a_new_answer_replaces_one_that_was_stopped(server, graph):
+    thread = Asked(server, graph)
+    with thread.switch("pay.hang"):
+        run = server.sdk.runs.create(thread.id, graph, command={"resume": "yes"})
+        eventually((server.folder / f"{thread.id}.hanging").exists)
+        server.sdk.runs.cancel(thread.id, run["run_id"], wait=True)
+    assert thread.answer("no")["heard"] == thread.acts() == ["pay:no"]
+
+
+@pytest.mark.parametrize("graph", ASK_AND_PAY)
+def test_going_on_without_an_answer_keeps_the_last(server, graph):
+    thread = Asked(server, graph)
+    thread.fail("pay", "yes")
+    thread.fail("pay", "no")
+    assert thread.run()["heard"] == thread.acts() == ["pay:no"]
+
+
+def test_an_answer_counts_that_its_node_never_reached(server):
+    thread = Asked(server, "nested")
+    thread.fail("pay", "yes")
+    thread.fail("before_pay", "no")
+    assert thread.run()["heard"] == ["pay:no"]
+
+
+@pytest.mark.parametrize("graph", ASK_AND_PAY)
+def test_another_answer_at_the_same_checkpoint_is_another_branch(server, graph):
+    thread, ends = Asked(server, graph), {}
+    for word in ("yes", "no", "hm"):
+        answer = thread.by_id(pay=word) if word == "hm" else word
+        assert thread.answer(answer, checkpoint_id=thread.checkpoint_id)["heard"] == [f"pay:{word}"]
+        ends[word] = thread.state()["checkpoint"]["checkpoint_id"]
+    for word, end in ends.items():
+        assert thread.state(checkpoint_id=end)["values"]["heard"] == [f"pay:{word}"]
+
+
+def test_earlier_answers_in_a_node_stay(server):
+    thread = Asked(server, "several")
+    thread.fail("between", "a")
+    thread.run()
+    thread.run()  # which must not give the stored answer to the next question
+    assert thread.questions() == ["second"]
+    thread.answer("b")
+    thread.fail("between", "c")  # and so it has stored only its first answer
+    thread.fail("pay", "d")
+    assert thread.answer("e")["heard"] == ["pay:a+b+e"]
+    assert thread.answer("f", checkpoint_id=thread.checkpoint_id)["heard"] == ["pay:a+b+f"]
+
+
+def test_going_on_gives_an_answer_to_its_own_question(server):
+    thread = Asked(server, "several")
+    thread.answer("a")
+    thread.answer("b")
+    thread.fail("between", "c")
+    assert thread.run()["heard"] == ["pay:a+b+c"]
+
+
+@pytest.mark.parametrize("graph", ["parallel", "nested_parallel"])
+def test_only_the_failed_one_of_two_questions_is_answered_anew(server, graph):
+    thread = Asked(server, graph)
+    thread.fail("b", thread.by_id(a="yes", b="yes"))
+    assert sorted(thread.answer(thread.by_id(a="yes", b="no"))["heard"]) == ["a:yes", "b:no"]
+    assert thread.acts() == ["a:yes", "b:no"]
+
+
+@pytest.mark.parametrize("graph", ["three_steps", "nested_three_steps"])
+def test_the_same_answer_again_repeats_nothing_that_has_succeeded(server, graph):
+    thread = Asked(server, graph)
+    thread.fail("tell", "yes")
+    assert thread.answer("yes")["heard"] == thread.acts() == ["pay:yes"]
+
+
+def test_an_answer_that_comes_too_late_is_refused(server):
+    thread = Asked(server, "three_steps")
+    thread.fail("tell", "yes")
+    assert "has been acted on" in thread.answer("no")["__error__"]["message"]
+    assert thread.run()["heard"] == thread.acts() == ["pay:yes"]
+
+
+@pytest.mark.parametrize("graph", ["plain", "nested_twice"])
+def test_a_double_click_approves_once(server, graph):
+    thread = Asked(server, graph)
+    command = {"resume": thread.by_id(pay="yes")}
+    runs = [server.sdk.runs.create(thread.id, graph, command=command) for _ in range(2)]
+    server.sdk.runs.join(thread.id, runs[1]["run_id"])
+    assert thread.acts() == ["pay:yes"]
+    assert thread.questions() == ([] if graph == "plain" else ["mail"])
+
+
+def test_a_retry_does_not_answer_the_next_question(server):
+    thread = Asked(server, "nested_twice")
+    thread.fail("pay", "yes")
+    thread.answer("yes")
+    thread.run()
+    assert (thread.acts(), thread.questions()) == (["pay:yes"], ["mail"])
+
+
+def test_with_a_projects_own_checkpointer(serve, tmp_path):
+    server = serve(PROJECTS / "answers/own_saver.json", env={"ACTS": str(tmp_path)})
+    thread = Asked(server, "several")
+    thread.fail("between", "a")
+    thread.run()
+    thread.answer("b")
+    thread.fail("pay", "c")
+    assert thread.answer("d")["heard"] == ["pay:a+b+d"]
+    assert thread.answer("e", checkpoint_id=thread.checkpoint_id)["heard"] == ["pay:a+b+e"]
+
+    thread = Asked(server, "nested")
+    thread.fail("pay", "yes")
+    assert "cannot take that back" in thread.answer("no")["__error__"]["message"]
+    assert thread.answer("yes")["heard"] == thread.acts() == ["pay:yes"]
