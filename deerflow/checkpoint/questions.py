@@ -66,6 +66,18 @@ class Question:
     id: str
     #: From the root graph down to the task that called `interrupt`.
     pauses: list[_Pause]
+    #: Whether its subgraph has made a later checkpoint. At times nothing else is stored.
+    is_passed: bool = False
+
+    @property
+    def asked_by(self) -> str | None:
+        """The run in which it was last asked."""
+        return self.pauses[0].write.run_id
+
+    @property
+    def is_answered(self) -> bool:
+        """Whether the graph would go on from here with no answer given, as it has stored one."""
+        return self.is_passed or bool(self.answer)
 
     @property
     def is_open(self) -> bool:
@@ -145,16 +157,20 @@ class Step:
         for ns in sorted(self._inner, key=len):
             self._runs |= {Place(place.thread_id, ns, at): run for at, run in self._inner[ns]}
             self._add_pauses(reader.writes(ns, _w.checkpoint_id > place.checkpoint_id))
+        for question in self.questions.values():
+            question.is_passed = bool(self._later(question.pauses[-1].place))
         given = [row for row in own if row.task_id == NULL_TASK_ID and RESUME in row.channels]
-        #: Whether an answer without an id is stored. LangGraph gives it to any task that asks.
-        self.has_bare_answer = bool(given) and given[-1].answers is not None
-        self.has_asked_since = bool(given) and any(
-            row.position > given[-1].position for row in last.values()
+        #: The stored answer without an id, or None. LangGraph gives it to any task that asks.
+        self.bare_answer = given[-1].answers if given else None
+        #: Whether that has come after the last question, and so is not for an earlier one.
+        self.has_new_answer = self.bare_answer is not None and all(
+            row.position < given[-1].position for row in last.values()
         )
 
     def take_back(self, question: Question, undoing: Undoing) -> None:
         """Leave out the question's answer, and all that may have followed from it."""
-        for place, pause, found in question.pauses:
+        # A task that was stopped may have acted on an answer that it never stored.
+        for place, pause, found in question.pauses[0 if question.is_answered else -1 :]:
             own = [row for row in found if row.task_id == pause.task_id]
             undoing.leave_out(
                 place, (r for r in own if r.position > pause.position or not r.is_pause)
@@ -165,8 +181,7 @@ class Step:
             undoing.leave_out(place, calls)
             callers = {pause.task_id, *(row.task_id for row in calls)}
             runs = {self._runs.get(place), *(row.run_id for row in earlier)}
-            later = [at for at, _ in self._inner.get(place.ns, ()) if at > str(place.checkpoint_id)]
-            if later:
+            if later := self._later(place):
                 undoing.latest[place.ns] = place.checkpoint_id
             for ns, [(first, run_id), *_] in self._inner.items():
                 is_called = run_id not in runs and any(each in ns for each in callers)
@@ -180,6 +195,9 @@ class Step:
         undoing.leave_out(
             pause.place, (r for r in pause.since if r.answers and len(r.answers) < longest)
         )
+
+    def _later(self, place: Place) -> list[str]:
+        return [at for at, _ in self._inner.get(place.ns, ()) if at > str(place.checkpoint_id)]
 
     def _add_pauses(self, found: dict[Place, list[_Write]]) -> None:
         """Each task that has asked a question counts with the last time that it did."""

@@ -35,6 +35,7 @@ class Asked:
 
     def __init__(self, server, graph, **options):
         self.server, self.graph, self.options = server, graph, options
+        self.failures = []
         self.id = server.sdk.threads.create()["thread_id"]
         self.run(input={"heard": []})
         self.checkpoint_id = self.state()["checkpoint"]["checkpoint_id"]
@@ -66,31 +67,47 @@ class Asked:
         yield
         file.unlink()
 
+    def stop(self, resume):
+        runs, hanging = self.server.sdk.runs, self.server.folder / f"{self.id}.hanging"
+        with self.switch("pay.hang"):
+            run = runs.create(self.id, self.graph, command={"resume": resume})
+            eventually(hanging.exists)
+            runs.cancel(self.id, run["run_id"], wait=True)
+        hanging.unlink()
+
     def fail(self, name, resume, **more):
         with self.switch(f"{name}.fail"):
-            assert f"{name} is away" in self.answer(resume, **more)["__error__"]["message"]
+            message = self.answer(resume, **more)["__error__"]["message"]
+        assert message.startswith(f"{name} is away for ")
+        self.failures.append(message.split()[-1])
 
 
 @pytest.mark.parametrize("graph", ASK_AND_PAY)
-@pytest.mark.parametrize("way", ["bare", "by id", "at its checkpoint", "stored at the exit"])
-def test_a_new_answer_replaces_one_that_has_failed(server, graph, way):
-    thread = Asked(server, graph, durability="exit" if "exit" in way else "async")
-    more = {"checkpoint_id": thread.checkpoint_id} if way == "at its checkpoint" else {}
-    answers = [thread.by_id(pay=word) if way == "by id" else word for word in ("yes", "hm", "no")]
-    thread.fail("pay", answers[0], **more)
-    thread.fail("pay", answers[1], **more)
-    assert thread.answer(answers[2], **more)["heard"] == thread.acts() == ["pay:no"]
+@pytest.mark.parametrize("durability", ["async", "exit"])
+def test_a_new_answer_replaces_one_that_has_failed(server, graph, durability):
+    thread = Asked(server, graph, durability=durability)
+    thread.fail("pay", "a")
+    thread.fail("pay", thread.by_id(pay="b"))
+    thread.fail("pay", thread.by_id(pay="c"), checkpoint_id=thread.checkpoint_id)
+    thread.fail("pay", "d", checkpoint_id=thread.checkpoint_id)
+    assert thread.answer("no")["heard"] == thread.acts() == ["pay:no"]
+    assert thread.failures == ["a", "b", "c", "d"]
     assert server.sdk.threads.get(thread.id)["status"] == "idle"
 
 
 @pytest.mark.parametrize("graph", ASK_AND_PAY)
 def test_a_new_answer_replaces_one_that_was_stopped(server, graph):
     thread = Asked(server, graph)
-    with thread.switch("pay.hang"):
-        run = server.sdk.runs.create(thread.id, graph, command={"resume": "yes"})
-        eventually((server.folder / f"{thread.id}.hanging").exists)
-        server.sdk.runs.cancel(thread.id, run["run_id"], wait=True)
+    thread.stop("yes")
     assert thread.answer("no")["heard"] == thread.acts() == ["pay:no"]
+
+
+@pytest.mark.parametrize("graph", ["plain", "nested", "calling"])
+def test_going_on_after_a_stop_keeps_the_answer(server, graph):
+    thread = Asked(server, graph)
+    thread.stop("yes")
+    thread.stop(thread.by_id(pay="no"))
+    assert thread.run()["heard"] == thread.acts() == ["pay:no"]
 
 
 @pytest.mark.parametrize("graph", ASK_AND_PAY)
@@ -149,13 +166,17 @@ def test_only_the_failed_one_of_two_questions_is_answered_anew(server, graph):
 
 
 @pytest.mark.parametrize("graph", ["three_steps", "nested_three_steps"])
-def test_the_same_answer_again_repeats_nothing_that_has_succeeded(server, graph):
-    thread = Asked(server, graph)
+@pytest.mark.parametrize("durability", ["async", "exit"])
+def test_the_same_answer_again_repeats_nothing_that_has_succeeded(server, graph, durability):
+    thread = Asked(server, graph, durability=durability)
     thread.fail("tell", "yes")
     assert thread.answer("yes")["heard"] == thread.acts() == ["pay:yes"]
 
 
 def test_an_answer_that_comes_too_late_is_refused(server):
+    thread = Asked(server, "parallel")
+    thread.fail("b", thread.by_id(a="yes", b="yes"))
+    assert "has been acted on" in thread.answer(thread.by_id(a="no"))["__error__"]["message"]
     thread = Asked(server, "three_steps")
     thread.fail("tell", "yes")
     assert "has been acted on" in thread.answer("no")["__error__"]["message"]

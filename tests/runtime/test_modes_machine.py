@@ -81,11 +81,20 @@ class Reference:
         return {"configurable": {"thread_id": "t", "checkpoint_ns": "", **at, **more}}
 
     async def run(self, at, word, durability, input=None, command=None):
+        if at and command and "resume" in command:
+            await self.forget_answers(at)
         with suppress(Exception):
             given = Command(**command) if command else input
             await self.graph.ainvoke(given, self.config(at, word=word), durability=durability)
             return True
         return False
+
+    async def forget_answers(self, at):
+        """At an older checkpoint LangGraph would replay the first answer, and ignore the new one."""
+        if at != (await self.saver.aget_tuple(self.config())).checkpoint["id"]:
+            writes = self.saver.writes["t", "", at]
+            for slot in [slot for slot, write in writes.items() if write[1] == "__resume__"]:
+                del writes[slot]
 
     async def update(self, at, values, as_node):
         with suppress(Exception):

@@ -15,8 +15,8 @@ from langgraph.checkpoint.serde.types import ERROR, INTERRUPT, RESUME
 from langgraph.types import Command
 
 from deerflow.checkpoint.journaled import JournaledSaver
-from deerflow.checkpoint.questions import Step, Undoing
-from deerflow.checkpoint.records import NULL_TASK_ID
+from deerflow.checkpoint.questions import Question, Step, Undoing
+from deerflow.checkpoint.records import NULL_TASK_ID, Place
 from deerflow.errors import NotFoundError
 from deerflow.langgraph_private import UnknownInterruptError
 from deerflow.runtime.checkpoint_state import thread_config
@@ -25,6 +25,13 @@ from deerflow.runtime.model import Run
 from deerflow.runtime.runs.store.sql import SqlRunStore
 from deerflow.runtime.worker.resent import as_json
 
+#: How many runs are searched for an answer. If it is not found, the graph asks again.
+_MAX_TRIES = 20
+_REFUSED = UnknownInterruptError.__name__
+_TOO_LATE = (
+    "The interrupt has had another answer, which has been acted on. To go on with that, send no "
+    "`resume`. To change it, name a checkpoint from before."
+)
 _NO_OUTPUT = frozenset(WRITES_IDX_MAP)
 
 
@@ -73,11 +80,7 @@ class Answering:
         # The step that asked is over, and one that acts on the answer has failed.
         parent = await self._outline(latest.parent_id)
         if not (parent and INTERRUPT in parent.channels and latest.channels <= _NO_OUTPUT):
-            raise UnknownInterruptError(
-                "Nothing waits for an answer, and the last one has been acted on. To go on with "
-                "it, send no `resume`. For another answer, name the checkpoint that asked.",
-                reason="not_pending",
-            )
+            raise UnknownInterruptError(_TOO_LATE, reason="not_pending")
         await self._at(parent.checkpoint_id, given, is_latest=False)
         return Start(given, parent.checkpoint_id)
 
@@ -90,10 +93,10 @@ class Answering:
         saved = await self._saver.aget_tuple(thread_config(self._run.thread_id, checkpoint_id))
         if saved is None:
             return None
-        parent_id = saved.parent_config and saved.parent_config["configurable"]["checkpoint_id"]
+        parent_id = Place.of(saved.parent_config).checkpoint_id if saved.parent_config else None
         channels = {channel for _, channel, _ in saved.pending_writes or ()}
         run_id = saved.metadata.get("run_id")
-        return _Outline(saved.checkpoint["id"], parent_id or None, run_id, channels)
+        return _Outline(saved.checkpoint["id"], parent_id, run_id, channels)
 
     async def _failed_answer(self, latest: _Outline) -> list[Any]:
         """Return the answer of the run that made `latest`, if that has failed or been stopped."""
@@ -123,25 +126,49 @@ class Answering:
         is_latest: bool,
     ) -> Start:
         waiting = {name: q for name, q in step.questions.items() if q.is_open or not is_latest}
-        if (answers := self._answers_to(waiting)) is None:
+        is_strict = self._run.options.strict_resume
+        if (answers := self._answers_to(waiting or (() if is_strict else step.questions))) is None:
             return Start(given)  # which LangGraph refuses
-        undoing, new = Undoing(), {}
+        for name in answers.keys() & step.questions.keys() - waiting.keys():
+            if (taken := step.questions[name].answer) and not _is_same(taken, answers[name]):
+                raise UnknownInterruptError(_TOO_LATE, reason="not_pending")
+        undoing, to_give = Undoing(), {}
         for name, question in waiting.items():
+            last = await self._last_answer(step, question) if is_latest else []
             # The same answer again is a retry, which must not repeat what has succeeded.
-            if name in answers and not (is_latest and _is_same(question.answer, answers[name])):
-                new[name] = answers[name]
-            if name in new and question.answer:
+            if name in answers and not _is_same(last, answers[name]):
                 step.take_back(question, undoing)
-            else:
-                step.keep(question, undoing)
+                to_give[name] = answers[name]
+                continue
+            step.keep(question, undoing)
+            if last and not question.is_answered:
+                to_give[name] = last[0]
         if undoing:
             await (saver.undo(undoing) if is_latest else saver.overlook(undoing))
-        is_taken = step.has_asked_since or any(q.answer for q in step.questions.values())
-        if step.has_bare_answer and (is_taken or self._has_answer):
-            await saver.aput_writes(config, [(RESUME, None)], NULL_TASK_ID)
-        if not (is_latest and waiting) or (new and not self._ids):
+        if to_give and not self._ids and (self._has_answer or step.has_new_answer):
             return Start(given)
-        return Start(_with_answer(given, new or None), None if new else "")
+        if step.bare_answer is not None:
+            await saver.aput_writes(config, [(RESUME, None)], NULL_TASK_ID)
+        return Start(_with_answer(given, to_give or None), "") if is_latest else Start(given)
+
+    async def _last_answer(self, step: Step, question: Question) -> list[Any]:
+        """Return the answer that an earlier run has given since the question, if one has."""
+        if question.answer:
+            return question.answer
+        if step.has_new_answer:
+            return [step.bare_answer]
+        # LangGraph stores no answer by id at a stop, and with `exit` none that a subgraph has used.
+        found: list[Any] = []
+        for run in await self._runs.page(self._run.thread_id, limit=_MAX_TRIES):
+            if run.run_id == question.asked_by:
+                return found[:1]
+            command, error = run.options.command, run.error and run.error["error"]
+            was_run = run.attempt and not run.is_live and error != _REFUSED
+            if command and was_run and question.id in command.answered_ids:
+                found.append(command.resume[question.id])
+            elif command and was_run and question.is_passed and not command.answered_ids:
+                found += [] if command.resume is None else [command.resume]
+        return []
 
     def _answers_to(self, waiting: Collection[str]) -> dict[str, Any] | None:
         """Return None if the answer does not fit the questions."""
@@ -191,8 +218,6 @@ def _is_same(taken: list[Any], answer: Any) -> bool:
     return bool(as_json(taken) == as_json([answer]))
 
 
-def _with_answer(given: Any, answer: Any) -> Any:
-    if not isinstance(given, Command):
-        return given
-    is_void = answer is None and not (given.update or given.goto)
-    return None if is_void else replace(given, resume=answer)
+def _with_answer(given: Command[Any] | None, answer: Any) -> Command[Any] | None:
+    command = replace(given or Command(), resume=answer)
+    return command if answer is not None or command.update or command.goto else None

@@ -20,18 +20,22 @@ class State(TypedDict, total=False):
     answer: str
 
 
+def note(file, line):
+    with file.open("a") as acts:
+        print(line, file=acts)
+
+
 async def act(name, answer=None):
     await asyncio.sleep(0)
     file = Path(os.environ["ACTS"], get_config()["configurable"]["thread_id"])
     if file.with_suffix(f".{name}.fail").exists():
-        await asyncio.sleep(0.05)  # so that the task's siblings finish
-        raise ConnectionError(f"{name} is away")
+        await asyncio.sleep(0.05 if name == "b" else 0)  # so that the task's siblings finish
+        raise ConnectionError(f"{name} is away for {answer}")
     if file.with_suffix(f".{name}.hang").exists():
         file.with_suffix(".hanging").touch()
         await asyncio.Event().wait()
     if answer is not None:
-        with file.open("a") as acts:
-            print(f"{name}:{answer}", file=acts)
+        note(file, f"{name}:{answer}")
     return {"heard": [f"{name}:{answer}"]}
 
 
