@@ -41,7 +41,7 @@ def started(*arguments, cwd, env=None):
 
 
 def failure(*arguments, cwd, env=None):
-    result = deerflow("serve", *arguments, cwd=cwd, env=env)
+    result = deerflow("serve", "--port", 0, *arguments, cwd=cwd, env=env)
     assert result.returncode == 1, result.stderr
     assert "Traceback" not in result.stderr
     return result.stderr

@@ -90,11 +90,18 @@ class Reference:
         return False
 
     async def forget_answers(self, at):
-        """At an older checkpoint LangGraph would replay the first answer, and ignore the new one."""
-        if at != (await self.saver.aget_tuple(self.config())).checkpoint["id"]:
-            writes = self.saver.writes["t", "", at]
-            for slot in [slot for slot, write in writes.items() if write[1] == "__resume__"]:
-                del writes[slot]
+        """At an older checkpoint, LangGraph would replay the first answer and ignore a new one."""
+        if at == (await self.saver.aget_tuple(self.config())).checkpoint["id"]:
+            return
+        own = self.saver.writes["t", "", at]
+        for slot in [slot for slot, write in own.items() if write[1] == "__resume__"]:
+            del own[slot]
+        for (_, ns, asked_at), writes in [*self.saver.writes.items()]:
+            asked = {slot: write for slot, write in writes.items() if write[1] == "__interrupt__"}
+            if asked and any(task_id in ns for task_id, _ in own):  # in a subgraph
+                self.saver.writes["t", ns, asked_at] = asked
+                for later in [each for each in self.saver.storage["t"][ns] if each > asked_at]:
+                    del self.saver.storage["t"][ns][later]
 
     async def update(self, at, values, as_node):
         with suppress(Exception):
