@@ -41,7 +41,7 @@ def started(*arguments, cwd, env=None):
 
 
 def failure(*arguments, cwd, env=None):
-    result = deerflow("serve", "--port", 0, *arguments, cwd=cwd, env=env)
+    result = deerflow("serve", *arguments, cwd=cwd, env=env)
     assert result.returncode == 1, result.stderr
     assert "Traceback" not in result.stderr
     return result.stderr
@@ -141,7 +141,7 @@ def manifest(**keys):
         ("langgraph.json", '{"graphs": {},}', "not valid JSON"),
         ("langgraph.json", manifest(graphs={"a": "a.py"}), "graphs.a.path: expected ./file.py:"),
         ("langgraph.json", manifest(auth={"pth": "./a.py:auth"}), "auth.path: Field required"),
-        ("langgraph.json", manifest(encryption={"path": "./a.py:e"}), "encryption.path: Import"),
+        ("langgraph.json", manifest(encryption={"pth": "./a.py:e"}), "encryption.path: Field req"),
     ],
 )
 def test_a_mistake_gets_the_file_the_key_and_the_cause(tmp_path, name, text, message):
