@@ -31,7 +31,7 @@ from deerflow_cli.collector import tune_collector
 from deerflow_cli.connections import BoundedHttp, allow_open_files
 from deerflow_cli.lifespan import Lifespan
 from deerflow_cli.listener import local_url, url_of
-from deerflow_cli.logs import configure_logging, configure_tracing
+from deerflow_cli.logs import configure_logging, configure_tracing, hide_error_messages
 from deerflow_cli.loopback import Loopback
 from deerflow_cli.settings import warn
 
@@ -210,6 +210,8 @@ async def _serve(
             ui.start()
         # Resumed runs may need what the lifespan sets up, so it goes first, until it needs us.
         await lifespan.started(unless=loopback.wanted)
+        if project.encryption or config.encryption.master_keys():
+            hide_error_messages()
         async with open_runtime(config, project, graphs, mailbox_layer, hooks=TurnHooks) as runtime:
             attach(api, runtime, hooks.authenticator(runtime))
             runtime.webhooks.own_app = loopback
@@ -253,7 +255,7 @@ def _announce(runtime: Runtime, listener: socket.socket | None, role: Role) -> N
         "Processes": processes if (processes := runtime.config.server.processes) > 1 else None,
         "Access": "by the project's auth" if runtime.authorizer else keyed,
         "Mode": runtime.threads.mode,
-        "Database": runtime.database.name,
+        "Database": runtime.database.name + (" (encrypted)" if runtime.database.ring else ""),
     }
     lines = [f"  {name:<10}{fact}" for name, fact in facts.items() if fact]
     typer.echo("\n".join([f"deerflow-threads {__version__}", *lines]))

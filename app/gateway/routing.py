@@ -80,7 +80,7 @@ class GatewayRoute(APIRoute):
                 return Response(status_code=499)
             except (DeerflowError, RequestValidationError) as error:
                 if status_of(error) >= 500:
-                    logger.error("request failed", **log_fields(request.scope), cause=str(error))
+                    logger.error("request failed", **log_fields(request.scope), cause=error)
                 return error_response(error)
 
         return handle

@@ -186,7 +186,8 @@ class Courier:
         if not before:
             event = emitted_event("mailbox.stalled", {"reason": problem, "pending": len(these)})
             self._store.events.append(transaction, thread, [event])
-            logger.warning("mail has to wait", thread_id=thread.thread_id, cause=problem)
+            cause = "see its event mailbox.stalled" if self._database.ring else problem
+            logger.warning("mail has to wait", thread_id=thread.thread_id, cause=cause)
         return before
 
 

@@ -8,7 +8,6 @@ from datetime import datetime
 import sqlalchemy as sa
 import structlog
 
-from deerflow.errors import describe
 from deerflow.mailbox.delivery import Courier
 from deerflow.persistence.columns import now
 from deerflow.persistence.tables import thread_keys
@@ -82,7 +81,7 @@ class _Waker:
         try:
             await self._courier.deliver(thread_id)
         except Exception as error:  # noqa: BLE001 - the thread stays due, and is tried again
-            logger.warning("mail has to wait", thread_id=thread_id, cause=describe(error))
+            logger.warning("mail has to wait", thread_id=thread_id, cause=error)
             await asyncio.sleep(_OUTAGE_PAUSE_SECONDS)
         finally:
             del self._tasks[thread_id]

@@ -18,7 +18,7 @@ import structlog
 from croniter import CroniterBadDateError, croniter  # type: ignore[import-untyped]
 from cronsim import CronSim, CronSimError
 
-from deerflow.errors import DatabaseUnavailableError, InvalidInputError, describe
+from deerflow.errors import DatabaseUnavailableError, InvalidInputError
 from deerflow.persistence.columns import now
 from deerflow.persistence.crons import Cron, CronStore, advance
 from deerflow.persistence.database import Database
@@ -208,7 +208,7 @@ class CronService:
         except Exception as error:  # noqa: BLE001 - one cron must not hold up the others
             with suppress(_TickTakenError):
                 await self.store.database.awrite(claim)
-                logger.warning("cron skips a tick", cron_id=cron.cron_id, cause=describe(error))
+                logger.warning("cron skips a tick", cron_id=cron.cron_id, cause=error)
 
     async def _check(self, cron: Cron, *, create_thread: bool = False) -> PreparedRun:
         if cron.thread_id is not None and cron.on_run_completed == "delete":

@@ -66,10 +66,16 @@ def test_no_marker_is_found_anywhere(serve, database_url, receiver, tmp_path):
     threads = plant(server, receiver)
     before = seen_by(Tenant(server, "acme.ann"), threads)
     assert "MARK-reply" in str(before)
+    assert " (encrypted)\n" in server.log
     assert stored_markers(database_url) == set()
     if database_url.startswith("sqlite"):
         run_command(tmp_path, database_url, "backup", "copy.db", env=env)
         assert stored_markers(f"sqlite:///{tmp_path}/copy.db") == set()
+    cy, body = Tenant(server, "acme.cy"), {"input": prompt("refuse MARK-value")}
+    refusing = f"/threads/{cy.thread()}"
+    assert "MARK" in str(cy("POST", f"{refusing}/runs/wait", body | {"assistant_id": "chat"}))
+    cy.send("POST", f"{refusing}/state", {"values": {"refused": "MARK-value"}})
+    assert ", in refuse\n" in server.log
     assert markers_in(server.log.encode()) == set()
     server.restart(signal.SIGKILL)
     assert seen_by(Tenant(server, "acme.ann"), threads) == before

@@ -178,7 +178,7 @@ class Handler(RequestHandler):
         except DeerflowError as error:
             self.refusal, status = error, status_of(error)
             if status >= 500:
-                logger.error("request failed", **log_fields(self._request.scope), cause=str(error))
+                logger.error("request failed", **log_fields(self._request.scope), cause=error)
             kind = _ERRORS.get(status, a2a_errors.InternalError)
             raise kind(str(error), {"status": str(status)}) from None
         except Exception:

@@ -127,7 +127,7 @@ async def refuse(error: Exception, scope: Scope, receive: Receive, send: Send) -
     if isinstance(error, ClientDisconnect):
         return
     if status_of(error) >= 500:
-        logger.error("request failed", path=scope["path"], cause=str(error))
+        logger.error("request failed", path=scope["path"], cause=error)
     response = error_response(error)
     if scope["type"] == "websocket":  # some versions of uvicorn would send the length twice
         del response.headers["content-length"]

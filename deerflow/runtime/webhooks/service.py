@@ -11,7 +11,7 @@ import structlog
 from deerflow import jsonio
 from deerflow.config.project import Project
 from deerflow.config.webhooks import WebhooksConfig
-from deerflow.errors import ConfigError, NotFoundError, UnavailableError, describe
+from deerflow.errors import ConfigError, NotFoundError, UnavailableError
 from deerflow.persistence.columns import now
 from deerflow.persistence.database import Database
 from deerflow.persistence.deliveries import Delivery, DeliveryStore, Push, add_delivery
@@ -37,7 +37,12 @@ _GONE = 410
 
 class Webhooks:
     def __init__(
-        self, config: WebhooksConfig, database: Database, secrets: ContextSecrets, *, enabled: bool
+        self,
+        config: WebhooksConfig,
+        database: Database,
+        *,
+        enabled: bool,
+        secrets: ContextSecrets | None = None,
     ) -> None:
         #: The ASGI application that a webhook with a relative URL calls.
         self.own_app: Any = None
@@ -45,7 +50,7 @@ class Webhooks:
         self.render_push: Callable[[Push], Awaitable[bytes]] | None = None
         self.changed = asyncio.Event()
         self._config = config
-        self._secrets = secrets
+        self._secrets = secrets or ContextSecrets()
         self._enabled = enabled
         self._database = database
         self._store = DeliveryStore(database)
@@ -110,7 +115,7 @@ class Webhooks:
         with suppress(UnavailableError):  # its claim runs out, and it is sent again
             await self._store.settle(delivery, retry_in=retry_in)
 
-    async def _attempt(self, delivery: Delivery) -> tuple[str | None, bool]:
+    async def _attempt(self, delivery: Delivery) -> tuple[Exception | str | None, bool]:
         """Return what went wrong, if anything, and whether another attempt could help."""
         try:
             if delivery.problem:
@@ -121,9 +126,9 @@ class Webhooks:
                 delivery.payload = await self.render_push(delivery.push)
             status = await self._sender.send(delivery, self.own_app)
         except (RefusedTargetError, NotFoundError) as error:
-            return str(error), False
+            return error, False
         except Exception as error:  # noqa: BLE001 - a route of the project's may raise anything
-            return describe(error), True
+            return error, True
         if 200 <= status < 300:
             return None, False
         return f"the answer was {status}", status != _GONE
@@ -147,7 +152,7 @@ async def open_webhooks(
 ) -> AsyncIterator[Webhooks]:
     enabled = not project.http.disable_webhooks
     try:
-        webhooks = Webhooks(project.webhooks, runs.database, secrets, enabled=enabled)
+        webhooks = Webhooks(project.webhooks, runs.database, enabled=enabled, secrets=secrets)
     except ConfigError as error:
         raise ConfigError(f"{project.file}: {error}") from None
     if enabled:

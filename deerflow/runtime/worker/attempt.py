@@ -1,7 +1,6 @@
 """One attempt at a run: starting and stopping it, and deciding and storing how it has ended."""
 
 import asyncio
-import traceback
 
 import structlog
 
@@ -134,11 +133,7 @@ class Attempt:
         ):
             logger.warning("run is broken off, to be resumed", cause=str(failure))
             return Ending("pending")
-        if self._services.runs.database.ring:  # its message may quote the conversation
-            stack = "".join(traceback.format_tb(failure.__traceback__))
-            logger.error("run failed", error=type(failure).__name__, stack=stack)
-        else:
-            logger.error("run failed", exc_info=failure)
+        logger.error("run failed", exc_info=failure)
         return Ending(
             "error", error_of(failure), harmless=isinstance(failure, UnknownInterruptError)
         )

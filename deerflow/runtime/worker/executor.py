@@ -13,7 +13,7 @@ from langgraph.types import StateSnapshot
 
 from deerflow.config.app_config import CheckpointMode
 from deerflow.config.server import ServerConfig
-from deerflow.errors import CANCELLATIONS, DeerflowError, describe
+from deerflow.errors import CANCELLATIONS, DeerflowError
 from deerflow.langgraph_private import HAS_STRICT_RESUME, server_runtime
 from deerflow.persistence.journal import Journal
 from deerflow.persistence.retrying import until_stored
@@ -145,7 +145,7 @@ class GraphExecutor:
         except CANCELLATIONS:
             raise
         except BaseException as error:  # noqa: BLE001 - whatever it is, the run has to be handed back
-            logger.warning("state of the stopped run is unreadable", cause=describe(error))
+            logger.warning("state of the stopped run is unreadable", cause=error)
 
     async def conclude(self, ending: Ending, *, was_started: bool) -> None:
         """Undo the run if it is rolled back, and read the state that it leaves."""
@@ -168,7 +168,7 @@ class GraphExecutor:
         except CANCELLATIONS:
             raise
         except BaseException as error:  # noqa: BLE001 - whatever it is, the run has to end
-            logger.warning("state after the run is unreadable", cause=describe(error))
+            logger.warning("state after the run is unreadable", cause=error)
             if ending.status == "success":
                 ending.status, ending.error = "error", error_of(error)
         return await self._call_hook(self._hooks.before_commit, ending)
@@ -255,7 +255,7 @@ class GraphExecutor:
         except CANCELLATIONS:
             raise
         except BaseException as error:  # noqa: BLE001 - whatever it is, the run has to end
-            logger.warning("turn ends as its graph has left it", cause=describe(error))
+            logger.warning("turn ends as its graph has left it", cause=error)
 
 
 async def conclude(

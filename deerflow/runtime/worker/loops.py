@@ -34,7 +34,7 @@ def outlive_exits(run: Callable[[], T], is_ending: Callable[[], bool]) -> T:
             if is_ending():
                 raise
             if id(error) != seen:  # it comes once for each task that it passes through
-                logger.warning("code asked the process to exit, which goes on", cause=repr(error))
+                logger.warning("code asked the process to exit, which goes on", cause=error)
             seen = id(error)
 
 

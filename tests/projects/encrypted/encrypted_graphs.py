@@ -12,9 +12,14 @@ from langgraph.types import interrupt
 from langgraph_sdk import get_client
 
 
+def refuse(_, given):
+    raise ValueError(given)
+
+
 class State(TypedDict, total=False):
     messages: Annotated[list, add_messages]
     note: str
+    refused: Annotated[str, refuse]
 
 
 async def answer(state: State, runtime: Runtime):
@@ -31,6 +36,8 @@ async def answer(state: State, runtime: Runtime):
         runtime.stream_writer("waiting")
         while not Path(os.environ["KMS"], rest).exists():  # noqa: ASYNC110, ASYNC240
             await asyncio.sleep(0.02)
+    elif verb == "refuse":
+        return {"refused": rest}
     elif verb == "mark":
         runtime.stream_writer("MARK-event")
         return {"messages": [AIMessage("MARK-reply")], "note": "MARK-value"}
