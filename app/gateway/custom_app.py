@@ -19,6 +19,7 @@ from deerflow.errors import ConfigError, DeerflowError, describe
 from deerflow.runtime.auth.users import acting_as
 from deerflow.runtime.importing import import_object
 
+from .auth.key_context import with_key_context
 from .auth.middleware import Guard, first_match, guard_of, refuse, user_in
 from .auth.rules import Rule, rule_of
 
@@ -96,6 +97,23 @@ def guard_custom_app(api: FastAPI, custom: Starlette, http: HttpConfig) -> None:
     custom.user_middleware.insert(0, outer)
     if own_routes:  # also with `auth_first`, as a middleware may have rewritten the path
         custom.user_middleware.append(Middleware(_SignIn, api, custom, ours=False, theirs=True))
+    custom.user_middleware.append(Middleware(_ForTenant, api, custom))
+
+
+class _ForTenant:
+    """What a project's route stores is encrypted for the tenant of its request."""
+
+    def __init__(self, app: ASGIApp, api: FastAPI, custom: Starlette) -> None:
+        self._app, self._api, self._custom = app, api, custom
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        app = self._app if scope["type"] == "lifespan" else with_key_context(self._app, self._api)
+        if app is not self._app:
+            route, _ = first_match(self._custom.router.routes, scope) or (None, {})
+            app = (
+                self._app if isinstance(route, Handover) else app
+            )  # the API has a layer of its own
+        await app(scope, receive, send)
 
 
 class _SignIn:

@@ -34,6 +34,14 @@ def install_key_context(api: FastAPI, runtime: Runtime) -> None:
         api.user_middleware.append(Middleware(_KeyContext, ring.keys.handlers.context))
 
 
+def with_key_context(app: ASGIApp, api: FastAPI) -> ASGIApp:
+    """Return `app`, which is not part of `api`, inside the layer if `api` has that."""
+    runtime: Runtime | None = getattr(api.state, "runtime", None)
+    if runtime and (ring := runtime.database.ring) and ring.keys.has_handlers:
+        return _KeyContext(app, ring.keys.handlers.context)
+    return app
+
+
 class _KeyContext:
     def __init__(self, app: ASGIApp, handler: Any) -> None:
         self._app, self._handler = app, handler
