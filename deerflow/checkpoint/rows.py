@@ -190,13 +190,15 @@ class Listing:
             at = {"thread_id": self.thread_id}
             rows = transaction.execute(self._query().limit(size), at).all()
         page: list[Saved] = []
+        cursor = self._cursor  # it moves only with a whole page, as a transaction may be done again
         for row in rows:
-            self._cursor = row.checkpoint_id, row.key, row.ns
+            cursor = row.checkpoint_id, row.key, row.ns
             found = Found.of(transaction, spaces, row)
             if self.wanted(found.record):
                 page.append(found.load())
                 if len(page) == self.remaining:
                     break
+        self._cursor = cursor
         if self.remaining is not None:
             self.remaining -= len(page)
         self.done = len(rows) < size or (self.remaining is not None and self.remaining <= 0)

@@ -150,8 +150,14 @@ def rotate_keys(database: Database) -> Iterator[tuple[str, int | Exception]]:
     """Wrap each tenant's keys anew. Yields its context, and how many it has or why it failed."""
     ring = database.ring
     assert ring
+
+    def rotate(context: str, transaction: Transaction) -> int:
+        keys = keys_of(transaction)  # a server's writes must not wait for the KMS
+        assert keys
+        return ring.rotate(transaction, context, may_wait=keys.may_wait)
+
     for context in database.read(ring.contexts):
         try:
-            yield context, database.write(partial(ring.rotate, name=context))
+            yield context, database.write(partial(rotate, context))
         except (KeyUnavailableError, DamagedDataError) as error:
             yield context, error

@@ -6,6 +6,7 @@ sync and async code share one body and the event loop never waits for the disk.
 
 import asyncio
 import sys
+import threading
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from functools import partial
@@ -19,7 +20,7 @@ from langgraph.checkpoint.serde.jsonplus import JsonPlusSerializer
 from deerflow.errors import ConfigError, MissingExtraError
 from deerflow.persistence import sqlite
 from deerflow.persistence.encryption import state
-from deerflow.persistence.encryption.handlers import AnswerPendingError
+from deerflow.persistence.encryption.handlers import AnswerPendingError, until_answered
 from deerflow.persistence.encryption.keys import Keys
 from deerflow.persistence.migrate import migrate
 from deerflow.persistence.statements import compile_queries
@@ -39,6 +40,8 @@ Work = Callable[[Transaction], T]
 DEFAULT_CACHE_BYTES = 64 * 2**20
 _READERS = 4
 _POSTGRES_WRITERS = 8
+#: For the reads that wait for encryption handlers.
+_WAITING_READERS = 2
 
 
 class Database:
@@ -86,7 +89,11 @@ class Database:
                 self._postgres = _connect_postgres(self.url, prepare, stall_seconds)
                 self.engine = self._postgres.engine
                 self._writer = ThreadPoolExecutor(_POSTGRES_WRITERS, "deerflow-write")
-        self._readers = ThreadPoolExecutor(_READERS, "deerflow-read")
+        self._thread = threading.local()
+        self._readers = ThreadPoolExecutor(
+            _READERS, "deerflow-read", lambda: setattr(self._thread, "may_wait", False)
+        )
+        self._waiting_readers = ThreadPoolExecutor(_WAITING_READERS, "deerflow-read-waiting")
         try:
             if migrates:
                 self.write(migrate)
@@ -105,6 +112,7 @@ class Database:
     def close(self) -> None:
         """Finish the queued transactions and close every connection."""
         self._readers.shutdown()
+        self._waiting_readers.shutdown()
         self._writer.shutdown()
         if self._snapshots:
             self._snapshots.close()
@@ -116,7 +124,7 @@ class Database:
 
     def read(self, work: Work[T]) -> T:
         """Run `work` on one snapshot of the database."""
-        return self._read(self._keyed(work, may_wait=True))
+        return self._read(self._keyed(work, may_wait=getattr(self._thread, "may_wait", True)))
 
     def _read(self, work: Work[T]) -> T:
         if self._postgres:
@@ -155,15 +163,20 @@ class Database:
         return await self.offload(lambda: self.read(work))
 
     async def offload(self, call: Callable[[], T]) -> T:
-        """Run `call`, which reads, on a thread that no graph's blocking nodes can take up."""
-        return await settled(self._readers.submit(call))
+        """Run `call`, which reads, on a thread that no graph's blocking nodes can take up.
+
+        With encryption handlers it may be called more than once.
+        """
+        if not (self.ring and self.ring.keys.has_handlers):
+            return await settled(self._readers.submit(call))
+        first, last = (partial(p.submit, call) for p in (self._readers, self._waiting_readers))
+        return await settled(until_answered(first, last))
 
     def submit(self, work: Work[T]) -> "Future[T]":
         """Queue `work` as a write. The future is done once the write is on disk."""
         if self.ring and self.ring.keys.has_handlers:
-            future: Future[T] = Future()
-            future.set_running_or_notify_cancel()
-            self._submit_until_answered(self._keyed(work, may_wait=False), future)
+            first, last = (self._keyed(work, may_wait=waits) for waits in (False, True))
+            future = until_answered(partial(self._submit, first), partial(self._submit, last))
         else:
             future = self._submit(self._keyed(work, may_wait=False))
         if self.on_write:
@@ -181,22 +194,6 @@ class Database:
         if isinstance(self._writer, sqlite.Writer):
             return self._writer.submit(work)
         return self._writer.submit(self._write_postgres, work)
-
-    def _submit_until_answered(self, work: Work[T], outcome: "Future[T]") -> None:
-        """A write that needs an encryption handler steps back, so that no other waits for a KMS."""
-
-        def done(write: "Future[T]") -> None:
-            if isinstance(error := write.exception(), AnswerPendingError):
-                error.answer.add_done_callback(lambda _: self._submit_until_answered(work, outcome))
-            elif error:
-                outcome.set_exception(error)
-            else:
-                outcome.set_result(write.result())
-
-        try:
-            self._submit(work).add_done_callback(done)
-        except RuntimeError as error:  # it has been closed meanwhile
-            outcome.set_exception(error)
 
     def _keyed(self, work: Work[T], *, may_wait: bool) -> Work[T]:
         return state.with_keys(work, self.ring, may_wait=may_wait) if self.ring else work

@@ -4,6 +4,7 @@ import uuid
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
 from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass, field
+from datetime import timedelta
 from functools import partial
 from typing import Any, Literal
 
@@ -20,12 +21,14 @@ from deerflow.errors import (
     ForbiddenError,
     GraphUnavailableError,
     ImpossibleRequestError,
+    KeyUnavailableError,
     NotFoundError,
     ThreadBusyError,
     describe,
 )
 from deerflow.langgraph_private import server_runtime
 from deerflow.persistence.assistants import Assistant
+from deerflow.persistence.columns import now
 from deerflow.persistence.events import Event
 from deerflow.persistence.journal import Journal
 from deerflow.persistence.thread_meta.base import NewThread, ThreadMetaStore, ThreadRecord, Ttl
@@ -45,6 +48,9 @@ from deerflow.runtime.runs.launcher import callers_settings
 from deerflow.runtime.runs.manager import RunManager
 
 logger = structlog.get_logger(__name__)
+
+#: For how long the pruning of an expired thread is put off if its key is not available.
+_WAIT_FOR_KEY = timedelta(hours=1)
 
 _STATE_EVENT_SECONDS = 120
 _DELETE_TRIES = 5
@@ -411,8 +417,10 @@ async def _expire(service: ThreadService, store: SqlThreadMetaStore, due: Thread
         current = await store.get(thread_id)
         if not current or {**current, "problem": None} != {**due, "problem": None}:
             return  # it has been used since
-        if ttl and ttl["strategy"] == "keep_latest":
+        if not (ttl and ttl["strategy"] == "keep_latest"):
+            await service.erase(journal)
+        elif isinstance(current.get("problem"), KeyUnavailableError):  # it must not stay first
+            await store.stop_expiry(thread_id, journal, now() + _WAIT_FOR_KEY)
+        else:
             await saver_for(service.checkpointer, journal).aprune([thread_id])
             await store.stop_expiry(thread_id, journal)
-        else:
-            await service.erase(journal)

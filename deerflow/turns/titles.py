@@ -47,6 +47,8 @@ class Titles:
         return given or await self.from_first_prompt(threads, record)
 
     async def from_first_prompt(self, threads: ThreadService, record: ThreadRecord) -> str:
+        if "problem" in record:  # what is remembered may be under a key that is withdrawn
+            return ""
         key = record["thread_id"], record.get("state_updated_at", record["updated_at"])
         title = self._first_prompts.get(key)
         if title is None or (not title and record["status"] == "busy"):  # a run may have added one

@@ -3,10 +3,14 @@
 import base64
 import json
 import signal
+import threading
+import uuid
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import sqlalchemy as sa
 from cryptography.fernet import Fernet
+from support.a2a_calls import Agent
 from support.command_helpers import connected
 from support.encrypting import (
     PROJECT,
@@ -21,7 +25,10 @@ from support.receivers import receiver as receiver
 from support.servers import eventually
 from support.tenants import Tenant
 
+from deerflow.errors import KeyUnavailableError
 from deerflow.persistence import tables
+from deerflow.persistence.encryption import handlers
+from deerflow.persistence.encryption.primitives import key_id_in
 
 HANDLERS = PROJECT / "handlers.json"
 
@@ -66,6 +73,7 @@ def test_a_withdrawn_key_stops_one_tenant(serve, database_url, receiver, kms, tm
     ann, bob = Tenant(server, "acme.ann"), Tenant(server, "bolt.bob")
     bob.run(bobs := bob.thread(), "chat", prompt("say one"))
     before = seen_by(ann, threads)
+    assert "fail" in str(ann("POST", "/api/threads/search", {}))  # a title from a first prompt
     (kms / "acme").rename(kms / "withdrawn")
 
     eventually(lambda: ann.status("GET", f"/threads/{threads[0]}/state") == 409, timeout=5)
@@ -82,6 +90,7 @@ def test_a_withdrawn_key_stops_one_tenant(serve, database_url, receiver, kms, tm
         assert 'key for {"tenant":"acme"} is not available' in answer.json()["detail"]
     listed = ann("POST", "/threads/search", {})
     assert (len(listed), "MARK" in str(listed)) == (len(threads), False)
+    assert not any(each["values"].get("title") for each in ann("POST", "/api/threads/search", {}))
     assert len(bob.run(bobs, "chat", prompt("say two"))["messages"]) == 4
     printed = run_command(tmp_path, database_url, "doctor", env=env, project=HANDLERS, status=1)
     assert f"Thread {threads[0]} cannot be read" in printed
@@ -124,6 +133,96 @@ def test_a_run_waits_for_its_key_and_goes_on(serve, database_url, kms):
     eventually(lambda: status() == "success")
     values = ann("GET", f"/threads/{thread}/runs/{run_id}/join")
     assert [message["content"] for message in values["messages"]] == ["await go", "go"]
+
+
+def test_a_kms_that_hangs_holds_up_no_other_tenant(serve, database_url, kms):
+    env = environment(kms) | {"DEERFLOW_SERVER_MAX_CONCURRENT_RUNS": "1"}
+    server = serve(HANDLERS, database=database_url, env=env)
+    ann, bob = Tenant(server, "acme.ann"), Tenant(server, "bolt.bob")
+    threads = [ann.thread(secret=number) for number in range(12)]
+    body = {"assistant_id": "chat", "input": prompt("await go")}
+    run = f"/threads/{threads[0]}/runs/{ann('POST', f'/threads/{threads[0]}/runs', body)['run_id']}"
+    (kms / "acme.hangs").touch()
+    server.restart()  # which has no key cached, and resumes the run
+    (kms / "go").touch()
+    with ThreadPoolExecutor(len(threads)) as pool:
+        reads = [pool.submit(ann.status, "GET", f"/threads/{each}/history") for each in threads]
+        bob.run(bobs := bob.thread(), "chat", prompt("say one"), after_seconds=1)
+        assert last_text(bob("GET", f"/threads/{bobs}/history")[0]["values"]) == "one"
+        assert not any(read.done() for read in reads)
+        (kms / "acme.hangs").unlink()
+        assert {read.result() for read in reads} == {200}
+    assert last_text(ann("GET", f"{run}/join")) == "go"
+
+    server.restart()  # so that a page needs more answers than it steps back for
+    found = ann("POST", "/threads/search", {"limit": 20})
+    assert sorted(each["metadata"]["secret"] for each in found) == [*range(12)]
+
+
+def test_a_handler_that_blocks_is_given_up_and_not_waited_for_again(monkeypatch):
+    monkeypatch.setattr(handlers, "_TIMEOUT_SECONDS", 0.05)
+    calls, back = handlers.HandlerCalls(cache_seconds=0.001), threading.Event()
+
+    async def blocking(_, given):
+        back.wait()
+        return given
+
+    def ask(may_wait=False):
+        try:
+            return calls.ask(blocking, {}, ("a", "b"), b"key", may_wait=may_wait).value
+        except KeyUnavailableError as error:
+            return str(error)
+
+    assert "has not returned" in ask(may_wait=True)
+    threading.Event().wait(0.002)  # after which it is asked again
+    assert "has not returned" in ask()
+    back.set()
+    eventually(lambda: ask(may_wait=True) == b"key")
+    calls.close()
+
+
+def test_pruning_waits_for_a_key_and_other_threads_expire(serve, kms):
+    env = environment(kms) | {"DEERFLOW_SERVER_SWEEP_SECONDS": "0.05"}
+    server = serve(HANDLERS, env=env)
+    ann = Tenant(server, "acme.ann")
+    for strategy in ("keep_latest", "delete"):
+        ann("POST", "/threads", {"ttl": {"ttl": 60, "strategy": strategy}})
+    server.stop()
+    (kms / "acme").unlink()
+    with connected(server.database) as connection:
+        connection.execute(sa.update(tables.threads).values(expires_at=tables.threads.c.created_at))
+    server.start()
+
+    def are_due():
+        with connected(server.database) as connection:
+            due = tables.threads.c.expires_at == tables.threads.c.created_at
+            return connection.scalars(sa.select(due)).all()
+
+    eventually(lambda: are_due() == [False])
+    assert "cannot expire" not in server.log
+
+
+def test_every_way_to_a_new_thread_has_its_tenant(serve, kms):
+    server = serve(HANDLERS, env=environment(kms))
+    for name in ("acme.ann", "bolt.bob"):
+        user, context = Tenant(server, name), base64.b64encode(b'{"region": "eu"}').decode()
+        user.headers["X-Encryption-Context"] = context
+        call = {"name": "chat", "arguments": prompt("ask")}
+        rpc = {"jsonrpc": "2.0", "id": 1, "method": "tools/call", "params": call}
+        user.send("POST", "/mcp", rpc, {"accept": "application/json, text/event-stream"})
+        (agent := Agent(server, "chat", name)).user.headers |= user.headers
+        agent.send("say so")
+        said = [{"id": "m", "role": "user", "content": "say so"}]
+        user.send("POST", "/ag-ui/chat", {"threadId": name, "runId": name, "messages": said})
+        with user.socket(f"/threads/{uuid.uuid4()}/stream/events") as socket:
+            socket.command("run.start", assistant_id="chat", input=prompt("say so"))
+        user("POST", "/own")
+    with connected(server.database) as connection:
+        keys = tables.tenant_keys.c
+        named = dict(connection.execute(sa.select(keys.key_id, keys.context)).all())
+        wrapped = connection.scalars(sa.select(tables.data_keys.c.wrapped).order_by("thread_key"))
+        found = [json.loads(named[key_id_in(each)]) for each in wrapped]
+    assert found == [{"tenant": each, "region": "eu"} for each in ["acme"] * 5 + ["bolt"] * 5]
 
 
 def test_the_header_reaches_the_handlers(serve, kms):

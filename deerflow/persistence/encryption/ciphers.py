@@ -48,7 +48,7 @@ PLAIN = Cipher()
 
 
 class _Keys(Protocol):
-    threads: dict[int, Cipher]
+    may_wait: bool
 
     def thread(self, thread_key: int, thread_id: str, epoch: int | None) -> Cipher: ...
     def shared(self, context: Context | None = None) -> Cipher: ...

@@ -5,6 +5,7 @@ import math
 import secrets
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 import sqlalchemy as sa
@@ -30,6 +31,9 @@ _WHAT = ("checkpoint", "data_key")
 _MAX_CONTEXT_BYTES = 2000
 _MAX_DATA_KEYS = 10_000
 
+#: A key, and until when it may be used without asking a handler.
+_Cached = tuple[TenantKey, float]
+
 _c = table.c
 _ROWS = sa.select(_c.key_id, _c.context, _c.wrapper, _c.wrapped)
 _BY_ID = Prepared(_ROWS.where(_c.key_id == sa.bindparam("key_id")))
@@ -53,7 +57,7 @@ class KeyRing:
         #: Whether some threads are in the clear, as while `deerflow encrypt` is at work.
         self.is_mixed = False
         self._masters = {master.name: master for master in map(MasterKey, keys.master)}
-        self._tenants: dict[int, tuple[TenantKey, float]] = {}
+        self._tenants: dict[int, _Cached] = {}
         #: By context: the key to write with, and until when that is known to be the newest.
         self._current: dict[str, tuple[int, float]] = {}
         #: By context: a key that is not stored yet, as its id and its secret.
@@ -76,13 +80,7 @@ class KeyRing:
                 raise ConfigError(f"Database {name} {self._lacks(row.wrapper)}")
 
     def tenant_key(self, transaction: Transaction, key_id: int, *, may_wait: bool) -> TenantKey:
-        key, until = self._tenants.get(key_id, (None, 0))
-        if key is None or until < time.monotonic():
-            self._tenants.pop(key_id, None)
-            if not (rows := transaction.fetch(_BY_ID, {"key_id": key_id})):
-                raise DamagedDataError("an encrypted value names a key that is not stored")
-            key, _ = self._tenants[key_id] = self._unwrap(*rows[0], may_wait=may_wait)
-        return key
+        return self._cached(transaction, key_id, may_wait=may_wait)[0]
 
     def current_key(
         self, transaction: Transaction, context: Context, *, may_wait: bool
@@ -92,15 +90,12 @@ class KeyRing:
         key_id, until = self._current.get(name, (None, 0))
         if key_id is not None and until > time.monotonic():
             return self.tenant_key(transaction, key_id, may_wait=may_wait)
-        key, wrapper = None, self._wrapper_of(name)
+        found, wrapper = None, self._wrapper_of(name)
         for (key_id,) in transaction.fetch(_NEWEST, {"context": name, "wrapper": wrapper}):
-            try:
-                key = self.tenant_key(transaction, key_id, may_wait=may_wait)
-            except KeyUnavailableError:
-                break
-        key = key or self._add_key(transaction, name, may_wait=may_wait)
-        known = key.key_id, self._tenants[key.key_id][1]
-        transaction.on_commit(lambda: self._current.update({name: known}))
+            with suppress(KeyUnavailableError):
+                found = self._cached(transaction, key_id, may_wait=may_wait)
+        key, until = found or self._add_key(transaction, name, may_wait=may_wait)
+        transaction.on_commit(lambda: self._current.update({name: (key.key_id, until)}))
         return key
 
     def cached_data_key(self, thread_key: int, epoch: int) -> DataKey | None:
@@ -118,7 +113,7 @@ class KeyRing:
         """Return the names of the master keys, and of the handler, that the database needs."""
         return sorted(transaction.execute(sa.select(_c.wrapper).distinct()).scalars())
 
-    def rotate(self, transaction: Transaction, name: str) -> int:
+    def rotate(self, transaction: Transaction, name: str, *, may_wait: bool) -> int:
         """Wrap a tenant's keys anew, and add one for what is made from now on. Returns how many.
 
         The new one is of no use to whoever has an old master key and an old backup.
@@ -126,22 +121,32 @@ class KeyRing:
         rows = transaction.execute(_ROWS.where(_c.context == name)).all()
         wrapper = self._wrapper_of(name)
         for row in rows:
-            secret, _ = self._secret(*row, may_wait=True)
-            wrapped = self._wrap(row.key_id, name, wrapper, secret, may_wait=True)
+            secret, _ = self._secret(*row, may_wait=may_wait)
+            wrapped = self._wrap(row.key_id, name, wrapper, secret, may_wait=may_wait)
             this = sa.update(table).filter_by(key_id=row.key_id)
             transaction.execute(this.values(wrapper=wrapper, wrapped=wrapped))
-        self._add_key(transaction, name, may_wait=True)
+        self._add_key(transaction, name, may_wait=may_wait)
         return len(rows)
 
-    def _add_key(self, transaction: Transaction, name: str, *, may_wait: bool) -> TenantKey:
+    def _cached(self, transaction: Transaction, key_id: int, *, may_wait: bool) -> _Cached:
+        cached = self._tenants.get(key_id)
+        if cached is None or cached[1] < time.monotonic():
+            self._tenants.pop(key_id, None)
+            if not (rows := transaction.fetch(_BY_ID, {"key_id": key_id})):
+                raise DamagedDataError("an encrypted value names a key that is not stored")
+            cached = self._tenants[key_id] = self._unwrap(*rows[0], may_wait=may_wait)
+        return cached
+
+    def _add_key(self, transaction: Transaction, name: str, *, may_wait: bool) -> _Cached:
         key_id, secret = self._drafts.setdefault(name, (secrets.randbits(63), new_secret()))
         wrapper = self._wrapper_of(name)
         wrapped = self._wrap(key_id, name, wrapper, secret, may_wait=may_wait)
-        self._tenants[key_id] = self._unwrap(key_id, name, wrapper, wrapped, may_wait=may_wait)
+        cached = self._unwrap(key_id, name, wrapper, wrapped, may_wait=may_wait)
+        self._tenants[key_id] = cached
         row = {"key_id": key_id, "context": name, "wrapper": wrapper, "wrapped": wrapped}
         transaction.run(_INSERT, row | {"created_at": now()})
         transaction.on_commit(lambda: self._drafts.pop(name, None))
-        return self._tenants[key_id][0]
+        return cached
 
     def _wrapper_of(self, name: str) -> str:
         """Beside handlers, a master key takes only what no user's request has made."""
@@ -167,7 +172,7 @@ class KeyRing:
             raise KeyUnavailableError("The project's decrypt.blob does not undo its encrypt.blob")
         return wrapped
 
-    def _unwrap(self, *row: Any, may_wait: bool) -> tuple[TenantKey, float]:
+    def _unwrap(self, *row: Any, may_wait: bool) -> _Cached:
         secret, until = self._secret(*row, may_wait=may_wait)
         if len(secret) != SECRET_BYTES:
             raise KeyUnavailableError("The project's handler decrypt.blob has returned no key")
@@ -176,7 +181,7 @@ class KeyRing:
     def _secret(
         self, key_id: int, name: str, wrapper: str, wrapped: bytes, *, may_wait: bool
     ) -> tuple[bytes, float]:
-        """Return a stored key's secret, and until when it may be used."""
+        """Return a stored key's secret, and until when it may be used without asking."""
         if wrapper in self._masters:
             return self._masters[wrapper].unwrap(wrapped, f"{key_id} {name}".encode()), math.inf
         if wrapper != BY_HANDLER or not (decrypt := self.keys.handlers.decrypt_blob):
@@ -186,7 +191,7 @@ class KeyRing:
             answer.replacement = None
             unchanged = sa.update(table).filter_by(key_id=key_id, wrapped=wrapped)
             self.write_later(lambda t: t.execute(unchanged.values(wrapped=replacement)))
-        return answer.value, answer.until
+        return answer.value, answer.renew_at
 
     def _lacks(self, wrapper: str) -> str:
         if wrapper == BY_HANDLER:

@@ -45,12 +45,12 @@ class TransactionKeys:
     ) -> None:
         self.ring, self.may_wait = ring, may_wait
         self._transaction, self._context = transaction, context
-        self.threads: dict[int, Cipher] = {}
+        self._threads: dict[int, Cipher] = {}
 
     def thread(self, thread_key: int, thread_id: str, epoch: int | None) -> Cipher:
-        if (cipher := self.threads.get(thread_key)) is None:
+        if (cipher := self._threads.get(thread_key)) is None:
             key = self._data_key(thread_key, thread_id, epoch)
-            cipher = self.threads[thread_key] = _OfThread(self, key, thread_key) if key else PLAIN
+            cipher = self._threads[thread_key] = _OfThread(self, key, thread_key) if key else PLAIN
         return cipher
 
     def shared(self, context: Context | None = None) -> Cipher:
@@ -61,11 +61,11 @@ class TransactionKeys:
         wrapped = tenant.encrypt(secret, _place(data_keys.c.wrapped, [thread_id]))
         self._transaction.run(_INSERT, {"thread_key": thread_key, "wrapped": wrapped})
         self.ring.cache_data_key(thread_key, epoch, key := DataKey(tenant, secret))
-        self.threads[thread_key] = _OfThread(self, key, thread_key)
+        self._threads[thread_key] = _OfThread(self, key, thread_key)
 
     def remove_data_key(self, thread_key: int) -> None:
         self._transaction.execute(sa.delete(data_keys).filter_by(thread_key=thread_key))
-        self.threads[thread_key] = PLAIN
+        self._threads[thread_key] = PLAIN
 
     def writing_key(self, context: Context | None) -> TenantKey:
         """By default it is that of the tenant for whom the transaction was begun."""

@@ -1,6 +1,7 @@
 """Threads in the database."""
 
 from collections.abc import Callable, Mapping
+from datetime import datetime
 from functools import partial
 from typing import Any
 
@@ -107,12 +108,14 @@ class SqlThreadMetaStore(ThreadMetaStore):
             lambda t: [rows.to_record(rows.from_columns(t, row)) for row in t.execute(query).all()]
         )
 
-    async def stop_expiry(self, thread_id: str, hold: Journal) -> None:
-        """Let the thread be until its next activity starts its time to live again."""
+    async def stop_expiry(
+        self, thread_id: str, hold: Journal, until: datetime | None = None
+    ) -> None:
+        """Let the thread be until then, or its next activity starts its time to live again."""
 
         def step(transaction: Transaction, _: ThreadKey) -> None:
             if row := rows.get(transaction, thread_id):
-                rows.update(transaction, row, {"expires_at": None}, touch=False)
+                rows.update(transaction, row, {"expires_at": until}, touch=False)
 
         await self._do(step, thread_id, hold)
 

@@ -1,5 +1,6 @@
 """Handlers on a KMS that is a folder. A tenant's file has their keys, the newest first."""
 
+import asyncio
 import base64
 import json
 import os
@@ -32,6 +33,8 @@ async def encrypt_blob(ctx, data):
 @encryption.decrypt.blob
 async def decrypt_blob(ctx, data):
     keys = keys_for(ctx, "decrypt")
+    while (KMS / f"{ctx.metadata['tenant']}.hangs").exists():  # noqa: ASYNC110
+        await asyncio.sleep(0.02)
     try:
         return keys[0].decrypt(data)
     except InvalidToken:

@@ -15,7 +15,7 @@ from deerflow.errors import (
 )
 from deerflow.persistence.columns import now
 from deerflow.persistence.database import Database
-from deerflow.persistence.encryption.handlers import RETRY_SECONDS
+from deerflow.persistence.encryption.handlers import RETRY_SECONDS, AnswerPendingError
 from deerflow.persistence.events import Event, EventStore
 from deerflow.persistence.journal import Journal, Step
 from deerflow.persistence.numbering import Reservation
@@ -46,6 +46,8 @@ _GET = sa.select(*KEY_COLUMNS, thread_keys.c.reserved_after, runs).select_from(_
 _GET = _GET.where(runs.c.run_id == sa.bindparam("run_id"))
 _LIVE = sa.select(thread_keys.c.thread_id, runs.c.run_id).select_from(_WITH_THREAD)
 _LIVE = _LIVE.where(runs.c.due_at.is_not(None))
+#: How soon a run is tried again whose key an encryption handler has yet to give.
+_KEY_POLL_SECONDS = 0.1
 
 
 class SqlRunStore:
@@ -107,8 +109,9 @@ class SqlRunStore:
         process = self.holds.coordinator.process
         try:
             return self.transitions(transaction, thread).start_next(process, max_attempts)
-        except KeyUnavailableError:
-            again = now() + timedelta(seconds=RETRY_SECONDS)
+        except (KeyUnavailableError, AnswerPendingError) as error:  # others must not wait for it
+            is_pending = isinstance(error, AnswerPendingError)
+            again = now() + timedelta(seconds=_KEY_POLL_SECONDS if is_pending else RETRY_SECONDS)
             if self.users:
                 self.users.passed_over[thread.thread_id] = again
             return again

@@ -155,13 +155,15 @@ class Transitions:
             self._users.lock(self._transaction, user)
             if self._users.counts(self._transaction, user)[0] >= self._users.max_running:
                 return None
-        run = self._decode(found)
+        # All is decrypted first, so that nothing is written if a key is missing.
+        run, row = self._decode(found), thread_rows.get(self._transaction, self._thread.thread_id)
+        thread_rows.require_readable(row or {})
         run.process = process
         first_seq = run.first_seq or self._thread.last_seq + 1
         changes = {"status": "running", "attempt": run.attempt + 1, "first_seq": first_seq}
         rows.update(self._transaction, run, **changes, started_at=run.started_at or now())
         self._take_thread(run)
-        if row := thread_rows.get(self._transaction, run.thread_id):
+        if row:
             used = {"graph_id": run.graph_id, "assistant_id": run.assistant_id}
             thread_rows.update(self._transaction, row, used | {"settings": run.settings})
             self._unpause(run, row)
