@@ -57,9 +57,9 @@ class _Errors:
 _errors = _Errors()
 
 
-def hide_error_messages() -> None:
-    """From now on the server logs only the type and the stack of an error."""
-    _errors.hides_messages = True
+def hide_error_messages(hides: bool) -> None:
+    """Say whether the server logs only the type and the stack of an error from now on."""
+    _errors.hides_messages = hides
 
 
 def _without_message(error: BaseException) -> str:

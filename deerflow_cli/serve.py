@@ -210,8 +210,7 @@ async def _serve(
             ui.start()
         # Resumed runs may need what the lifespan sets up, so it goes first, until it needs us.
         await lifespan.started(unless=loopback.wanted)
-        if project.encryption or config.encryption.master_keys():
-            hide_error_messages()
+        hide_error_messages(bool(project.encryption or config.encryption.master_keys()))
         async with open_runtime(config, project, graphs, mailbox_layer, hooks=TurnHooks) as runtime:
             attach(api, runtime, hooks.authenticator(runtime))
             runtime.webhooks.own_app = loopback
