@@ -14,6 +14,7 @@ from deerflow import __version__
 from deerflow.errors import DeerflowError
 from deerflow_cli import maintenance, options
 from deerflow_cli.chats import chats
+from deerflow_cli.dockerfile import dockerfile
 from deerflow_cli.ui import ui
 
 if TYPE_CHECKING:
@@ -149,6 +150,7 @@ def _flags(
 
 
 maintenance.add_commands(cli)
+cli.command()(dockerfile)
 cli.add_typer(chats, name="chats")
 cli.add_typer(ui, name="ui")
 

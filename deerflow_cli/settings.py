@@ -68,7 +68,7 @@ class Settings:
             else:
                 yield Finding("warning", f"{default.variable} is unused: {key} is set")
         if project and (keys := ", ".join(project.build_keys)):
-            yield Finding("note", f"{project.file}: unused, since no image is built: {keys}")
+            yield Finding("note", f"{project.file}: only `deerflow dockerfile` reads {keys}")
 
     def print_findings(self, *, serves: bool = False) -> None:
         for level, text in self.findings(serves=serves):

@@ -10,6 +10,7 @@ from dotenv import dotenv_values
 from pydantic import BeforeValidator, Field, PrivateAttr
 
 from deerflow.config.auth import AuthConfig
+from deerflow.config.build import BUILD_KEYS
 from deerflow.config.checkpointer import CheckpointerConfig
 from deerflow.config.encryption import HandlersConfig
 from deerflow.config.files import (
@@ -29,23 +30,6 @@ from deerflow.errors import ConfigError
 
 #: Where the project's code finds its own server.
 API_URL_VARIABLE = "LANGGRAPH_API_URL"
-
-#: Keys that concern only the building of an image.
-_BUILD_KEYS = frozenset(
-    {
-        "_INTERNAL_docker_tag",
-        "api_version",
-        "base_image",
-        "dockerfile_lines",
-        "image_distro",
-        "keep_pkg_tools",
-        "node_version",
-        "pip_config_file",
-        "pip_installer",
-        "python_version",
-        "source",
-    }
-)
 
 
 class GraphEntry(Section):
@@ -79,7 +63,7 @@ class Project(Section):
 
     #: Where a path is looked for that is not beside the file. The process may leave it later.
     _started_in: Path = PrivateAttr(default_factory=Path.cwd)
-    _build_keys: list[str] = PrivateAttr(default_factory=list)
+    _build_keys: dict[str, Any] = PrivateAttr(default_factory=dict)
     _shell_has_url: bool = PrivateAttr(default_factory=lambda: API_URL_VARIABLE in os.environ)
     _warnings: list[str] = PrivateAttr(default_factory=list)
 
@@ -93,8 +77,8 @@ class Project(Section):
         return self._roots()[0]
 
     @property
-    def build_keys(self) -> list[str]:
-        """The keys in the file that concern only the building of an image."""
+    def build_keys(self) -> dict[str, Any]:
+        """The keys that concern only an image, as written. A mistake in one stops no server."""
         return self._build_keys
 
     @property
@@ -112,7 +96,7 @@ class Project(Section):
 
     def code_files(self) -> list[Path]:
         """Return the files of code that are named by their paths, and exist."""
-        files = [self.locate(name) for name in self._code_locations() if is_file_location(name)]
+        files = [self.locate(name) for name in self.code_locations() if is_file_location(name)]
         return [file.resolve() for file in files if os.path.exists(file)]
 
     def source_folders(self) -> list[Path]:
@@ -130,7 +114,7 @@ class Project(Section):
         """Return the folders that the paths of the code start at, with the main one first."""
         if self._started_in == self.folder:
             return [self.folder]
-        locations = self._code_locations()
+        locations = self.code_locations()
         elsewhere = [name for name in locations if not self._has_code(self.folder, name)]
         if not any(self._has_code(self._started_in, name) for name in elsewhere):
             return [self.folder]
@@ -138,7 +122,8 @@ class Project(Section):
             return [self._started_in, self.folder]
         return [self.folder, self._started_in]
 
-    def _code_locations(self) -> list[str]:
+    def code_locations(self) -> list[str]:
+        """Return each file or module of code that the keys name."""
         paths: list[str | None] = [entry.path for entry in self.graphs.values()]
         paths += [self.http.app, self.checkpointer.path, self.store.path]
         paths += [section.path for section in (self.auth, self.encryption) if section]
@@ -224,9 +209,9 @@ def load_project(path: Path) -> Project:
         raise ConfigError(f"{path} does not exist. Name a project's langgraph.json with --project.")
     repeated: list[str] = []
     written = read_json(path, repeated.append)
-    data = {key: value for key, value in written.items() if key not in {"$schema", *_BUILD_KEYS}}
+    data = {key: value for key, value in written.items() if key not in {"$schema", *BUILD_KEYS}}
     project = validate(Project, data | {"file": path.absolute()}, lambda _: path)
-    project._build_keys = [key for key in written if key in _BUILD_KEYS and written[key]]
+    project._build_keys = {k: value for k, value in written.items() if k in BUILD_KEYS and value}
     for key in repeated:
         project.add_warning(f"the key {key} is given twice, and the last one counts")
     return project

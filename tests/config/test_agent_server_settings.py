@@ -136,7 +136,7 @@ def test_a_server_follows_its_env_and_the_start_and_doctor_name_the_rest(serve, 
             assert 'pass --database "$POSTGRES_URI"' in printed
             assert "N_JOBS_PER_WORKER sets server.max_concurrent_runs" in printed
             assert "checkpointer.backend is ignored" in printed
-            assert "no image is built: python_version" in printed
+            assert "only `deerflow dockerfile` reads python_version" in printed
             assert "hunter2" not in printed
 
 
