@@ -5,7 +5,7 @@ BIN := .venv/bin
 PIP := $(if $(shell command -v uv),uv pip,$(BIN)/python -m pip)
 INSTALL := VIRTUAL_ENV=.venv $(PIP) install --constraint constraints.txt
 
-.PHONY: run test coverage soak bench chaos lint format constraints
+.PHONY: run test coverage soak bench chaos images lint format constraints
 
 run: .venv/run-installed ## Serve the example project. Add flags with ARGS="--port 8000".
 	$(BIN)/deerflow serve $(ARGS)
@@ -31,6 +31,11 @@ bench: .venv/dev-installed ## Measure this server and its peers. See benchmarks/
 
 chaos: .venv/dev-installed ## Kill and freeze processes, crash their Postgres, and count the turns.
 	$(BIN)/python -m benchmarks.chaos $(ARGS)
+
+ENGINE ?= docker
+images: .venv/dev-installed ## Build and run images of projects of each kind. Or ENGINE=podman.
+	CONTAINER_ENGINE=$(ENGINE) BUILDAH_FORMAT=docker \
+	$(BIN)/python -m pytest --timeout 900 $(ARGS) tests/image/test_builds.py
 
 lint: .venv/dev-installed
 	$(BIN)/ruff check

@@ -13,7 +13,7 @@ COPY deerflow_gateway deerflow_gateway
 COPY deerflow_testing deerflow_testing
 RUN pip install --constraint constraints.txt '.[postgres]'
 
-# For a project of your own, copy that here, and install its dependencies.
+# For a project of your own, `deerflow dockerfile` writes the file.
 WORKDIR /srv/project
 COPY backend/langgraph.json ./
 COPY backend/example example
@@ -22,10 +22,11 @@ RUN useradd --uid 10001 --create-home deerflow && install --directory --owner de
 USER 10001
 # Without another database, threads are kept in this volume.
 VOLUME /data
-ENV DEERFLOW_DATABASE_URL=sqlite:////data/threads.db DEERFLOW_SERVER_HOST=0.0.0.0
+ENV DEERFLOW_DATABASE_URL=sqlite:////data/threads.db DEERFLOW_SERVER_HOST=0.0.0.0 \
+  DEERFLOW_SERVER_PORT=2024
 
 EXPOSE 2024
 HEALTHCHECK --interval=10s --timeout=5s --start-period=30s \
-  CMD ["python", "-c", "import urllib.request as r; r.urlopen('http://127.0.0.1:2024/ready')"]
+  CMD ["python", "-c", "import os, urllib.request as r; r.urlopen(f\"http://127.0.0.1:{os.environ['DEERFLOW_SERVER_PORT']}/ready\")"]
 ENTRYPOINT ["deerflow"]
 CMD ["serve"]

@@ -25,7 +25,7 @@ services:
   api:
     <<: *deerflow
     command: [serve, --no-worker]
-    ports: ["127.0.0.1:2024:2024"]
+    ports: ["127.0.0.1:${DEERFLOW_PORT:-2024}:2024"]
 
   worker:
     <<: *deerflow

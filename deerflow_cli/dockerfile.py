@@ -112,7 +112,7 @@ def _report(image: "Image", files: list[Path], has_compose: bool) -> None:
     from deerflow.image.dockerfile import build_command
     from deerflow_cli.terminal import complain, paragraph, say
 
-    packages, here = image.packages, Path.cwd()
+    packages, here, own = image.packages, Path.cwd(), image.project.environment()
     for note in image.notes:
         complain(f"note: {note}")
     versions = [*([packages.lock.file] if packages.lock else []), *packages.requirements]
@@ -130,9 +130,12 @@ def _report(image: "Image", files: list[Path], has_compose: bool) -> None:
     run = ["docker", "run", "--publish", f"127.0.0.1:{image.port}:{image.port}"]
     run += [] if image.has_own_database else ["--volume", "agent-data:/data"]
     if (env_file := image.project.env_file) and env_file.is_file():
-        run += ["--env-file", os.path.relpath(env_file)]
+        if _is_for_docker(env_file, own):
+            run += ["--env-file", os.path.relpath(env_file)]
+        else:
+            place = _real(env_file)
+            run += ["--volume", f"{place}:{image.context.in_image(place)}:ro"]
     names = [*image.settings.variables(), *([API_KEYS] if image.needs_api_keys else [])]
-    own = image.project.environment()
     run += [word for name in names if name not in own for word in ("--env", name)]
     if key_file := image.settings.key_file():
         run += ["--volume", f"{key_file.resolve()}:/run/secrets/encryption-key:ro"]
@@ -147,6 +150,12 @@ def _report(image: "Image", files: list[Path], has_compose: bool) -> None:
         variables = " and ".join(required_variables(image))
         paragraph(f"Or put {variables} in {_names([image.dockerfile.with_name('.env')])}, and run:")
         say(f"  {up_command(image, here)}")
+
+
+def _is_for_docker(env_file: Path, variables: dict[str, str]) -> bool:
+    """`docker run --env-file` takes each line as it stands, with its quotes and its `export`."""
+    lines = filter(None, map(str.lstrip, env_file.read_text("utf-8").splitlines()))
+    return dict(line.partition("=")[::2] for line in lines if line[0] != "#") == variables
 
 
 def _names(paths: Iterable[Path]) -> str:

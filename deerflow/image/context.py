@@ -50,7 +50,7 @@ class Context:
 
     def name(self, path: Path) -> str:
         """Return `path` as a Dockerfile names it."""
-        return plain(path.relative_to(self.root).as_posix())
+        return plain(Path(os.path.relpath(path, self.root)).as_posix())
 
     def in_image(self, path: Path) -> str:
         return posixpath.normpath(f"/srv/project/{self.name(path)}")

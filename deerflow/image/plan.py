@@ -267,6 +267,8 @@ def _notes(project: Project, build: BuildConfig, base: str, context: Context) ->
     copies = any(re.match(r"\s*(COPY|ADD)\b", line, re.I) for line in build.dockerfile_lines)
     if copies and context.root != project.folder.resolve():
         yield f"dockerfile_lines: the paths that COPY and ADD read start at {context.root}"
+    if project.environment().get("DEERFLOW_DATABASE_URL", "").startswith("sqlite"):
+        yield "env: DEERFLOW_DATABASE_URL names a file, which is lost with its container"
     inline = project.env if isinstance(project.env, dict) else {}
     if names := [name for name, value in inline.items() if value and _CREDENTIAL.search(name)]:
         yield f"env: {', '.join(names)} will be in the image. Move a secret to a file such as .env."
