@@ -12,7 +12,7 @@ from deerflow.image.server import NAME, Wheel
 from deerflow.ui.bundle import root_of
 
 _USER = "10001:10001"
-_TOOLS = {"uv": ["uv>=0.9"], "poetry": ["poetry>=2", "poetry-plugin-export"]}
+_TOOLS = {"uv": ["uv>=0.10"], "poetry": ["poetry>=2", "poetry-plugin-export"]}
 _LOCKED = "/opt/locked.txt"
 _BUNDLE = "/opt/ui.json"
 _JS_INSTALLERS = {
@@ -41,13 +41,14 @@ def dockerfile(image: Image, command: str) -> str:
 
 
 def build_command(image: Image, start: Path | None = None) -> str:
-    def path(place: Path) -> str:
-        return Path(os.path.relpath(place, start or image.dockerfile.parent)).as_posix()
-
-    words = ["docker", "build", "--tag", "agent", "--file", path(image.dockerfile)]
+    """It runs in the context's folder, since Podman finds the ignore file only from there."""
+    context = image.context
+    words = ["docker", "build", "--tag", "agent", "--file", context.name(image.dockerfile)]
     if image.pip_config:
-        words += ["--secret", f"id=pip-config,src={path(image.pip_config)}"]
-    return shlex.join([*words, path(image.context.root)])
+        words += ["--secret", f"id=pip-config,src={context.name(image.pip_config)}"]
+    command = shlex.join([*words, "."])
+    folder = Path(os.path.relpath(context.root, start or image.dockerfile.parent)).as_posix()
+    return command if folder == "." else f"(cd {shlex.quote(folder)} && {command})"
 
 
 def _base(image: Image) -> Iterator[str]:
@@ -154,7 +155,9 @@ def _locked(lock: Lock) -> list[str]:
     else:
         install = f"{_sync(lock)} --no-install-local"
         export = f"uv export --frozen --no-hashes --no-emit-local {_member(lock)} > /tmp/lock.txt"
-    pins = rf"sed -nE '/^{NAME}/d; s/\[.*\]==/==/; /^[A-Za-z0-9._-]+==/p' /tmp/lock.txt"
+    pins = (
+        rf"sed -nE '/^{NAME}/d; s/\[[^]]*\]//; /^[A-Za-z0-9._-]+(==| @ (git|http))/p' /tmp/lock.txt"
+    )
     return [install, f"/opt/tools/bin/{export}", f"{pins} > {_LOCKED}", "rm /tmp/lock.txt"]
 
 
@@ -170,11 +173,10 @@ def _unlocked(image: Image) -> Iterator[str]:
     alone = packages.requirements if packages.has_hashes else packages.requirements[:-1]
     for file in alone:
         yield _workdir(image, file.parent)
-        held = f"touch {_LOCKED}", f"{pip} --constraint {_LOCKED} --requirement requirements.txt"
-        hashed = (f"{pip} --requirement requirements.txt",)
+        install = shlex.join([*words, "--requirement", file.name])
         freeze = f"pip list --format freeze --exclude-editable --exclude {NAME} >> {_LOCKED}"
         server = f"{pip} --no-deps {shlex.quote(_server(image, []))}"
-        yield _install(image, server, *(hashed if packages.has_hashes else held), freeze)
+        yield _install(image, server, f"{pip} {install}", freeze)
         words = ["--constraint", _LOCKED]
     together = packages.requirements[len(alone) :]
     for file in together:

@@ -65,7 +65,7 @@ def find_packages(project: Project, source: SourceConfig | None) -> Packages:
     folders = [project.working_folder.resolve()]
     for name in map(str.strip, project.dependencies):
         place = project.locate(name.replace("\\", "/")).resolve()
-        if name.startswith((".", "/", "~")) or (place.exists() and name):
+        if name.startswith((".", "/", "~")) or _is_local(project, name, place):
             require_relative(name, f"{project.file}: dependencies")
             if not place.exists():
                 raise ConfigError(f"{project.file}: dependencies: {name} does not exist")
@@ -93,6 +93,13 @@ def find_packages(project: Project, source: SourceConfig | None) -> Packages:
         wanted = pyproject.get("project", {}).get("requires-python")
         found.requires_python = ",".join(filter(None, [found.requires_python, wanted]))
     return found
+
+
+def _is_local(project: Project, name: str, place: Path) -> bool:
+    """`redis` is a package's name, unless the project has Python code in a folder of that name."""
+    if "/" in name or name.endswith(_ARCHIVES):
+        return os.path.exists(place)
+    return place in project.import_paths() and any(place.rglob("*.py"))
 
 
 def require_relative(path: str, place: str) -> None:

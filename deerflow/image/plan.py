@@ -124,11 +124,10 @@ class Image:
 def starting_folder(project: Project) -> Path:
     """Return the folder from which the server finds the project's paths as it does now."""
     here = Path.cwd()
-    locations = [
-        project.locate(name) for name in [*project.code_locations(), *project.dependencies]
-    ]
-    is_used = any(not path.is_relative_to(project.folder) for path in locations)
-    return here if is_used or project.working_folder == here else project.folder.resolve()
+    names = [*project.code_locations(), *project.dependencies]
+    places = [project.locate(name) for name in names if is_file_location(name)]
+    is_used = any(not place.is_relative_to(project.folder) for place in places)
+    return here if is_used or here in project.import_paths() else project.folder.resolve()
 
 
 def plan_image(
@@ -150,7 +149,8 @@ def plan_image(
     packages = find_packages(project, build.source)
     folder, pip_config = starting_folder(project), _pip_config(project, build)
 
-    sources = [folder, project.folder.resolve(), *project.source_folders(), *packages.sources]
+    sources = [folder, project.folder.resolve(), *packages.sources]
+    sources += map(_whole_package, project.source_folders())
     sources += [(root_of(project) / path).resolve().parent for path in project.ui.values()]
     required = [project.folder.resolve() / project.file.name, *packages.manifests]
     required += [config_file] if config_file else []
@@ -181,6 +181,12 @@ def plan_image(
         drain_seconds=timing.drain_seconds,
         notes=[*notes, *packages.notes, *context.notes],
     )
+
+
+def _whole_package(folder: Path) -> Path:
+    while (folder.parent / "__init__.py").is_file() and folder != folder.parent:
+        folder = folder.parent
+    return folder
 
 
 def _pip_config(project: Project, build: BuildConfig) -> Path | None:

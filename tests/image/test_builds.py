@@ -5,7 +5,6 @@ CONTAINER_ENGINE is `docker` or `podman`. The tests also need `uv` on PATH.
 
 import json
 import os
-import shlex
 import shutil
 import subprocess
 import time
@@ -61,9 +60,10 @@ class Container:
 
 
 @contextmanager
-def started(folder, *build_flags):
+def started(folder, command):
     name = f"deerflow-test-{uuid.uuid4().hex[:8]}"
-    run(ENGINE, "build", *build_flags, "--tag", name, cwd=folder)
+    build = command.replace("docker build --tag agent", f"{ENGINE} build --tag {name}")
+    run("sh", "-c", build, cwd=folder)
     variables = [f"--env=DEERFLOW_SERVER_API_KEYS={KEY}", f"--env=DEERFLOW_SERVER_PORT={PORT}"]
     try:
         run(ENGINE, "run", "--detach", "--name", name, "--network=none", *variables, name)
@@ -79,8 +79,8 @@ def started(folder, *build_flags):
 def shipped(folder, *arguments):
     """Build with the command that `deerflow dockerfile` prints."""
     printed = generate(folder, "--extra", "postgres", *arguments)
-    (line,) = [line for line in printed.splitlines() if line.startswith("  docker build")]
-    return started(folder, *shlex.split(line)[4:])
+    (line,) = [line for line in printed.splitlines() if "docker build" in line]
+    return started(folder, line)
 
 
 def library(folder):
@@ -89,7 +89,7 @@ def library(folder):
 
 
 def test_the_example():
-    with started(ROOT, "--file", "backend/Dockerfile", ".") as container:
+    with started(ROOT, "docker build --tag agent --file backend/Dockerfile .") as container:
         body = {"assistant_id": "chat", "input": {"messages": [{"role": "user", "content": "Hi"}]}}
         assert json.loads(container.post("/runs/wait", body))["messages"][-1]["type"] == "ai"
 
@@ -156,12 +156,15 @@ def test_a_poetry_lock(tmp_path):
     more = '[tool.poetry.dependencies]\ntools-of-ours = { path = "../tools" }\n'
     more += f'[dependency-groups]\ndev = ["six", "{OLD}"]\n{POETRY}'
     files = {
+        "poetry.toml": "[virtualenvs]\nin-project = true\n",
         "pyproject.toml": pyproject("mine", "tools-of-ours", more=more),
         "mine/__init__.py": "",
         "agent.py": graph_source(f"{VERSION}, tools_of_ours.N", "import tools_of_ours"),
     }
     folder = write_project(tmp_path / "agent", files, dependencies=["."])
-    run("uv", "tool", "run", "poetry", "lock", cwd=folder)
+    shutil.copytree(ROOT, tmp_path / "checkout", ignore=shutil.ignore_patterns(".*", "tests"))
+    add = ("add", "--lock", "--group", "dev", "../checkout")
+    run("uv", "tool", "run", "poetry", *add, cwd=folder)
     with shipped(folder) as container:
         assert container.answers() == ["3.0.0", 7]
 

@@ -131,7 +131,7 @@ def test_a_uv_lock_brings_the_folders_that_production_needs(plan, tmp_path):
     write_files(tmp_path, {"our tools/pyproject.toml": pyproject("tools"), "fixtures/a": ""})
     files = {"pyproject.toml": pyproject("app"), "uv.lock": UV_LOCK, "requirements.txt": "six"}
     image = plan(files, dependencies=[".", "six>=1; os_name == 'posix'", "deerflow_threads"])
-    assert build_command(image) == "docker build --tag agent --file Dockerfile .."
+    assert build_command(image) == "(cd .. && docker build --tag agent --file agent/Dockerfile .)"
     assert ignore_file(image.context).splitlines()[1:5] == ["*", "!agent", "!our tools", ""]
     assert "requirements.txt is unused" in image.notes[0]
     text = steps(image)
@@ -152,6 +152,8 @@ def test_a_uv_lock_brings_the_folders_that_production_needs(plan, tmp_path):
         ({}, {"dockerfile_lines": ["RUN a", "USER b"]}, "\nRUN a\nUSER b\n\nUSER root\n"),
         ({}, {"pip_installer": "pip"}, ".netrc pip install 'deerflow-threads"),
         ({"pip.ini": ""}, {"pip_config_file": "pip.ini"}, "pip.conf,required=true pip install"),
+        ({"redis/redis.conf": ""}, {"dependencies": ["redis"]}, " redis 'deerflow-threads"),
+        ({"ours/setup.py": ""}, {"dependencies": ["ours"]}, " --editable /srv/project/ours "),
         ({}, {"keep_pkg_tools": True}, " setuptools wheel "),
         ({"pyproject.toml": pyproject("a")}, {}, " --editable /srv/project "),
         (
