@@ -193,6 +193,9 @@ def _add_lock(found: Packages, lock: Lock) -> list[Path]:
             require_relative(path, f"{lock.file}: {package['name']}")
             places.append(_existing(lock.folder / path, lock.file))
             found.needs_sources |= path == index or source.get("type") == "file"
+    if lock.tool == "uv":  # whose export knows a workspace's members only by these
+        files = (place / "pyproject.toml" for place in places if place != lock.folder)
+        found.manifests += filter(Path.is_file, dict.fromkeys(files))
     return places
 
 

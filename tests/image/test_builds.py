@@ -1,6 +1,6 @@
 """Images that are really built and run. `make images` runs these, and they take minutes.
 
-CONTAINER_ENGINE is `docker` or `podman`. The tests also need `uv` on PATH.
+CONTAINER_ENGINE is `docker` or `podman`. The tests also need `uv` and `npm` on PATH.
 """
 
 import json
@@ -207,6 +207,7 @@ def test_a_bare_pyproject_with_components(tmp_path):
     }
     keys = {"ui": {"agent": "./cards/index.tsx"}, "ui_config": {"shared": ["page-units"]}}
     write_project(tmp_path, files, node_version="20", **keys)
+    run("npm", "install", "--package-lock-only", cwd=tmp_path)
     with (tmp_path / "cards/index.tsx").open("a") as module:
         module.write('\nimport isNumber from "is-number";\nconsole.log(isNumber(1));\n')
     with shipped(tmp_path) as container:

@@ -136,6 +136,7 @@ def test_a_uv_lock_brings_the_folders_that_production_needs(plan, tmp_path):
     assert "requirements.txt is unused" in image.notes[0]
     text = steps(image)
     assert "--no-install-recommends git" in text
+    assert text.index('["our tools/pyproject.toml", ') < text.index("uv export")
     assert text.index("uv sync --frozen") < text.index(" . /srv/project") < text.index("'six>=1;")
     assert "--constraint /opt/locked.txt 'six>=1;" in text
     assert "deerflow_threads" not in text
