@@ -20,7 +20,7 @@ from deerflow.errors import ConfigError
 NAME = "deerflow-threads"
 EXTRAS = ("a2a", "ag-ui", "encryption", "mcp", "otel", "postgres")
 
-_PACKAGES = ("app/gateway", "deerflow", "deerflow_cli", "deerflow_gateway")
+_PACKAGES = ("app/gateway", "deerflow", "deerflow_cli", "deerflow_gateway", "deerflow_testing")
 _WHEEL = b"Wheel-Version: 1.0\nGenerator: deerflow\nRoot-Is-Purelib: true\nTag: py3-none-any\n"
 
 

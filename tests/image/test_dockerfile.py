@@ -4,6 +4,7 @@ import json
 import re
 import subprocess
 import sys
+import tomllib
 import zipfile
 from importlib import metadata
 
@@ -11,6 +12,7 @@ import pytest
 import yaml
 from support.images import generate, plant_secrets, pyproject, write_files
 from support.scratch_projects import write_project
+from support.servers import ROOT
 
 from deerflow import __version__
 from deerflow.config.project import load_project
@@ -91,6 +93,10 @@ def test_the_command_writes_its_files_and_replaces_none(tmp_path):
     (packed,) = metadata.distributions(path=[str(site)])
     assert packed.requires == metadata.requires("deerflow-threads")
     assert {"deerflow/ui/build.mjs", "app/gateway/site.py"} <= set(map(str, packed.files))
+    build = tomllib.loads((ROOT / "pyproject.toml").read_text())["tool"]["hatch"]["build"]
+    for package in build["targets"]["wheel"]["packages"]:
+        assert (site / package).is_dir()
+        assert f"COPY {package} {package}\n" in (ROOT / "backend/Dockerfile").read_text()
     script = "import deerflow_cli.main as m; print(m.__file__)"
     found = subprocess.check_output([sys.executable, "-c", script], cwd=site, text=True)
     assert found.startswith(str(site))
