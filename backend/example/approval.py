@@ -1,4 +1,4 @@
-"""A graph that pauses for a person. Resume it with `command={"resume": True}`."""
+"""A graph that pauses for a person. Resume it with `command={"resume": "yes"}`, or `True`."""
 
 from langchain_core.messages import AIMessage
 from langgraph.graph import START, MessagesState, StateGraph
@@ -11,7 +11,8 @@ def draft(state: MessagesState) -> MessagesState:
 
 def review(state: MessagesState) -> MessagesState:
     answer = interrupt({"question": "Send this?", "draft": state["messages"][-1].text})
-    return {"messages": [AIMessage("Sent." if answer is True else "Discarded.")]}
+    is_approved = str(answer).strip().rstrip(".!").lower() in ("yes", "y", "true")
+    return {"messages": [AIMessage("Sent." if is_approved else "Discarded.")]}
 
 
 graph = StateGraph(MessagesState).add_sequence([draft, review]).add_edge(START, "draft").compile()

@@ -33,7 +33,9 @@ def test_a_conversation_outlives_a_kill(deerflow_server, deerflow_client):
     assert deerflow_client.threads.get(thread_id)["values"]["title"] == "Grüße"
 
 
-@pytest.mark.parametrize(("answer", "outcome"), [(True, "Sent."), ("no", "Discarded.")])
+@pytest.mark.parametrize(
+    ("answer", "outcome"), [(True, "Sent."), (" Yes", "Sent."), ("no", "Discarded.")]
+)
 def test_a_draft_waits_for_approval(deerflow_async_client, answer, outcome):
     async def review(client):
         thread_id = (await client.threads.create())["thread_id"]

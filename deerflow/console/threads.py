@@ -3,11 +3,15 @@
 from contextlib import suppress
 from dataclasses import dataclass, replace
 
+from langgraph.types import StateSnapshot
+
+from deerflow.console.search import rank_of
 from deerflow.errors import (
     CheckpointModeMismatchError,
     DamagedDataError,
     DeerflowError,
     GraphUnavailableError,
+    NotFoundError,
 )
 from deerflow.maintenance.changes import stored_bytes
 from deerflow.maintenance.inspection import Document
@@ -16,9 +20,10 @@ from deerflow.persistence.thread_keys import find_thread
 from deerflow.persistence.thread_meta.base import ThreadQuery, ThreadRecord
 from deerflow.persistence.transaction import Transaction
 from deerflow.runtime.assembly import Runtime
-from deerflow.runtime.checkpoint_state import thread_config
+from deerflow.runtime.checkpoint_state import CheckpointStateAccessor, thread_config
 from deerflow.runtime.graphs.registry import GraphRegistry
 from deerflow.runtime.threads import Thread
+from deerflow.turns.approvals import reopened
 from deerflow.turns.reading import CHANNEL
 from deerflow.turns.titles import TITLE_KEY, Titles
 
@@ -46,23 +51,40 @@ class Catalogue:
     titles: Titles
 
     async def search(self, query: ThreadQuery, text: str) -> tuple[list[Document], int | None]:
-        """Return those whose title or id has each word of `text`, and the offset to go on from."""
-        words, wanted, offset = text.casefold().split(), query.limit, query.offset
+        """Return a page of the threads that match `text`, and the offset to go on from.
+
+        Each `MAX_SCANNED` threads are ranked among themselves, and their matches take the first
+        of their offsets.
+        """
+        if not text.strip():
+            found, has_more = await self._rows(query)
+            return await self._with_sizes(found), query.offset + len(found) if has_more else None
+        skipped = query.offset % MAX_SCANNED
+        start = query.offset - skipped
+        found, has_more = await self._matches(replace(query, offset=start), text)
+        offset = start + MAX_SCANNED if has_more else None
+        if skipped + query.limit < len(found):
+            offset = query.offset + query.limit
+        return await self._with_sizes(found[skipped : skipped + query.limit]), offset
+
+    async def _matches(self, query: ThreadQuery, text: str) -> tuple[list[Document], bool]:
         found: list[Document] = []
-        has_more, pacer = True, Pacer()
-        while has_more and len(found) < wanted and offset < query.offset + MAX_SCANNED:
-            part = replace(query, offset=offset, limit=_SCAN_PAGE if words else wanted)
-            page = await self.runtime.threads.threads.search(self._with_title(part))
-            has_more = page.has_more
-            for record in page.threads:
-                if len(found) == wanted:
-                    has_more = True
-                    break
-                row, offset = await self._row(record), offset + 1
-                if all(word in f"{row['title']} {row['thread_id']}".casefold() for word in words):
-                    found.append(row)
-                await pacer.pause()
-        return await self._with_sizes(found), offset if has_more else None
+        for offset in range(query.offset, query.offset + MAX_SCANNED, _SCAN_PAGE):
+            rows, has_more = await self._rows(replace(query, offset=offset, limit=_SCAN_PAGE))
+            for row in rows:
+                if (rank := rank_of(text, row["title"], row["thread_id"])) is not None:
+                    found.append(row | {"rank": rank})
+            if not has_more:
+                break
+        return sorted(found, key=lambda row: row["rank"]), has_more
+
+    async def _rows(self, query: ThreadQuery) -> tuple[list[Document], bool]:
+        page = await self.runtime.threads.threads.search(self._with_title(query))
+        rows, pacer = [], Pacer()
+        for record in page.threads:
+            rows.append(await self._row(record))
+            await pacer.pause()
+        return rows, page.has_more
 
     async def overview(self, thread_id: str) -> Document:
         """Describe one thread, and what keeps it from being read or run, without failing on it."""
@@ -80,6 +102,7 @@ class Catalogue:
             "error": record.get("error"),
             "interrupts": [each for of_task in asked for each in of_task],
             "run_id": await self._live_run(thread_id) if record["status"] == "busy" else None,
+            "broke_off": await self._broke_off(thread_id),
             **await self._condition(Thread(record, thread.has_row)),
         }
 
@@ -99,8 +122,31 @@ class Catalogue:
         facts["has_messages"] = CHANNEL in reader.graph.channels
         if thread.record["status"] in ("interrupted", "error") or not thread.has_row:
             with suppress(GraphUnavailableError, DamagedDataError):
-                facts["next"] = list((await reader.aget(config)).next)
+                state = await reader.aget(config)
+                facts["next"] = list(state.next)
+                facts |= await self._asked_again(reader, state, thread.thread_id)
         return facts
+
+    async def _asked_again(
+        self, reader: CheckpointStateAccessor, state: StateSnapshot, thread_id: str
+    ) -> Document:
+        """Return the questions that the state no longer shows, if their answer has broken off."""
+        if state.interrupts or not (run_id := (state.metadata or {}).get("run_id")):
+            return {}
+        with suppress(NotFoundError):
+            run, _ = await self.runtime.runs.store.get(thread_id, str(run_id))
+            if (run.error or run.cancel) and (again := await reopened(reader, state, run)):
+                return {"interrupts": again.interrupts, "answer_at": again.checkpoint_id}
+        return {}
+
+    async def _broke_off(self, thread_id: str) -> str | None:
+        """Say whether the last run has `failed` or was `stopped`."""
+        for run in await self.runtime.runs.store.page(thread_id, limit=1):
+            if run.error:
+                return "failed"
+            if run.status == "interrupted" and run.cancel:
+                return "stopped"
+        return None
 
     async def _live_run(self, thread_id: str) -> str | None:
         for status in ("running", "pending"):

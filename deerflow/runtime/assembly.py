@@ -45,7 +45,7 @@ from deerflow.runtime.runs.store.sql import SqlRunStore
 from deerflow.runtime.runs.store.users import UserLimits
 from deerflow.runtime.store import open_store
 from deerflow.runtime.tasks import TaskService
-from deerflow.runtime.threads import ThreadService, expire_threads
+from deerflow.runtime.threads import ThreadService, expire_threads, tell_of_title
 from deerflow.runtime.webhooks.service import Webhooks, open_webhooks
 from deerflow.runtime.worker.attempt import Attempt
 from deerflow.runtime.worker.executor import WorkerServices
@@ -121,7 +121,9 @@ class Runtime:
         self.database, self.events = run_store.database, run_store.events
         server, mode = config.server, config.database.checkpoint_channel_mode
         self.thread_store = SqlThreadMetaStore(
-            self.database, lambda new: self.events.announce(new, [])
+            self.database,
+            lambda new: self.events.announce(new, []),
+            partial(tell_of_title, self.events),
         )
         policy = load_policy(project)
         #: None for a project without `auth`.

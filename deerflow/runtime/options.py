@@ -153,6 +153,8 @@ class RunOptions(Fields):
     strict_resume: bool = False
     #: Whether a stop keeps what was streamed and closes the turn, unless the graph says otherwise.
     keep_stopped_turn: bool = False
+    #: Whether that spares a turn with no text to keep, whose question can be answered again.
+    keep_stopped_question: bool = False
     multitask_strategy: Strategy = "enqueue"
     #: The URL to tell when the run has ended.
     webhook: str | None = None

@@ -29,11 +29,19 @@ from deerflow.errors import (
 from deerflow.langgraph_private import server_runtime
 from deerflow.persistence.assistants import Assistant
 from deerflow.persistence.columns import now
-from deerflow.persistence.events import Event
+from deerflow.persistence.events import Event, EventStore
 from deerflow.persistence.journal import Journal
-from deerflow.persistence.thread_meta.base import NewThread, ThreadMetaStore, ThreadRecord, Ttl
+from deerflow.persistence.thread_keys import ThreadKey
+from deerflow.persistence.thread_meta.base import (
+    TITLE_KEY,
+    NewThread,
+    ThreadMetaStore,
+    ThreadRecord,
+    Ttl,
+)
 from deerflow.persistence.thread_meta.rows import require_readable
 from deerflow.persistence.thread_meta.sql import SqlThreadMetaStore
+from deerflow.persistence.transaction import Transaction
 from deerflow.runtime.checkpoint_state import CheckpointStateAccessor, savers, thread_config
 from deerflow.runtime.checkpoint_state.gate import Saver, read_metadata
 from deerflow.runtime.checkpoint_state.messages import with_plain_messages
@@ -41,7 +49,7 @@ from deerflow.runtime.checkpoint_state.savers import saver_for
 from deerflow.runtime.checkpoint_state.stored import output_of
 from deerflow.runtime.checkpoint_state.summary import latest_state, summarize
 from deerflow.runtime.context_secrets import ContextSecrets
-from deerflow.runtime.events.names import STATE_UPDATED
+from deerflow.runtime.events.names import STATE_UPDATED, THREAD_RENAMED
 from deerflow.runtime.graphs.context import for_edges
 from deerflow.runtime.graphs.factories import Factory, GraphCache, build_graph
 from deerflow.runtime.runs.launcher import callers_settings
@@ -397,6 +405,15 @@ class ThreadService:
 
     def _without_graph(self, saver: Saver, problem: str) -> CheckpointStateAccessor:
         return CheckpointStateAccessor.without_graph(saver, mode=self.mode, problem=problem)
+
+
+def tell_of_title(
+    events: EventStore, transaction: Transaction, thread: ThreadKey, changed: Mapping[str, Any]
+) -> None:
+    """Store an event, if the metadata that has `changed` has the title."""
+    if TITLE_KEY in changed:
+        renamed = Event(THREAD_RENAMED, [jsonio.dumps({"title": changed[TITLE_KEY]})])
+        events.append(transaction, thread, [renamed])
 
 
 async def expire_threads(service: ThreadService, store: SqlThreadMetaStore, limit: int) -> None:

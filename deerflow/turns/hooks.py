@@ -24,6 +24,7 @@ from deerflow.runtime.events.translation import Translator
 from deerflow.runtime.model import Ending, Run, RunError, error_of
 from deerflow.runtime.worker.hooks import RunHooks
 from deerflow.runtime.worker.invocation import run_config
+from deerflow.turns.approvals import reopened
 from deerflow.turns.closing import close_and_add
 from deerflow.turns.messages import cut_off_reply, is_compaction_marker
 from deerflow.turns.reading import CHANNEL, Entry, as_message, items_in
@@ -78,9 +79,11 @@ class TurnHooks(RunHooks):
                 await accessor.amerge(config, {CHANNEL: given[CHANNEL]}, as_node="stop")
         elif state.tasks and not at and (has_begun or self._replies or self._results):
             replies = self._cut_off(state)
-            await close_and_add(
-                accessor, config, state, replies, as_node="stop", results=self._results
-            )
+            may_ask_again = options.keep_stopped_question and not replies
+            if may_ask_again and (state.interrupts or await reopened(accessor, state, self.run)):
+                return
+            results = self._unstored_results(state)
+            await close_and_add(accessor, config, state, replies, as_node="stop", results=results)
 
     async def before_commit(self, ending: Ending, accessor: CheckpointStateAccessor) -> None:
         self._failure = None
@@ -123,6 +126,11 @@ class TurnHooks(RunHooks):
         """A node that runs several calls stores none of their results until it has them all."""
         if isinstance(result := data.get("output"), ToolMessage):
             self._results[result.tool_call_id] = result
+
+    def _unstored_results(self, state: StateSnapshot) -> dict[str, ToolMessage]:
+        """A stored one is that of an earlier call, whose id the model may have used again."""
+        stored = {m.id for m in items_in(state.values) if isinstance(m, ToolMessage) and m.id}
+        return {call: each for call, each in self._results.items() if each.id not in stored}
 
     def _cut_off(self, state: StateSnapshot) -> list[BaseMessage]:
         """Return what the unfinished tasks have said, apart from the models that tools call."""

@@ -2,7 +2,7 @@
 
 from collections.abc import Collection
 from copy import deepcopy
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from langchain_core.messages import BaseMessage, ToolMessage
@@ -18,6 +18,7 @@ from deerflow.runtime.checkpoint_state import thread_config
 from deerflow.runtime.checkpoint_state.channels import Graph
 from deerflow.turns import messages
 from deerflow.turns.ancestry import start_of_turn
+from deerflow.turns.blocks import with_text
 from deerflow.turns.closing import appends, missing_results
 from deerflow.turns.reading import CHANNEL, Entry, MessageReader, as_message
 
@@ -33,6 +34,8 @@ class Plan:
     depends_on_state: bool = True
     #: The other keys of the input.
     others: dict[str, Any] = field(default_factory=dict)
+    #: The id of the prompt that a retry replaces.
+    replaces: str | None = None
 
     @property
     def input(self) -> dict[str, Any]:
@@ -73,9 +76,11 @@ async def plan_retry(reader: MessageReader, graph: Graph | None, text: str | Non
     prompt: BaseMessage = messages.prompt(text or "")
     if text is None:
         prompt = old.message.model_copy(update={"id": prompt.id}, deep=True)
+    else:
+        prompt.content = with_text(deepcopy(old.message.content), text)
     is_plain = not isinstance(old.item, BaseMessage)
     added = [*deepcopy(notes), _plain(prompt) if is_plain else prompt]
-    return await plan_fork(reader, graph, old, added, prompt.text)
+    return replace(await plan_fork(reader, graph, old, added, prompt.text), replaces=old.id)
 
 
 async def plan_fork(

@@ -5,17 +5,15 @@ from typing import Any
 
 from deerflow import jsonio
 from deerflow.errors import NotFoundError
-from deerflow.persistence.events import Event, EventStore
+from deerflow.persistence.events import EventStore
 from deerflow.persistence.thread_keys import lock_existing_thread
 from deerflow.persistence.thread_meta import rows
+from deerflow.persistence.thread_meta.base import TITLE_KEY as TITLE_KEY
 from deerflow.persistence.thread_meta.base import ThreadQuery, ThreadRecord
 from deerflow.persistence.transaction import Transaction
-from deerflow.runtime.events.names import THREAD_RENAMED
-from deerflow.runtime.threads import Thread, ThreadService
+from deerflow.runtime.threads import Thread, ThreadService, tell_of_title
 from deerflow.turns.reading import MessageReader
 
-#: In a thread's metadata, and in its state.
-TITLE_KEY = "title"
 MAX_TITLE_BYTES = 120
 
 _MAX_REMEMBERED = 10_000
@@ -71,8 +69,7 @@ async def rename(events: EventStore, thread_id: str, patch: dict[str, Any], show
         thread = lock_existing_thread(transaction, thread_id)
         if not (thread and (row := rows.get(transaction, thread_id))):
             raise NotFoundError("Thread", thread_id)
-        renamed = Event(THREAD_RENAMED, [jsonio.dumps({"title": shown})])
-        events.append(transaction, thread, [renamed])
+        tell_of_title(events, transaction, thread, {TITLE_KEY: shown})
         rows.update(transaction, row, {"metadata": row["metadata"] | patch})
 
     await events.database.awrite(work)

@@ -10,6 +10,8 @@ from langchain_core.messages import AIMessage, BaseMessage, ChatMessage, ToolMes
 from deerflow.errors import NotFoundError
 from deerflow.persistence.database import Database
 from deerflow.persistence.failures import Failure, failures_after
+from deerflow.turns.approvals import review_of
+from deerflow.turns.blocks import blocks_of
 from deerflow.turns.events import turn_error
 from deerflow.turns.messages import is_compaction_marker, is_cut_off, is_note, marks_of, outcome_of
 from deerflow.turns.reading import Entry, MessageReader, Position
@@ -40,6 +42,8 @@ class Transcript:
     database: Database
     #: Whether a compaction marker is a row even where the messages behind it are shown.
     markers: bool = False
+    #: Whether rows have their reasoning and media, which may be large.
+    blocks: bool = False
 
     async def page(self, limit: int, before: str | None = None) -> Page:
         """`before` is a row's id, or a page's cursor: that and a hint of where to find it."""
@@ -109,7 +113,11 @@ class Transcript:
             for entry in entries
             if self.markers or entry.is_dead_end or not is_compaction_marker(entry.message)
         )
-        return [(row, at) for row in (*rows, *map(_row_of, shown)) if row]
+        return [(row, at) for row in (*rows, *map(self._row_of, shown)) if row]
+
+    def _row_of(self, entry: Entry) -> Row | None:
+        row = _row_of(entry)
+        return row | {"blocks": blocks_of(entry.message)} if row and self.blocks else row
 
     def _failure_row(self, run_id: str, error: Mapping[str, Any]) -> Row:
         failure = turn_error(error, self.reader.thread.thread_id, run_id)
@@ -144,6 +152,8 @@ def _row_of(entry: Entry) -> Row | None:
         outcome = outcome_of(message)
         row |= {"tool_result": True, "tool_call_id": message.tool_call_id, "name": message.name}
         row |= {"out": outcome.out, "exit": outcome.exit, "truncated": outcome.truncated}
+        if review := review_of(message):
+            row["review"] = review
     return row
 
 

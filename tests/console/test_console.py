@@ -8,75 +8,18 @@ from contextlib import closing
 from pathlib import Path
 from urllib.parse import quote
 
-import pytest
 from playwright.sync_api import expect
-from support.browsing import Tab, chromium
-from support.fake_model import OVERFLOW, Fail, FakeModel, Say
-from support.servers import Server
+from support.browsing import MARKUP, button, fits, link, listed, rows, send
+from support.fake_model import OVERFLOW, Fail, Say
 from support.talking import new_thread, transcript, user
 from support.tenants import Tenant
 
-MARKUP = "<img src=x onerror=alert(1)><script>alert(2)</script> & 你好"
 UNTITLED = re.compile("^Thread [0-9a-f]{8}$")
 KEY = "a-key-of-enough-length"
 
 
-@pytest.fixture(scope="module")
-def model():
-    with FakeModel() as model:
-        yield model
-
-
-@pytest.fixture(scope="module")
-def server(tmp_path_factory, model):
-    folder = tmp_path_factory.mktemp("console")
-    with Server("console", folder, mode="delta", env=model.environment()) as server:
-        yield server
-
-
-@pytest.fixture(scope="module")
-def browser():
-    with chromium() as browser:
-        yield browser.new_context(viewport={"width": 1280, "height": 800}, reduced_motion="reduce")
-
-
-@pytest.fixture
-def tab_on(browser):
-    tabs = []
-    yield lambda server: tabs.append(Tab(browser, server)) or tabs[-1]
-    for tab in tabs:
-        tab.check()
-
-
-@pytest.fixture
-def tab(tab_on, server):
-    return tab_on(server)
-
-
 def agent_thread(server, *prompts):
     return new_thread(server.sdk, *prompts, graph="lead_agent", metadata={"graph_id": "lead_agent"})
-
-
-def send(page, text):
-    expect(button(page, "Send")).to_be_visible()
-    page.get_by_label("Message").fill(text)
-    page.keyboard.press("Enter")
-
-
-def button(page, name):
-    return page.get_by_role("button", name=name, exact=True)
-
-
-def link(page, name):
-    return page.get_by_role("link", name=name, exact=True)
-
-
-def listed(page):
-    return page.get_by_role("navigation", name="Threads").get_by_role("link")
-
-
-def rows(page):
-    return page.get_by_role("log").get_by_role("article")
 
 
 def steps(page):
@@ -122,11 +65,10 @@ def test_the_root_leads_to_a_first_conversation_by_keyboard(tab, server):
 def test_a_thread_is_made_renamed_exported_and_deleted(tab, server):
     page = tab.open()
     button(page, "New thread").click()
-    expect(page.get_by_role("heading", level=1)).to_have_text(UNTITLED)
-    thread = open_id(page)
     page.get_by_label("Assistant").select_option("chat")
     send(page, "Hello")
     expect(rows(page)).to_have_count(2)
+    thread = open_id(page)
 
     button(page, "Rename").click()
     page.get_by_label("Title").fill(MARKUP)
@@ -140,11 +82,13 @@ def test_a_thread_is_made_renamed_exported_and_deleted(tab, server):
 
     button(page, "Delete").click()
     page.get_by_role("dialog").get_by_role("button", name="Delete").click()
-    expect(page.get_by_role("heading", level=1)).to_have_text(UNTITLED)
+    expect(page.get_by_role("heading", name="Start a thread")).to_be_visible()
     expect(listed(page).filter(has_text="你好")).to_have_count(0)
     assert server.http.get(f"/threads/{thread}").status_code == 404
-    expect(page.get_by_text("Nothing here yet")).to_be_visible()
 
+    tab.open(new_thread(server.sdk))
+    expect(page.get_by_role("heading", level=1)).to_have_text(UNTITLED)
+    expect(page.get_by_text("Nothing here yet")).to_be_visible()
     server.sdk.threads.delete(open_id(page))
     expect(page.get_by_role("heading", name="Start a thread")).to_be_visible()
     tab.refusals = {404}
@@ -414,7 +358,7 @@ def test_a_long_thread_opens_with_a_page_like_a_short_one(tab, server):
     assert long.keys() == short.keys()
     assert sum(long.values()) < 2 * sum(short.values())
     assert many <= 2 * few
-    button(tab.page, "Show earlier").click()
+    tab.page.locator(".scroll").evaluate("(scroller) => scroller.scrollTo(0, 0)")
     expect(rows(tab.page)).to_have_count(80)
     expect(rows(tab.page).nth(40)).to_be_in_viewport()
 
@@ -433,9 +377,7 @@ def test_a_narrow_dark_screen_has_a_drawer_and_no_overflow(tab, server):
     for view, part in views.items():
         link(page, view).click()
         expect(page.locator(part).first).to_be_attached()
-        assert page.locator("main, .scroll").evaluate_all(
-            "(all) => all.every((each) => each.scrollWidth <= each.clientWidth)"
-        ), view
+        assert fits(page), view
 
 
 def test_trouble_is_explained_behind_an_api_key(tab_on, serve):
@@ -501,10 +443,9 @@ def test_it_works_under_a_prefix_beside_a_projects_app(tab_on, shared_server):
     server = shared_server("website")
     tab = tab_on(server)
     page = tab.open()
-    button(page, "New thread").click()
-    expect(page).to_have_url(re.compile(f"{server.url}/console/threads/.+"))
-    page.reload()
     page.get_by_label("Input (JSON)").fill("{}")
     page.keyboard.press("Enter")
+    expect(page).to_have_url(re.compile(f"{server.url}/console/threads/.+"))
+    page.reload()
     expect(page.locator(".state")).to_contain_text(open_id(page))
     assert all(request.url.startswith(server.url) for request in tab.requests)

@@ -12,6 +12,13 @@ from playwright.sync_api import expect, sync_playwright
 _NAMES = ("chromium", "chromium-browser", "google-chrome")
 _PATIENCE_MS = 30_000
 
+MARKUP = "<img src=x onerror=alert(1)><script>alert(2)</script> & 你好"
+
+#: For a test of `tests/console` that uses its fixture `server`.
+in_both_setups = pytest.mark.parametrize(
+    "server", ["delta_on_sqlite", "full_on_postgres"], indirect=True
+)
+
 
 @contextmanager
 def chromium():
@@ -57,3 +64,32 @@ class Tab:
         assert [url for url in urls if url.netloc != origin and url.scheme != "data"] == []
         expected = [f"status of {status}" for status in self.refusals]
         assert [error for error in self.errors if not any(e in error for e in expected)] == []
+
+
+def send(page, text):
+    expect(button(page, "Send")).to_be_visible()
+    page.get_by_label("Message").fill(text)
+    page.keyboard.press("Enter")
+
+
+def button(page, name):
+    return page.get_by_role("button", name=name, exact=True)
+
+
+def link(page, name):
+    return page.get_by_role("link", name=name, exact=True)
+
+
+def listed(page):
+    return page.get_by_role("navigation", name="Threads").get_by_role("link")
+
+
+def rows(page):
+    return page.get_by_role("log").get_by_role("article")
+
+
+def fits(page):
+    """Whether nothing is wider than the window."""
+    return page.locator("main, .scroll").evaluate_all(
+        "(all) => all.every((each) => each.scrollWidth <= each.clientWidth)"
+    )

@@ -25,7 +25,7 @@ class Say:
     """A reply. It is streamed word by word, if the request asks for a stream."""
 
     text: str = ""
-    #: Each is `(name, arguments)`. Arguments that are a string are sent as they are.
+    #: Each is `(name, arguments)`, perhaps with an id. Arguments that are a string are sent as is.
     calls: list = field(default_factory=list)
     #: What follows the text: `finish`, `stall` (silence), `cut` (the connection breaks),
     #: `close` (a tidy end of the body, with no finish reason), `garble` (half an event),
@@ -241,14 +241,14 @@ def _envelope(kind):
 def _calls(step):
     return [
         {
-            "id": f"call_{uuid.uuid4().hex[:12]}",
+            "id": call_id[0] if call_id else f"call_{uuid.uuid4().hex[:12]}",
             "type": "function",
             "function": {
                 "name": name,
                 "arguments": args if isinstance(args, str) else json.dumps(args),
             },
         }
-        for name, args in step.calls
+        for name, args, *call_id in step.calls
     ]
 
 

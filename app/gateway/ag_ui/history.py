@@ -81,13 +81,13 @@ def paired(before: Sequence[Entry], added: Sequence[BaseMessage | Entry]) -> lis
 
 
 def with_results(items: list[Any], results: Sequence[ToolMessage]) -> list[Any]:
-    """Return `items` with each result right after its call."""
+    """Return `items` with each result right after the last call that has its id."""
     by_call = {result.tool_call_id: result for result in results}
-    merged = []
-    for item in items:
-        calls = getattr(as_message(item), "tool_calls", ())
-        merged += [item, *(by_call.pop(call["id"]) for call in calls if call["id"] in by_call)]
-    return merged
+    merged: list[Any] = []
+    for item in reversed(items):
+        calls = reversed(getattr(as_message(item), "tool_calls", ()))
+        merged += [*(by_call.pop(call["id"]) for call in calls if call["id"] in by_call), item]
+    return merged[::-1]
 
 
 def _late_results(unknown: Sequence[BaseMessage], stored: Sequence[Entry]) -> list[ToolMessage]:

@@ -12,9 +12,10 @@ from deerflow.persistence.thread_meta.base import ThreadQuery, ThreadStatus
 from deerflow.runtime.checkpoint_state import CheckpointStateAccessor
 from deerflow.runtime.ids import Id, Name
 from deerflow.runtime.options import Fields
+from deerflow.turns.reading import MessageReader
 
 from .. import services
-from ..auth.rules import checks_itself, narrowed, signed_in
+from ..auth.rules import checks_itself, narrowed, signed_in, user_of_request
 from ..fields import Ids, Limit, Offset
 from ..responses import json_response
 from ..routing import make_router
@@ -34,6 +35,14 @@ class FindThreads(Fields):
 
 class RenderMarkdown(Fields):
     texts: list[str] = Field(max_length=100)
+
+
+@router.get("/user")
+@signed_in
+async def describe_user(request: Request) -> Response:
+    """Say who the caller is. Without a project's `auth` there are no users."""
+    user = user_of_request(request)
+    return json_response({"identity": user.identity if user else None})
 
 
 @router.get("/graphs")
@@ -58,6 +67,14 @@ async def find_threads(request: Request, body: FindThreads) -> Response:
 async def describe_thread(request: Request, thread_id: Id) -> Response:
     """Say what a thread is doing, and what keeps it from being read or run."""
     return json_response(await _catalogue(request).overview(thread_id))
+
+
+@router.get("/threads/{thread_id}/prompt")
+async def get_last_prompt(request: Request, thread_id: Id) -> Response:
+    """Return the prompt that a retry would replace, or null."""
+    threads = services.thread_service(request)
+    entry = await MessageReader(threads, await threads.get(thread_id)).last_prompt()
+    return json_response(entry and {"id": entry.id, "text": str(entry.message.text)})
 
 
 @router.get("/threads/{thread_id}/checkpoints")

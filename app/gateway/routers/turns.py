@@ -45,8 +45,16 @@ class Say(BaseModel):
         return self.text
 
 
-class StartTurn(Say):
+class Prompt(Say):
+    stream_subgraphs: bool = False
+
+
+class StartTurn(Prompt):
     assistant_id: Name | None = None
+
+
+class Retry(Prompt):
+    prompt_id: str | None = Field(None, description="Refuse unless this is the last prompt.")
 
 
 class Rename(BaseModel):
@@ -64,18 +72,17 @@ class MakeBranch(Fields):
 async def start_turn(request: Request, thread_id: Id, body: StartTurn) -> Response:
     """Say something to the thread's assistant."""
     await _check_read(request, thread_id)
-    return await _start(
-        request, thread_id, partial(plan_turn, text=body.checked()), body.assistant_id
-    )
+    planner = partial(plan_turn, text=body.checked())
+    return await _start(request, thread_id, planner, body, body.assistant_id)
 
 
 @router.post("/retry", status_code=202)
 @checks_itself
-async def retry_turn(request: Request, thread_id: Id, body: Say) -> Response:
+async def retry_turn(request: Request, thread_id: Id, body: Retry) -> Response:
     """Run the last prompt again, or `text` in its place, as a fork."""
     await _check_read(request, thread_id)
-    text = body.checked() if body.model_fields_set else None
-    return await _start(request, thread_id, partial(plan_retry, text=text), as_before=True)
+    text = body.checked() if "text" in body.model_fields_set else None
+    return await _start(request, thread_id, partial(plan_retry, text=text), body)
 
 
 @router.post("/notes")
@@ -93,9 +100,10 @@ async def get_transcript(
     limit: Annotated[Limit | None, Query(description=f"Default: {_PAGE}.")] = None,
     before: Annotated[str, Query(description="A row's `id`, or a page's `before`.")] = "",
     markers: Annotated[bool, Query(description="Whether to show compaction markers.")] = False,
+    blocks: Annotated[bool, Query(description="Whether to add reasoning and media.")] = False,
 ) -> Response:
     """Return the newest rows of the whole conversation, oldest first."""
-    transcript = await _transcript(request, thread_id, markers=markers)
+    transcript = await _transcript(request, thread_id, markers=markers, blocks=blocks)
     limit = limit or min(_PAGE, runtime_of(request).config.server.max_page_size)
     page = await transcript.page(limit, before or None)
     payload = {"messages": page.rows} | ({"before": page.before} if page.before else {})
@@ -158,11 +166,11 @@ async def _start(
     request: Request,
     thread_id: str,
     planner: Planner,
+    asked: Prompt,
     assistant_id: str | None = None,
-    *,
-    as_before: bool = False,
 ) -> Response:
-    """With `as_before` the run gets the settings of the thread's last."""
+    """A retry gets the settings of the thread's last run."""
+    as_before = isinstance(asked, Retry)
     runtime, threads = runtime_of(request), thread_service(request)
     seq = await runtime.events.last_seq(thread_id)
     thread = await threads.get(thread_id)
@@ -180,12 +188,17 @@ async def _start(
         "input": plan.input,
         "checkpoint_id": plan.checkpoint_id,
         "stream_mode": ["messages-tuple", "custom"],
+        "stream_subgraphs": asked.stream_subgraphs,
         "keep_stopped_turn": True,
     }
     body = StartRun.model_validate(settings | options)
     prepared = await runtime.launcher.prepare(await gateway_run_request(request, thread_id, body))
     if plan.depends_on_state:
         prepared.check = unchanged_since(seq, prepared.check)
+    if isinstance(asked, Retry) and asked.prompt_id not in (None, plan.replaces):
+        prepared.objection = ConflictError(
+            "The thread has moved on, and this is no longer the last prompt. Nothing was replaced."
+        )
     admission = await runtime.launcher.launch(prepared)
     text = prompt_of(prepared.run.options.input) if admission.is_repeat else plan.text
     payload = {"run_id": prepared.run.run_id, "text": text}
@@ -203,10 +216,10 @@ async def _graph_of(request: Request, thread: Thread, assistant_id: str) -> Grap
     return accessor.graph
 
 
-async def _transcript(request: Request, thread_id: str, *, markers: bool = False) -> Transcript:
+async def _transcript(request: Request, thread_id: str, **shown: bool) -> Transcript:
     threads = thread_service(request)
     reader = MessageReader(threads, await threads.get(thread_id))
-    return Transcript(reader, runtime_of(request).database, markers)
+    return Transcript(reader, runtime_of(request).database, **shown)
 
 
 async def _check_read(request: Request, thread_id: str) -> None:

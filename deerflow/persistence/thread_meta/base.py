@@ -14,6 +14,8 @@ SortKey = Literal["thread_id", "status", "created_at", "updated_at", "state_upda
 
 #: The metadata key that puts a thread first in the order `pinned_first`.
 PINNED_KEY = "deerflow_pinned"
+#: In a thread's metadata, and in its state.
+TITLE_KEY = "title"
 #: The key under which a state that is not a mapping is kept.
 ROOT_KEY = "__root__"
 

@@ -30,14 +30,23 @@ from deerflow.persistence.thread_meta.search import Search
 from deerflow.persistence.thread_meta.terms import reindex
 from deerflow.persistence.transaction import Transaction
 
+OnPatch = Callable[[Transaction, ThreadKey, Mapping[str, Any]], object]
+
 
 class SqlThreadMetaStore(ThreadMetaStore):
     def __init__(
-        self, database: Database, on_create: Callable[[str], object] = lambda _: None
+        self,
+        database: Database,
+        on_create: Callable[[str], object] = lambda _: None,
+        on_patch: OnPatch = lambda *_: None,
     ) -> None:
-        """`on_create` is told the id of each thread that `create` has made."""
+        """`on_create` is told the id of each thread that `create` has made.
+
+        `on_patch` gets the metadata that `update` changes, within its transaction.
+        """
         self._database = database
         self.on_create = on_create
+        self._on_patch = on_patch
 
     async def get(self, thread_id: str) -> ThreadRecord | None:
         row = await self._database.alookup(lambda transaction: rows.get(transaction, thread_id))
@@ -58,9 +67,11 @@ class SqlThreadMetaStore(ThreadMetaStore):
         self, thread_id: str, metadata: Mapping[str, Any], *, ttl: Ttl | None = None
     ) -> ThreadRecord | None:
         def work(transaction: Transaction) -> ThreadRecord | None:
-            lock_existing_thread(transaction, thread_id)
-            if not (row := rows.get(transaction, thread_id)):
+            thread = lock_existing_thread(transaction, thread_id)
+            if not (thread and (row := rows.get(transaction, thread_id))):
                 return None
+            changed = {key: new for key, new in metadata.items() if row["metadata"].get(key) != new}
+            self._on_patch(transaction, thread, changed)
             changes = {"metadata": {**row["metadata"], **metadata}, "ttl": ttl or row["ttl"]}
             only_pins = metadata.keys() == {PINNED_KEY} and not ttl
             rows.update(transaction, row, changes, touch=not only_pins)

@@ -106,6 +106,8 @@ class PreparedRun:
     check: Step | None = None
     key: IdempotencyKey | None = None
     alias: Alias | None = None
+    #: Why it is refused, unless its key shows it to be the repeat of a request that was taken.
+    objection: Exception | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -205,6 +207,8 @@ class RunLauncher:
                 prepared.check(transaction, thread)
             if key:
                 key.claim(transaction, run.run_id)
+            if prepared.objection:
+                raise prepared.objection
             if prepared.alias:
                 prepared.alias.give(transaction, run.run_id)
 

@@ -10,8 +10,11 @@ const STORED = `deerflow credentials for ${root.pathname}`;
 export const credentials = {
   get: () => JSON.parse(sessionStorage.getItem(STORED)),
   set: (headers) => sessionStorage.setItem(STORED, JSON.stringify(headers)),
-  /** Called with the server's reason for a 401. The request is sent again once it resolves. */
-  renew: null,
+  /**
+   * Called after a 401 or a 403. The request is sent again if it resolves to true.
+   * @type {(refusal: ApiError) => Promise<boolean>}
+   */
+  renew: async () => false,
 };
 
 export class ApiError extends Error {
@@ -31,12 +34,13 @@ export const path = (parts, ...values) => String.raw(parts, ...values.map(encode
  * @param {{body?: object, headers?: object, signal?: AbortSignal, once?: object}} [options]
  */
 export async function request(method, url, { body, headers, signal, once } = {}) {
+  const sent = once ?? credentials.get();
   const response = await fetch(new URL(url, root), {
     method,
     signal,
     cache: "no-store",
     headers: {
-      ...(once ?? credentials.get()),
+      ...sent,
       ...headers,
       ...(body && { "Content-Type": "application/json" }),
     },
@@ -47,8 +51,10 @@ export async function request(method, url, { body, headers, signal, once } = {})
   if (response.ok) return response;
   const detail = (await response.json().catch(() => null))?.detail;
   const reason = typeof detail === "string" ? detail : `The server answered ${response.status}.`;
-  if (response.status !== 401 || once) throw new ApiError(reason, response.status);
-  await credentials.renew(reason);
+  const refusal = new ApiError(reason, response.status);
+  if (once || ![401, 403].includes(response.status)) throw refusal;
+  const isRenewed = JSON.stringify(sent) !== JSON.stringify(credentials.get());
+  if (!isRenewed && !(await credentials.renew(refusal))) throw refusal;
   return request(method, url, { body, headers, signal });
 }
 

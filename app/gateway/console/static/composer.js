@@ -2,14 +2,12 @@
 
 import { get, path, post } from "./api.js";
 import { attempt, report } from "./dialogs.js";
-import { h, iconButton, onEnter, show } from "./dom.js";
+import { h, iconButton, onEnter, onFirstClick, show } from "./dom.js";
+import { draft } from "./drafts.js";
 import { parseTyped } from "./format.js";
 import { listen } from "./thread.js";
 
 const LAST_ASSISTANT = "deerflow assistant";
-
-/** What is typed and not yet sent, by thread, so that looking at another view loses nothing. */
-const drafts = new Map();
 
 /** Each graph, and then the assistants made from them. A handler of `auth` may hide any. */
 async function assistants(signal) {
@@ -36,16 +34,22 @@ async function assistants(signal) {
 
 /** `deliver(send, text)` must call `send` with the thread. `text` is null for JSON input. */
 export function composer(thread, signal, deliver) {
+  const kept = draft(thread?.id ?? "");
   const name = h("label", { for: "composer", class: "unseen" });
-  const box = h("textarea", { id: "composer", rows: 1, dir: "auto" }, drafts.get(thread?.id));
+  const box = h("textarea", { id: "composer", rows: 1, dir: "auto" }, kept.get());
   const picker = h("select", { onchange: () => (picking = pick().catch(report)) });
   const choice = h("label", { class: "picker", hidden: true }, "Assistant", picker);
   const hint = h("small");
-  const send = iconButton("send", "Send", () => submit().catch(report), "primary");
+  const send = iconButton(
+    "send",
+    "Send",
+    onFirstClick(() => submit().catch(report)),
+    "primary",
+  );
   const stop = iconButton(
     "stop",
     "Stop",
-    attempt(() => thread.stop().then(() => box.focus())),
+    onFirstClick(attempt(() => thread.stop().then(() => box.focus()))),
     "primary",
   );
   let choices = [];
@@ -95,7 +99,7 @@ export function composer(thread, signal, deliver) {
   }
 
   function setText(text) {
-    drafts.set(thread?.id, (box.value = text));
+    kept.set((box.value = text));
   }
 
   async function submit() {
@@ -119,13 +123,14 @@ export function composer(thread, signal, deliver) {
     "keydown",
     onEnter(() => send.click()),
   );
-  box.addEventListener("input", () => drafts.set(thread?.id, box.value));
+  box.addEventListener("input", () => kept.set(box.value));
   if (thread) listen(thread, "facts", draw, signal);
   if (!thread?.assistant) picking = offer().catch(report);
   // Not from someone who is moving through the list by keyboard, nor where it raises a keyboard.
   if (matchMedia("(pointer: fine)").matches && !document.querySelector("nav :focus-visible")) {
     requestAnimationFrame(
-      () => document.querySelector(":is(input, textarea, select):focus, dialog") || box.focus(),
+      () =>
+        document.querySelector(":is(input, textarea, select, form):focus, dialog") || box.focus(),
     );
   }
   draw();

@@ -1,21 +1,26 @@
 // A conversation: its stored rows, the turn that is running, and the box to go on with.
 
 import { get, path } from "./api.js";
+import { approvalOf } from "./approvals.js";
 import { composer } from "./composer.js";
-import { ask, attempt, report } from "./dialogs.js";
-import { arrange, button, empty, field, h, memo, onEnter, show } from "./dom.js";
+import { attempt, report } from "./dialogs.js";
+import { arrange, button, empty, h, memo, show } from "./dom.js";
+import { isSame } from "./json-schema.js";
 import { jsonView } from "./json-view.js";
 import { LiveTurn } from "./live-turn.js";
 import { Prose } from "./markdown.js";
 import { breakpoint, question } from "./pause.js";
+import { editPrompt } from "./prompt-editor.js";
 import * as look from "./rows.js";
 import { listen } from "./thread.js";
 import { perFrame, serial } from "./timing.js";
-import { isPrompt, Transcript } from "./transcript.js";
+import { isPrompt, resultsOf, Transcript } from "./transcript.js";
 import { showFailure } from "./trouble.js";
 
 /** Within this many pixels of the end, the view follows what is added. */
 const NEAR_THE_END = 60;
+/** Within this many of the start, scrolling up loads older rows. */
+const NEAR_THE_START = 300;
 const POLL_MILLISECONDS = 2000;
 
 /** The page says so itself when its thread has been deleted. */
@@ -35,17 +40,16 @@ class Conversation {
   #state;
   #made = memo();
   #prose = new Map();
-  #openedCalls = new Set();
+  #opened = new Set();
   #followsEnd = true;
 
   #log = h("div", { class: "log", role: "log", "aria-label": "Conversation" });
   #progress = h("p", { class: "progress", role: "status" });
   #end = h("div", { class: "log" });
-  #earlier = button(
-    "Show earlier",
-    attempt(() => this.#showEarlier()),
-    { class: "plain earlier", hidden: true },
-  );
+  #earlier = button("Show earlier", () => this.#showEarlier(), {
+    class: "plain earlier",
+    hidden: true,
+  });
   #column = h("div", { class: "column" }, this.#earlier, this.#log, this.#progress, this.#end);
   #scroller = h("div", { class: "scroll", tabindex: 0 }, this.#column);
 
@@ -75,6 +79,8 @@ class Conversation {
       const isNear =
         scroller.scrollHeight - scroller.scrollTop - scroller.clientHeight < NEAR_THE_END;
       if (isNear || scroller.scrollTop < top) this.#followsEnd = isNear;
+      const isGoingBack = !isNear && scroller.scrollTop < Math.min(top, NEAR_THE_START);
+      if (isGoingBack && this.#transcript.before) this.#showEarlier();
       top = scroller.scrollTop;
     });
     scroller.addEventListener(
@@ -131,12 +137,10 @@ class Conversation {
     }
   });
 
-  /** Show `text` at once: after the last prompt, or with `replaces` in its place. */
-  async #send(send, text, replaces = false) {
+  /** Show `text` at once: after the last prompt, or in place of the prompt `replaces`. */
+  async #send(send, text, replaces = null) {
     this.#sent =
-      text === null
-        ? null
-        : { text, replaces, after: this.#transcript.rows?.findLast(isPrompt)?.id };
+      text === null ? null : { text, replaces, after: (replaces ?? this.#transcript.prompt)?.id };
     this.#followsEnd = true;
     this.#draw();
     try {
@@ -149,43 +153,27 @@ class Conversation {
     }
   }
 
-  #retry = attempt((row) => this.#send(() => this.#thread.retry(), row.text, true));
-
-  #edit(row) {
-    const text = h(
-      "textarea",
-      { rows: 5, dir: "auto", onkeydown: onEnter(() => text.form.requestSubmit()) },
-      row.text,
-    );
-    ask({
-      title: "Edit and resend",
-      body: field(
-        "Prompt",
-        text,
-        "The earlier answer stays in the history, on a branch of its own.",
-      ),
-      action: "Resend",
-      submit: () => this.#send(() => this.#thread.retry(text.value), text.value, true),
-    });
-    text.setSelectionRange(row.text.length, row.text.length);
+  /** Without `text` the prompt is sent as it was. */
+  #resend(prompt, text) {
+    return this.#send(() => this.#thread.retry(prompt, text), text ?? prompt.text, prompt);
   }
 
-  async #showEarlier() {
+  #retry = attempt((prompt) => this.#resend(prompt));
+
+  #showEarlier = attempt(async () => {
     await this.#transcript.older();
     const below = this.#scroller.scrollHeight - this.#scroller.scrollTop;
     this.#followsEnd = false;
     this.#draw();
     this.#scroller.scrollTop = this.#scroller.scrollHeight - below;
-  }
+  });
 
   #rows() {
     let rows = this.#transcript.rows ?? [];
-    const last = rows.findLastIndex(isPrompt);
-    if (this.#sent && rows[last]?.id === this.#sent.after) {
-      rows = [
-        ...(this.#sent.replaces ? rows.slice(0, last) : rows),
-        { id: "sent", role: "user", text: this.#sent.text },
-      ];
+    if (this.#sent && this.#transcript.prompt?.id === this.#sent.after) {
+      const { text, replaces } = this.#sent;
+      if (replaces) rows = rows.slice(0, Math.max(0, rows.findLastIndex(isPrompt)));
+      rows = [...rows, { id: "sent", role: "user", text, blocks: replaces?.blocks }];
     }
     const stored = new Set(rows.map((row) => row.id));
     return [...rows, ...(this.#turn?.rows ?? []).filter((row) => !stored.has(row.id))];
@@ -196,12 +184,20 @@ class Conversation {
   #draw() {
     const rows = this.#state ? [] : this.#rows();
     const isLive = this.#turn ? !this.#turn.isOver : Boolean(this.#sent);
-    const results = new Map(
-      rows.filter((row) => row.role === "tool").map((row) => [row.tool_call_id, row]),
-    );
-    const called = new Set(rows.flatMap((row) => row.calls ?? []).map((call) => call.id));
-    const shown = rows.filter((row) => row.role !== "tool" || !called.has(row.tool_call_id));
-    const elements = shown.map((row) => this.#element(row, results, isLive));
+    const results = resultsOf(rows);
+    const paired = new Set([...results.values()].flat());
+    const shown = rows.filter((row) => !paired.has(row));
+    const current = shown.findLast((row) => row.calls?.length || isPrompt(row));
+    const elements = shown.map((row) => {
+      const calls = (row.calls ?? []).map((call, index) => {
+        const result = results.get(row)[index];
+        if (result) return { call, result };
+        return { call, pending: row === current ? this.#pending(call, isLive) : "no result" };
+      });
+      return this.#made(`row ${row.id}`, signatureOf([row, calls]), () =>
+        this.#element(row, calls),
+      );
+    });
     if (this.#state)
       elements.push(this.#made("state", this.#state, () => stateCard(this.#state.values)));
     if (!elements.length && this.#transcript.rows && !isLive) {
@@ -214,59 +210,87 @@ class Conversation {
     this.#earlier.hidden = !this.#transcript.before;
     const progress = isLive ? this.#turn?.notice || "Running" : "";
     if (this.#progress.textContent !== progress) show(this.#progress, progress);
-    const focused = this.#end.querySelector(":focus-visible");
-    arrange(this.#end, this.#turn || this.#sent || this.#thread.isBusy ? [] : this.#ending(rows));
-    if (focused && !focused.isConnected) this.element.querySelector("#composer").focus();
+    this.#drawEnding(rows);
   }
 
-  #element(row, results, isLive) {
-    const answers = (row.calls ?? []).map((call) => results.get(call.id));
-    return this.#made(
-      `row ${row.id}`,
-      [row, answers, answers.includes(undefined) && isLive],
-      () => {
-        if (row.failure) return look.failure(row.failure, this.#thread.id);
-        if (row.kind === "compaction") return look.compaction(row, this.#thread.id);
-        if (row.note) return look.note(row);
-        if (row.role === "user") return look.prompt(row);
-        if (row.role === "tool") return look.toolCall(null, row, isLive, this.#openedCalls);
-        if (!this.#prose.has(row.id)) this.#prose.set(row.id, new Prose());
-        const calls = row.calls.map((call, index) =>
-          look.toolCall(call, answers[index], isLive, this.#openedCalls),
-        );
-        return look.reply(row, row.text && this.#prose.get(row.id).set(row.text), calls);
-      },
+  /** Say why a call of the latest reply has no result. */
+  #pending(call, isLive) {
+    const { interrupts } = this.#thread.facts;
+    if (isLive) return "running";
+    if (!interrupts.length) return "no result";
+    const asked = interrupts.flatMap((each) => approvalOf(each)?.calls ?? []);
+    const isAsked = asked.some(({ id, name, args }) =>
+      id ? id === call.id : name === call.name && isSame(args, call.args),
     );
+    return isAsked ? "awaiting approval" : "waiting";
+  }
+
+  #element(row, calls) {
+    const opened = this.#opened;
+    if (row.failure) return look.failure(row.failure, this.#thread.id);
+    if (row.kind === "compaction") return look.compaction(row, this.#thread.id);
+    if (row.note) return look.note(row);
+    if (row.role === "user") return look.prompt(row);
+    if (row.role === "tool")
+      return look.toolCall({ call: null, result: row, pending: null }, opened, row.id);
+    if (!this.#prose.has(row.id)) this.#prose.set(row.id, new Prose());
+    const shown = calls.map((each, index) => look.toolCall(each, opened, `${row.id} ${index}`));
+    return look.reply(row, row.text && this.#prose.get(row.id).set(row.text), shown, opened);
+  }
+
+  #drawEnding(rows) {
+    const focused = this.#end.querySelector(":focus-visible");
+    const before = this.#end.querySelector(".question");
+    arrange(this.#end, this.#turn || this.#sent || this.#thread.isBusy ? [] : this.#ending(rows));
+    const box = this.element.querySelector("#composer");
+    if (focused && !focused.isConnected) box.focus();
+    // A “yes” typed into the composer would be a new prompt. No button takes the focus, since a
+    // stray Enter must approve nothing.
+    const asked = this.#end.querySelector(".question");
+    if (asked && asked !== before && box.matches(":focus:placeholder-shown"))
+      (asked.querySelector(":is(textarea, select):not(.approval *)") ?? asked).focus();
   }
 
   /** What follows the rows of a thread at rest. */
   #ending(rows) {
     const thread = this.#thread;
-    const { error, interrupts, next, status } = thread.facts;
-    const prompt = thread.isWritable && rows.findLast(isPrompt);
+    const { error, interrupts, next, broke_off: brokeOff, answer_at: answerAt } = thread.facts;
+    const prompt = thread.isWritable && !this.#state && this.#transcript.prompt;
     const isUntold = error && !rows.some((row) => row.failure?.message === error.message);
+    const edit = () => editPrompt(thread.id, prompt, (text) => this.#resend(prompt, text));
     return [
       isUntold &&
         this.#made("error", error, () => look.failure({ ...error, type: error.error }, thread.id)),
+      brokeOff === "stopped" &&
+        !rows.at(-1)?.cut_off &&
+        this.#made("stopped", null, () =>
+          h("p", { class: "faint small" }, "This turn was stopped"),
+        ),
       ...interrupts.map((each) =>
         this.#made(`interrupt ${each.id}`, [each, thread.isWritable], () => question(thread, each)),
       ),
-      status === "interrupted" &&
-        !interrupts.length &&
-        next.length > 0 &&
-        this.#made("breakpoint", next, () => breakpoint(thread)),
+      (interrupts.length ? brokeOff : next.length > 0) &&
+        this.#made("breakpoint", [next, interrupts.length, error, answerAt], () =>
+          breakpoint(thread),
+        ),
       prompt &&
-        this.#made("again", prompt, () =>
+        this.#made("again", signatureOf(prompt), () =>
           h(
             "div",
             { class: "again" },
             button("Retry", () => this.#retry(prompt), { symbol: "retry", class: "plain" }),
-            button("Edit and resend", () => this.#edit(prompt), { symbol: "edit", class: "plain" }),
+            button("Edit and resend", edit, { symbol: "edit", class: "plain" }),
           ),
         ),
     ].filter(Boolean);
   }
 }
+
+/** Rows are compared at every frame of a reply, so of an image only its length and end count. */
+const signatureOf = (data) =>
+  JSON.stringify(data, (key, value) =>
+    key === "url" && value?.startsWith?.("data:") ? [value.length, value.slice(-64)] : value,
+  );
 
 const stateCard = (values) =>
   h(

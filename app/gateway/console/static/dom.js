@@ -102,3 +102,9 @@ export const onEnter = (send) => (event) => {
     send();
   }
 };
+
+/**
+ * Pass over the second click of a double click. The first may have put another button there.
+ * @type {(action: () => unknown) => (event: MouseEvent) => unknown}
+ */
+export const onFirstClick = (action) => (event) => event.detail > 1 || action();

@@ -48,7 +48,8 @@ export class LiveTurn {
   }
 
   #take(name, data) {
-    const mode = name.split("|")[0];
+    const [mode, ...namespace] = name.split("|");
+    if (namespace.some((part) => part.startsWith("tools:"))) return; // an agent that a tool calls
     if (mode === "messages") this.#add(data[0]);
     else if (mode === "metadata")
       this.#replies.clear(); // after a crash, a step's tokens come again
@@ -68,18 +69,31 @@ export class LiveTurn {
       };
       this.#replies.set(id, { id, role: "tool", calls: [], ...result });
     } else if (type === "ai") {
-      this.#replies.set(id, { id, role: "assistant", text, calls: message.tool_calls ?? [] });
+      const [calls, blocks] = [message.tool_calls ?? [], withReasoning([], message)];
+      this.#replies.set(id, { id, role: "assistant", text, calls, blocks });
     } else if (type === "AIMessageChunk") {
       const row = this.#replies.get(id) ?? { id, role: "assistant", text: "", calls: [] };
       this.#replies.set(id, {
         ...row,
         text: row.text + text,
+        blocks: withReasoning(row.blocks ?? [], message),
         calls: withChunks(row.calls, message.tool_call_chunks ?? []),
       });
     }
     if (text && !this.#discarded.has(id)) this.notice = "";
     this.#onChange(isNew);
   }
+}
+
+/** Providers differ in where they put it. Media are shown once their message is stored. */
+function withReasoning(blocks, { content, additional_kwargs: extra }) {
+  const pieces = (Array.isArray(content) ? content : [])
+    .filter((block) => ["reasoning", "thinking"].includes(block?.type))
+    .flatMap(
+      (block) => block.reasoning ?? block.thinking ?? block.summary?.map((part) => part.text),
+    );
+  const text = [blocks[0]?.text, extra?.reasoning_content, ...pieces].join("");
+  return text ? [{ type: "reasoning", text }] : [];
 }
 
 /** While a call is being written, its arguments are a text that is not yet JSON. */

@@ -1,12 +1,12 @@
 // The frame of the page, and which thread is in it.
 
 import { credentials, root } from "./api.js";
-import { attempt, report, toasts } from "./dialogs.js";
+import { report, toasts } from "./dialogs.js";
 import { button, h, iconButton, show } from "./dom.js";
 import { go, link, onPlace, place } from "./router.js";
 import { signIn, signOut } from "./sign-in.js";
 import { follow } from "./streams.js";
-import { createThread, news, tell } from "./thread.js";
+import { news, tell } from "./thread.js";
 import { threadList } from "./thread-list.js";
 import { startPage, threadPage } from "./thread-page.js";
 
@@ -51,13 +51,19 @@ const connect = () =>
     let isFirst = true;
     const onState = (state) => {
       show(offline, state === "broken" && "Not connected. Trying again…");
-      if (state === "open" && !isFirst) tell(news, "missed");
+      if (state === "open" && !isFirst) signIn().then(() => tell(news, "missed"), report);
       isFirst = false;
       resolve();
     };
     const onEvent = (_, event) => tell(news, event.thread_id ? "event" : "missed", event);
     follow("api/events", { endless: true, onState, onEvent }).catch(report).finally(resolve);
   });
+
+/** The thread is stored with its first message. */
+function startThread() {
+  go(link());
+  document.getElementById("composer").focus();
+}
 
 function onKey(event) {
   if (event.key === "Escape") setDrawer(false);
@@ -88,11 +94,7 @@ show(
     "header",
     {},
     h("a", { class: "brand", href: link() }, h("img", { src: favicon.href, alt: "" }), "deerflow"),
-    button(
-      "New thread",
-      attempt(async () => go(link(await createThread()))),
-      { symbol: "plus" },
-    ),
+    button("New thread", startThread, { symbol: "plus" }),
   ),
   threadList(),
   offline,

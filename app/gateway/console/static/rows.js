@@ -6,17 +6,53 @@ import { jsonView } from "./json-view.js";
 import { link } from "./router.js";
 
 const GIST_LENGTH = 120;
+const REVIEWED = { reject: "rejected", respond: "answered" };
 
 const verbatim = (text) => h("p", { class: "verbatim", dir: "auto" }, text);
 
-export const prompt = (row) =>
-  h("article", { class: "prompt", "aria-label": "User" }, verbatim(row.text));
+/** Only what a message holds itself is loaded. Anything else is a link, which the user may follow. */
+function medium({ type, url }) {
+  const name = type[0].toUpperCase() + type.slice(1);
+  if (type === "image" && /^data:image\//i.test(url)) return h("img", { src: url, alt: name });
+  if (!/^https?:\/\//i.test(url) || !URL.canParse(url))
+    return h("span", { class: "faint small" }, `${name}, not shown`);
+  const outward = { href: url, target: "_blank", rel: "noopener noreferrer", class: "small" };
+  return h("a", outward, `${name} at ${new URL(url).host}`);
+}
 
-export const reply = (row, prose, calls) =>
+function media(row) {
+  const blocks = (row.blocks ?? []).filter((block) => block.type !== "reasoning");
+  return blocks.length > 0 && h("div", { class: "media" }, blocks.map(medium));
+}
+
+function reasoning(row, opened) {
+  const texts = (row.blocks ?? []).filter((block) => block.type === "reasoning");
+  const build = () => texts.map((block) => verbatim(block.text));
+  return texts.length > 0 && disclosure("reasoning", "Reasoning", build, opened, row.id);
+}
+
+/** The inside is built when it is opened. `opened` has the keys of those that are open. */
+function disclosure(kind, summary, inside, opened, key) {
+  const details = h("details", { class: kind }, h("summary", {}, summary));
+  const build = () => details.append(h("div", {}, inside()));
+  details.addEventListener("toggle", () => {
+    opened[details.open ? "add" : "delete"](key);
+    if (details.children.length === 1) build();
+  });
+  if ((details.open = opened.has(key))) build();
+  return details;
+}
+
+export const prompt = (row) =>
+  h("article", { class: "prompt", "aria-label": "User" }, media(row), verbatim(row.text));
+
+export const reply = (row, prose, calls, opened) =>
   h(
     "article",
     { class: "reply", "aria-label": "Assistant" },
+    reasoning(row, opened),
     prose,
+    media(row),
     calls,
     row.cut_off && h("p", { class: "faint small" }, "Stopped before the end"),
   );
@@ -67,46 +103,31 @@ export const failure = ({ type, message, snapshot_checkpoint_id: snapshot }, thr
     snapshot && h("a", { href: link(threadId, "history", snapshot) }, "The checkpoint from before"),
   );
 
-/** A call with its result. Either may be missing. The inside is built when it is opened. */
-export function toolCall(call, result, isLive, opened) {
-  const key = call?.id ?? result?.id;
-  const state = !result
-    ? isLive
-      ? "running"
-      : "no result"
-    : result.cut_off
-      ? "stopped"
-      : result.exit
-        ? "failed"
-        : "done";
-  const gist = call && (isObject(call.args) ? JSON.stringify(call.args) : String(call.args ?? ""));
-  const details = h(
-    "details",
-    { class: "call" },
-    h(
-      "summary",
-      {},
-      h("strong", {}, call?.name ?? result?.name ?? "tool"),
-      h("span", { class: "preview" }, gist?.slice(0, GIST_LENGTH)),
-      h("span", { class: `outcome ${state}` }, state),
-    ),
-  );
-  const build = () =>
-    details.append(
-      h(
-        "div",
-        {},
-        call && [h("h4", {}, "Arguments"), jsonView(call.args, 2)],
-        result && [
-          h("h4", {}, result.truncated ? "Result, truncated" : "Result"),
-          h("pre", { tabindex: 0 }, result.out),
-        ],
-      ),
-    );
-  details.addEventListener("toggle", () => {
-    opened[details.open ? "add" : "delete"](key);
-    if (details.children.length === 1) build();
-  });
-  if ((details.open = opened.has(key))) build();
-  return details;
+function outcomeOf({ cut_off: isCutOff, review, exit }) {
+  if (isCutOff) return "stopped";
+  return REVIEWED[review?.decision] ?? (exit ? "failed" : "done");
+}
+
+/** A call with its result. Either may be missing: `pending` says why there is no result. */
+export function toolCall({ call, result, pending }, opened, key) {
+  const outcome = result ? outcomeOf(result) : pending;
+  const edited = result?.review?.decision === "edit" && result.review;
+  const ran = edited || call;
+  const gist = ran && (isObject(ran.args) ? JSON.stringify(ran.args) : String(ran.args ?? ""));
+  const summary = [
+    h("strong", {}, ran?.name ?? result?.name ?? "tool"),
+    h("span", { class: "preview" }, gist?.slice(0, GIST_LENGTH)),
+    edited && h("span", { class: "tag" }, "edited"),
+    h("span", { class: `outcome ${outcome}` }, outcome),
+  ];
+  const inside = () => [
+    ran && [h("h4", {}, edited ? "Arguments that ran" : "Arguments"), jsonView(ran.args, 2)],
+    edited && call && [h("h4", {}, "Arguments that the model gave"), jsonView(call.args, 2)],
+    result && [
+      h("h4", {}, result.truncated ? "Result, truncated" : "Result"),
+      h("pre", { tabindex: 0 }, result.out),
+      media(result),
+    ],
+  ];
+  return disclosure("call", summary, inside, opened, key);
 }

@@ -1,12 +1,14 @@
 // Asking for an API key, or for the header that a project's `auth` reads.
 
-import { credentials, request } from "./api.js";
+import { credentials, get, request, root } from "./api.js";
 import { ask } from "./dialogs.js";
 import { field, h } from "./dom.js";
+import { link } from "./router.js";
 
 const { access } = document.documentElement.dataset;
 const byKey = access === "key";
-const PROBE = "api/console/graphs";
+const PROBE = "api/console/user";
+const USER = `deerflow user of ${root.pathname}`;
 let asking = null;
 
 function form(reason) {
@@ -39,32 +41,63 @@ function form(reason) {
       fields,
     ],
     action: "Sign in",
+    kind: "sign-in",
     required: true,
     async submit() {
       const given = { [name.value.trim()]: value.value.trim() };
       if (!/^[\w-]+$/.test(name.value.trim()) || /[^ -~]/.test(value.value.trim())) {
         throw new Error("A header's name is one word, and its value has only ASCII characters.");
       }
-      await request("GET", PROBE, { once: given });
-      credentials.set(given);
+      await admit(await (await request("GET", PROBE, { once: given })).json(), given);
     },
   });
 }
 
-credentials.renew = (reason) => (asking ??= form(reason).finally(() => (asking = null)));
+/** Forget all that this tab has kept, drafts included. */
+function forget() {
+  for (const key of Object.keys(sessionStorage))
+    if (key.startsWith("deerflow ")) sessionStorage.removeItem(key);
+}
 
-/** A project's `auth` may read a cookie, so there the console asks only once it is refused. */
-export async function signIn() {
-  if (byKey && !credentials.get()) await credentials.renew();
-  else if (access !== "open") {
-    // A handler may turn a stranger away with 403 as well as with 401.
-    await request("GET", PROBE).catch((error) =>
-      error.status === 403 ? credentials.renew(error.message) : Promise.reject(error),
-    );
+/**
+ * Another user gets a new page. For them this never resolves, so that no request that the last
+ * user has left waiting is sent in their name.
+ */
+async function admit({ identity }, headers) {
+  const isAnother = ![null, String(identity)].includes(sessionStorage.getItem(USER));
+  if (!isAnother) credentials.set(headers);
+  else {
+    forget();
+    addEventListener("pagehide", () => credentials.set(headers));
+    location.replace(link());
+    await new Promise(() => {});
   }
+  sessionStorage.setItem(USER, identity);
+}
+
+/** A 403 may come from `authenticate`, or only say that this user may not do this. */
+const isTurnedAway = () =>
+  request("GET", PROBE, { once: credentials.get() ?? {} }).then(
+    () => false,
+    (error) => [401, 403].includes(error.status),
+  );
+
+credentials.renew = async ({ status, message }) => {
+  if (status === 403 && !(access === "user" && (await isTurnedAway()))) return false;
+  await (asking ??= form(message).finally(() => (asking = null)));
+  return true;
+};
+
+/**
+ * A project's `auth` may read a cookie, so there the console asks only once it is refused. Call
+ * this again after a break in the connection, since a cookie may have become another user's.
+ */
+export async function signIn() {
+  if (byKey && !credentials.get()) await form();
+  else if (access !== "open") await admit(await get(PROBE), credentials.get());
 }
 
 export function signOut() {
-  credentials.set(null);
-  location.reload();
+  forget();
+  location.replace(link());
 }

@@ -1,6 +1,7 @@
 // Server-sent events over fetch, since an EventSource cannot send credentials in a header.
 
 import { request } from "./api.js";
+import { report } from "./dialogs.js";
 import { sleep } from "./timing.js";
 
 const MAX_PAUSE = 5000;
@@ -36,7 +37,11 @@ export async function follow(url, { signal, after, endless, onEvent, onState = (
       pause = 250;
       for await (const event of eventsOf(response)) {
         if (!endless) after = event.id ?? after;
-        onEvent(event.event, JSON.parse(event.data));
+        try {
+          onEvent(event.event, JSON.parse(event.data));
+        } catch (error) {
+          report(error); // the connection is fine
+        }
       }
       if (!endless) return;
     } catch (error) {

@@ -68,7 +68,9 @@ export function threadList() {
   function draw() {
     const focused =
       list.contains(document.activeElement) && document.activeElement.getAttribute("data-id");
-    const sorted = [...threads.values()].sort((a, b) => (a.updated_at < b.updated_at ? 1 : -1));
+    const sorted = [...threads.values()].sort(
+      (a, b) => a.rank - b.rank || (a.updated_at < b.updated_at ? 1 : -1),
+    );
     arrange(
       list,
       sorted.map((thread) =>
@@ -91,7 +93,7 @@ export function threadList() {
     }
     for (const thread of page.threads) threads.set(thread.thread_id, thread);
     next = page.next;
-    show(more, text.value ? "Search older threads" : "Show more");
+    show(more, text.value && page.threads.length < PAGE ? "Search older threads" : "Show more");
     draw();
   }
 

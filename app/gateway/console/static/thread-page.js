@@ -25,7 +25,18 @@ export function startPage(menu, signal) {
   document.title = "deerflow console";
   let id = null;
   const form = composer(null, signal, async (send) => {
-    await send(new Thread((id ??= await createThread()), signal));
+    const thread = new Thread((id ??= await createThread()), signal);
+    try {
+      await send(thread);
+    } catch (error) {
+      // Only a refusal says that no turn has begun. A thread that stays takes the next try.
+      if (error.status)
+        await thread.delete().then(
+          () => (id = null),
+          () => {},
+        );
+      throw error;
+    }
     go(link(id));
   });
   return [
@@ -105,7 +116,7 @@ export function threadPage(id, menu, signal) {
           isDeleting = false;
           throw error;
         });
-        go(link(await createThread().catch(report)), { replace: true });
+        go(link(), { replace: true });
       },
     });
 

@@ -1,6 +1,7 @@
 // The open thread: what is known of it, and what can be done to it.
 
 import { get, path, post, remove, request } from "./api.js";
+import { report } from "./dialogs.js";
 import { titleOf } from "./format.js";
 import { serial } from "./timing.js";
 
@@ -9,8 +10,16 @@ export const news = new EventTarget();
 
 export const tell = (target, name, detail) =>
   target.dispatchEvent(new CustomEvent(name, { detail }));
-export const listen = (target, name, listener, signal) =>
-  target.addEventListener(name, (event) => listener(event.detail), { signal });
+export function listen(target, name, listener, signal) {
+  const onEvent = async (event) => {
+    try {
+      await listener(event.detail);
+    } catch (error) {
+      report(error);
+    }
+  };
+  target.addEventListener(name, onEvent, { signal });
+}
 
 export const createThread = async () => {
   const { thread_id: id } = await post("threads");
@@ -18,7 +27,13 @@ export const createThread = async () => {
   return id;
 };
 
-const STREAMED = { stream_mode: ["messages-tuple", "custom"], multitask_strategy: "reject" };
+const STREAMED = {
+  stream_mode: ["messages-tuple", "custom"],
+  stream_subgraphs: true,
+  multitask_strategy: "reject",
+};
+/** A stop keeps the text of a reply. Before there is any, it leaves the question open. */
+const WITHIN_A_TURN = { keep_stopped_turn: true, keep_stopped_question: true };
 
 /** Tells `facts` when they have been read again, and passes on each `event` of this thread. */
 export class Thread extends EventTarget {
@@ -47,11 +62,23 @@ export class Thread extends EventTarget {
   }
 
   say(text, assistant) {
-    return this.#change(path`api/threads/${this.id}/turns`, { text, assistant_id: assistant });
+    const body = { text, assistant_id: assistant, stream_subgraphs: true };
+    return this.#change(path`api/threads/${this.id}/turns`, body);
   }
 
-  retry(text) {
-    return this.#change(path`api/threads/${this.id}/retry`, { text });
+  /** It is refused if another prompt has come since `prompt`. */
+  retry(prompt, text) {
+    const body = { text, prompt_id: prompt.id, stream_subgraphs: true };
+    return this.#change(path`api/threads/${this.id}/retry`, body);
+  }
+
+  answer(interruptId, value) {
+    const command = { resume: { [interruptId]: value } };
+    return this.run({ ...WITHIN_A_TURN, command, checkpoint_id: this.facts.answer_at });
+  }
+
+  proceed() {
+    return this.run(WITHIN_A_TURN);
   }
 
   /** With the config and the context of the last run, which the rest of that run may need. */

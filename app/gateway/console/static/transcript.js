@@ -8,30 +8,58 @@ const PAGE = 40;
 
 export const isPrompt = (row) => row.role === "user" && !row.note;
 
+/**
+ * Return for each row the results of its calls. A result belongs to the nearest call before it
+ * that has its id, since some models use an id again.
+ */
+export function resultsOf(rows) {
+  const results = new Map();
+  const open = new Map();
+  for (const row of rows) {
+    const calls = row.calls ?? [];
+    const own = calls.map(() => undefined);
+    results.set(row, own);
+    for (const { id } of calls) open.set(id, []);
+    calls.forEach(({ id }, index) => open.get(id).push((result) => (own[index] = result)));
+    if (row.role === "tool") open.get(row.tool_call_id)?.shift()?.(row);
+  }
+  return results;
+}
+
 export class Transcript {
   /** Oldest first, or null until the first page has come. */
   rows = null;
   /** The cursor of the page before the oldest row, if there is one. */
   before = null;
+  /** The last prompt, which in a long turn is older than all rows. */
+  prompt = null;
+  #id;
   #url;
   #signal;
 
   constructor(id, signal) {
-    this.#url = path`api/threads/${id}/transcript?markers=true&limit=${PAGE}`;
+    this.#url = path`api/threads/${id}/transcript?markers=true&blocks=true&limit=${PAGE}`;
+    this.#id = id;
     this.#signal = signal;
   }
 
   refresh = serial(async () => {
     const { messages, before } = await this.#page("");
+    const prompt = messages.findLast(isPrompt) ?? (before && (await this.#olderPrompt()));
     const joint = before ? (this.rows ?? []).findIndex((row) => row.id === messages[0].id) : -1;
     if (joint <= 0) this.before = before;
     this.rows = joint > 0 ? [...this.rows.slice(0, joint), ...messages] : messages;
+    this.prompt = prompt;
   });
 
   async older() {
     const cursor = this.before;
     const { messages, before } = await this.#page(path`&before=${cursor}`);
     if (cursor === this.before) [this.rows, this.before] = [[...messages, ...this.rows], before];
+  }
+
+  #olderPrompt() {
+    return get(path`api/console/threads/${this.#id}/prompt`, this.#signal);
   }
 
   async #page(query) {

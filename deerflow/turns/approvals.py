@@ -1,0 +1,59 @@
+"""What has become of an answer: whether it can be given again, and what it did to a tool call."""
+
+import re
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any
+
+from langchain_core.messages import ToolMessage
+from langgraph.types import Interrupt, StateSnapshot
+
+from deerflow import jsonio
+from deerflow.errors import InvalidInputError, NotFoundError
+from deerflow.runtime.checkpoint_state import CheckpointStateAccessor
+from deerflow.runtime.model import Run
+from deerflow.turns.closing import missing_results
+from deerflow.turns.reading import as_message, items_in
+
+#: `HumanInTheLoopMiddleware` leaves the model's call as it is, and begins the result with this.
+_EDIT_NOTICE = re.compile(r".{1,500}? Executed instead: (\S{1,200}) with arguments (\{.*\})\.")
+
+
+@dataclass(frozen=True, slots=True)
+class Reopened:
+    interrupts: list[Interrupt]
+    #: Where to answer, if a part of the next step has finished. That part will then run again.
+    checkpoint_id: str | None
+
+
+async def reopened(
+    reader: CheckpointStateAccessor, state: StateSnapshot, run: Run
+) -> Reopened | None:
+    """Return what `run` has answered, if it broke off at `state`, in the step right after."""
+    command, items = run.options.command, items_in(state.values)
+    is_own = (state.metadata or {}).get("run_id") == run.run_id
+    if not (is_own and command and command.resume is not None and state.parent_config):
+        return None
+    has_results = items and isinstance(as_message(items[-1]), ToolMessage)
+    if not state.tasks or (has_results and not missing_results(items)):
+        return None  # all that was asked about has been done
+    try:
+        asked = await reader.aget(state.parent_config)
+    except NotFoundError:  # it has been pruned
+        return None
+    ids = command.answered_ids
+    interrupts = [each for each in asked.interrupts if not ids or each.id in ids]
+    is_partly_done = any(task.result for task in state.tasks)
+    at = state.parent_config["configurable"]["checkpoint_id"] if is_partly_done else None
+    return Reopened(interrupts, at) if interrupts else None
+
+
+def review_of(result: ToolMessage) -> dict[str, Any] | None:
+    """Return the decision that `HumanInTheLoopMiddleware` has noted on a result, if any."""
+    match result.additional_kwargs:
+        case {"lc_source": "hitl_interrupt_decision", "lc_data": {"decision": str(decision)}}:
+            return {"decision": decision}
+    if notice := _EDIT_NOTICE.match(result.text):
+        with suppress(InvalidInputError):
+            return {"decision": "edit", "name": notice[1], "args": jsonio.loads(notice[2])}
+    return None
