@@ -47,6 +47,7 @@ lint: .venv/dev-installed .venv/js-installed
 	$(BIN)/lint-imports
 	$(JS_BIN)/biome check --error-on-warnings
 	$(JS_BIN)/tsc --project jsconfig.json
+	$(JS_BIN)/tsc --project jsconfig.json --checkJs false --noImplicitAny --strictNullChecks
 
 format: .venv/dev-installed .venv/js-installed
 	$(BIN)/ruff check --fix --quiet

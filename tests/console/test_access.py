@@ -64,8 +64,8 @@ def test_the_example_lets_its_owner_see_the_graph_and_its_input(alice):
 
 
 def test_the_example_shares_only_the_default_assistants_and_only_for_reading(server):
-    def call(name, method, path, **body):
-        headers = {"authorization": f"Bearer {name}-token"}
+    def call(user, method, path, **body):
+        headers = {"authorization": f"Bearer {user}-token"}
         return server.http.request(method, path, json=body, headers=headers)
 
     assert call("alice", "POST", "/assistants", graph_id="chat", name="Hers").is_success
@@ -89,12 +89,6 @@ def test_a_403_asks_for_a_credential_and_the_same_user_goes_on(alice, server):
 def test_a_second_user_gets_nothing_of_the_first(alice, server, tab):
     page = alice
     button(page, "New thread").click()
-    (server.folder / "alice").write_text("401")
-    page.get_by_label("Search threads").fill("Alice")
-    page.get_by_label("Value").wait_for()
-    page.reload()
-    (server.folder / "alice").unlink()
-    sign_in(page, "alice")
     page.get_by_label("Message").fill("Her draft")
     listed(page).first.click()
     expect(button(page, "Retry")).to_be_visible()

@@ -45,6 +45,7 @@ def test_each_call_has_a_card_with_the_decisions_that_it_allows(asked):
         ("delete_file", {"path": "/a"}),
         ("ask_user", {"question": "Colour?"}),
     )
+    expect(page.locator("main .facts")).to_contain_text("delta mode")
     page.set_viewport_size({"width": 360, "height": 640})
     expect(outcomes(page)).to_have_text(["waiting", *["awaiting approval"] * 3])
     mail, delete, ask = (card(page, name) for name in ("send_email", "delete_file", "ask_user"))
@@ -52,7 +53,7 @@ def test_each_call_has_a_card_with_the_decisions_that_it_allows(asked):
     expect(delete.get_by_role("button")).to_have_text(["Approve", "Reject"])
     expect(ask.get_by_role("button")).to_have_text(["Respond"])
     expect(mail).to_contain_text(MARKUP)
-    expect(delete).to_contain_text("<b>Sure?</b>")
+    expect(delete).to_contain_text("This cannot be undone.")
     problem = page.get_by_label("Interrupt").get_by_role("alert")
 
     button(mail, "Edit").click()
@@ -101,7 +102,7 @@ def test_the_card_comes_back_after_a_failure_and_a_stop(asked, graph):
 
     page.reload()
     button(page, "Edit").click()
-    page.get_by_label("to", exact=True).fill("slow")
+    page.get_by_label(re.compile("^[Tt]o$")).fill("slow")
     page.keyboard.press("Enter")
     button(page, "Stop").click()
     button(page, "Reject").click()

@@ -12,6 +12,9 @@ from langgraph.graph import START, MessagesState, StateGraph
 from langgraph.types import interrupt
 from pydantic import BaseModel, Field
 
+from deerflow.agents.thread_state import get_thread_state_schema
+from deerflow.runtime import get_checkpoint_mode
+
 
 async def send_email(to: str, body: str = "", copies: int = 1) -> str:
     """Send an email."""
@@ -40,7 +43,7 @@ async def look_up(word: str) -> str:
     return f"Found {word}"
 
 
-def agent(**options):
+def agent(config, **options):
     model = ChatOpenAI(
         model="scripted",
         base_url=os.environ.get("DEERFLOW_MODEL_BASE_URL"),
@@ -49,11 +52,16 @@ def agent(**options):
     )
     allowed = {
         "send_email": {"allowed_decisions": ["approve", "edit", "reject"]},
-        "delete_file": {"allowed_decisions": ["approve", "reject"], "description": "<b>Sure?</b>"},
+        "delete_file": {
+            "allowed_decisions": ["approve", "reject"],
+            "description": "This cannot be undone.",
+        },
         "ask_user": {"allowed_decisions": ["respond"]},
     }
     middleware = [HumanInTheLoopMiddleware(allowed, **options)]
-    return create_agent(model, [send_email, delete_file, ask_user, look_up], middleware=middleware)
+    tools = [send_email, delete_file, ask_user, look_up]
+    state = get_thread_state_schema(get_checkpoint_mode(config))
+    return create_agent(model, tools, middleware=middleware, state_schema=state)
 
 
 def side_by_side(**nodes):
@@ -102,16 +110,16 @@ REQUEST = {
 }
 
 
-def batched():
-    return agent()
+def batched(config):
+    return agent(config)
 
 
-def per_call():
-    return agent(interrupt_mode="per_call")
+def per_call(config):
+    return agent(config, interrupt_mode="per_call")
 
 
-def nested():
-    return side_by_side(helper=agent())
+def nested(config):
+    return side_by_side(helper=agent(config))
 
 
 inbox = side_by_side(ask=asks([REQUEST]))

@@ -1,4 +1,5 @@
 // Requests to the server. Its root is found from this file's URL, so that any prefix works.
+// @ts-check
 
 import { parse } from "./format.js";
 
@@ -8,7 +9,8 @@ const STORED = `deerflow credentials for ${root.pathname}`;
 
 /** Headers that go with every request. They last as long as the tab. */
 export const credentials = {
-  get: () => JSON.parse(sessionStorage.getItem(STORED)),
+  get: () => JSON.parse(sessionStorage.getItem(STORED) ?? "null"),
+  /** @param {object | null} headers */
   set: (headers) => sessionStorage.setItem(STORED, JSON.stringify(headers)),
   /**
    * Called after a 401 or a 403. The request is sent again if it resolves to true.
@@ -18,13 +20,20 @@ export const credentials = {
 };
 
 export class ApiError extends Error {
+  /**
+   * @param {string} message
+   * @param {number} status
+   */
   constructor(message, status) {
     super(message);
     this.status = status;
   }
 }
 
-/** A template tag that keeps each value inside its own part of a URL. */
+/**
+ * A template tag that keeps each value inside its own part of a URL.
+ * @type {(parts: TemplateStringsArray, ...values: (string | number | boolean)[]) => string}
+ */
 export const path = (parts, ...values) => String.raw(parts, ...values.map(encodeURIComponent));
 
 /**
@@ -58,11 +67,15 @@ export async function request(method, url, { body, headers, signal, once } = {})
   return request(method, url, { body, headers, signal });
 }
 
+/** @type {(...given: Parameters<typeof request>) => Promise<any>} */
 async function json(method, url, options) {
   const text = await (await request(method, url, options)).text();
   return text ? parse(text) : null;
 }
 
+/** @type {(url: string, signal?: AbortSignal) => Promise<any>} */
 export const get = (url, signal) => json("GET", url, { signal });
+/** @type {(url: string, body?: object, signal?: AbortSignal) => Promise<any>} */
 export const post = (url, body = {}, signal = undefined) => json("POST", url, { body, signal });
+/** @param {string} url */
 export const remove = (url) => json("DELETE", url);

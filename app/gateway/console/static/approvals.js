@@ -1,4 +1,5 @@
 // Interrupts that ask about tool calls: which decisions each call allows, and how they are sent.
+// @ts-check
 
 import { isObject } from "./format.js";
 import { choicesOf, resolved, variantsOf } from "./json-schema.js";

@@ -231,8 +231,7 @@ class Conversation {
     if (row.kind === "compaction") return look.compaction(row, this.#thread.id);
     if (row.note) return look.note(row);
     if (row.role === "user") return look.prompt(row);
-    if (row.role === "tool")
-      return look.toolCall({ call: null, result: row, pending: null }, opened, row.id);
+    if (row.role === "tool") return look.toolCall({ result: row }, opened, row.id);
     if (!this.#prose.has(row.id)) this.#prose.set(row.id, new Prose());
     const shown = calls.map((each, index) => look.toolCall(each, opened, `${row.id} ${index}`));
     return look.reply(row, row.text && this.#prose.get(row.id).set(row.text), shown, opened);

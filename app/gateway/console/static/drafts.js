@@ -1,4 +1,5 @@
 // What is typed and not yet sent. It lasts as long as the tab, so that a reload loses nothing.
+// @ts-check
 
 import { root } from "./api.js";
 

@@ -1,4 +1,5 @@
 // JSON Schema, as far as a form needs it. What is not checked here is left to the graph.
+// @ts-check
 
 import { isObject } from "./format.js";
 
@@ -87,7 +88,10 @@ export const variantsOf = (schema, root) =>
   [schema.oneOf ?? schema.anyOf ?? []].flat().map((each) => resolved(each, root));
 
 /** @type {(schema: Schema) => any[] | undefined} */
-export const choicesOf = (schema) => ("const" in schema ? [schema.const] : schema.enum);
+export function choicesOf(schema) {
+  if ("const" in schema) return [schema.const];
+  return Array.isArray(schema.enum) ? schema.enum : undefined;
+}
 
 /** @type {(a: any, b: any) => boolean} */
 export const isSame = (a, b) => JSON.stringify(a) === JSON.stringify(b);

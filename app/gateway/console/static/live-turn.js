@@ -1,9 +1,13 @@
 // A run as it happens: the replies that are being written, and what it is waiting for.
+// @ts-check
 
 import { path } from "./api.js";
 import { textOf } from "./format.js";
 import { follow } from "./streams.js";
 
+/** @import { Block, ToolCall } from "./transcript.js" */
+
+/** @type {Record<string, string>} */
 const CAUSES = {
   RATE_LIMIT: "The model is rate limited",
   TIMEOUT: "The model timed out",
@@ -20,6 +24,12 @@ export class LiveTurn {
   #discarded = new Set();
   #onChange;
 
+  /**
+   * @param {string} threadId
+   * @param {string} runId
+   * @param {AbortSignal} signal
+   * @param {(hasBegun: boolean) => void} onChange
+   */
   constructor(threadId, runId, signal, onChange) {
     this.runId = runId;
     this.#onChange = onChange;
@@ -36,7 +46,11 @@ export class LiveTurn {
     return [...this.#replies.values()].filter((row) => !this.#discarded.has(row.id));
   }
 
-  /** Take a turn event. One that a graph emits comes on the run's stream too, if that has `custom`. */
+  /**
+   * Take a turn event. One that a graph emits comes on the run's stream too, if that has `custom`.
+   * @param {string} type
+   * @param {any} data
+   */
   hear(type, data) {
     for (const id of Array.isArray(data.discard) ? data.discard : []) this.#discarded.add(id);
     if (type === "model.retry") {
@@ -47,6 +61,10 @@ export class LiveTurn {
     this.#onChange(false);
   }
 
+  /**
+   * @param {string} name
+   * @param {any} data
+   */
   #take(name, data) {
     const [mode, ...namespace] = name.split("|");
     if (namespace.some((part) => part.startsWith("tools:"))) return; // an agent that a tool calls
@@ -57,6 +75,7 @@ export class LiveTurn {
     else if (mode === "custom" && /^model\./.test(data?.type)) this.hear(data.type, data);
   }
 
+  /** @param {Record<string, any>} message */
   #add(message) {
     const { id, type } = message;
     const [isNew, text] = [!this.#replies.has(id), textOf(message.content)];
@@ -85,18 +104,27 @@ export class LiveTurn {
   }
 }
 
-/** Providers differ in where they put it. Media are shown once their message is stored. */
+/**
+ * Providers differ in where they put it. Media are shown once their message is stored.
+ * @type {(blocks: Block[], message: Record<string, any>) => Block[]}
+ */
 function withReasoning(blocks, { content, additional_kwargs: extra }) {
   const pieces = (Array.isArray(content) ? content : [])
     .filter((block) => ["reasoning", "thinking"].includes(block?.type))
     .flatMap(
-      (block) => block.reasoning ?? block.thinking ?? block.summary?.map((part) => part.text),
+      (block) =>
+        block.reasoning ??
+        block.thinking ??
+        block.summary?.map((/** @type {Block} */ part) => part.text),
     );
   const text = [blocks[0]?.text, extra?.reasoning_content, ...pieces].join("");
   return text ? [{ type: "reasoning", text }] : [];
 }
 
-/** While a call is being written, its arguments are a text that is not yet JSON. */
+/**
+ * While a call is being written, its arguments are a text that is not yet JSON.
+ * @type {(calls: ToolCall[], chunks: ToolCall[]) => ToolCall[]}
+ */
 function withChunks(calls, chunks) {
   const merged = calls.map((call) => ({ ...call }));
   for (const { index, id, name, args } of chunks) {

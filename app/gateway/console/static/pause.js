@@ -1,4 +1,5 @@
 // A thread that waits: for the answer to an interrupt, or at a breakpoint.
+// @ts-check
 
 import { approvalOf } from "./approvals.js";
 import { attempt } from "./dialogs.js";
@@ -40,15 +41,20 @@ const DECISIONS = {
 export function question(thread, interrupt) {
   const problem = h("p", { class: "problem", role: "alert" });
   const send = attempt(async (/** @type {() => any} */ read) => {
-    show(problem);
+    footer.before(show(problem));
+    let answer;
     try {
-      await thread.answer(interrupt.id, read());
+      answer = read();
     } catch (error) {
-      show(problem, /** @type {Error} */ (error).message);
+      // The field that is wrong has the focus, and in a long form the footer is out of sight.
+      document.activeElement?.closest(".question .field")?.append(problem);
+      return show(problem, error.message);
     }
+    await thread.answer(interrupt.id, answer);
   });
   const approval = approvalOf(interrupt);
   const { body, actions, read } = approval ? decisionsFor(approval, send) : answerTo(interrupt);
+  const footer = h("footer", {}, actions);
   const onsubmit = (/** @type {Event} */ event) => {
     event.preventDefault();
     send(read);
@@ -57,7 +63,7 @@ export function question(thread, interrupt) {
     "form",
     { class: "card warning question", "aria-label": "Interrupt", tabindex: -1, onsubmit },
     h("h3", {}, approval ? "Waiting for your approval" : "Waiting for your answer"),
-    h("fieldset", { disabled: !thread.isWritable }, body, problem, h("footer", {}, actions)),
+    h("fieldset", { disabled: !thread.isWritable }, body, problem, footer),
   );
 }
 

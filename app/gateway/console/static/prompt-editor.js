@@ -1,4 +1,5 @@
 // Editing the last prompt. What is typed is kept until it has been sent.
+// @ts-check
 
 import { ask } from "./dialogs.js";
 import { button, field, h, onEnter } from "./dom.js";

@@ -1,17 +1,25 @@
 // How each kind of row in a conversation looks.
+// @ts-check
 
 import { h } from "./dom.js";
 import { isObject, shortId } from "./format.js";
 import { jsonView } from "./json-view.js";
 import { link } from "./router.js";
 
+/** @import { Block, Row, ToolCall } from "./transcript.js" */
+
 const GIST_LENGTH = 120;
+/** @type {Record<string, string>} */
 const REVIEWED = { reject: "rejected", respond: "answered" };
 
+/** @param {string} [text] */
 const verbatim = (text) => h("p", { class: "verbatim", dir: "auto" }, text);
 
-/** Only what a message holds itself is loaded. Anything else is a link, which the user may follow. */
-function medium({ type, url }) {
+/**
+ * Only what a message holds itself is loaded. Anything else is a link, which the user may follow.
+ * @param {Block} block
+ */
+function medium({ type, url = "" }) {
   const name = type[0].toUpperCase() + type.slice(1);
   if (type === "image" && /^data:image\//i.test(url)) return h("img", { src: url, alt: name });
   if (!/^https?:\/\//i.test(url) || !URL.canParse(url))
@@ -20,18 +28,27 @@ function medium({ type, url }) {
   return h("a", outward, `${name} at ${new URL(url).host}`);
 }
 
+/** @param {Row} row */
 function media(row) {
   const blocks = (row.blocks ?? []).filter((block) => block.type !== "reasoning");
   return blocks.length > 0 && h("div", { class: "media" }, blocks.map(medium));
 }
 
+/** @type {(row: Row, opened: Set<string>) => HTMLElement | false} */
 function reasoning(row, opened) {
   const texts = (row.blocks ?? []).filter((block) => block.type === "reasoning");
   const build = () => texts.map((block) => verbatim(block.text));
   return texts.length > 0 && disclosure("reasoning", "Reasoning", build, opened, row.id);
 }
 
-/** The inside is built when it is opened. `opened` has the keys of those that are open. */
+/**
+ * The inside is built when it is opened. `opened` has the keys of those that are open.
+ * @param {string} kind
+ * @param {unknown} summary
+ * @param {() => unknown} inside
+ * @param {Set<string>} opened
+ * @param {string} key
+ */
 function disclosure(kind, summary, inside, opened, key) {
   const details = h("details", { class: kind }, h("summary", {}, summary));
   const build = () => details.append(h("div", {}, inside()));
@@ -43,9 +60,11 @@ function disclosure(kind, summary, inside, opened, key) {
   return details;
 }
 
+/** @param {Row} row */
 export const prompt = (row) =>
   h("article", { class: "prompt", "aria-label": "User" }, media(row), verbatim(row.text));
 
+/** @type {(row: Row, prose: Node, calls: Node[], opened: Set<string>) => HTMLElement} */
 export const reply = (row, prose, calls, opened) =>
   h(
     "article",
@@ -57,6 +76,7 @@ export const reply = (row, prose, calls, opened) =>
     row.cut_off && h("p", { class: "faint small" }, "Stopped before the end"),
   );
 
+/** @param {Row} row */
 export const note = (row) =>
   h(
     "article",
@@ -76,6 +96,7 @@ export const note = (row) =>
     verbatim(row.text),
   );
 
+/** @type {(row: Row, threadId: string) => HTMLElement} */
 export const compaction = (row, threadId) =>
   h(
     "details",
@@ -94,6 +115,7 @@ export const compaction = (row, threadId) =>
     ),
   );
 
+/** @type {(failure: Record<string, any>, threadId: string) => HTMLElement} */
 export const failure = ({ type, message, snapshot_checkpoint_id: snapshot }, threadId) =>
   h(
     "article",
@@ -103,12 +125,18 @@ export const failure = ({ type, message, snapshot_checkpoint_id: snapshot }, thr
     snapshot && h("a", { href: link(threadId, "history", snapshot) }, "The checkpoint from before"),
   );
 
+/** @param {Row} result */
 function outcomeOf({ cut_off: isCutOff, review, exit }) {
   if (isCutOff) return "stopped";
   return REVIEWED[review?.decision] ?? (exit ? "failed" : "done");
 }
 
-/** A call with its result. Either may be missing: `pending` says why there is no result. */
+/**
+ * A call with its result. Either may be missing: `pending` says why there is no result.
+ * @param {{call?: ToolCall, result?: Row, pending?: string}} parts
+ * @param {Set<string>} opened
+ * @param {string} key
+ */
 export function toolCall({ call, result, pending }, opened, key) {
   const outcome = result ? outcomeOf(result) : pending;
   const edited = result?.review?.decision === "edit" && result.review;

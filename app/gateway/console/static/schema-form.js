@@ -1,4 +1,5 @@
 // A form for a JSON Schema. What has no control of its own is typed as JSON.
+// @ts-check
 
 import { attempt } from "./dialogs.js";
 import { button, h, onEnter, show } from "./dom.js";
@@ -112,8 +113,10 @@ function control(given, initial, place) {
 
 /** @type {(schema: Schema, root: Schema) => {schema: Schema, isNullable: boolean}} */
 function withoutNull(schema, root) {
-  const { anyOf, oneOf, ...rest } = schema;
-  const variants = variantsOf(schema, root);
+  const { anyOf, oneOf, type, ...rest } = schema;
+  const variants = Array.isArray(type)
+    ? type.map((each) => ({ type: each }))
+    : variantsOf(schema, root);
   const others = variants.filter((each) => each.type !== "null");
   if (variants.length !== 2 || others.length !== 1) return { schema, isNullable: false };
   return { schema: { ...others[0], ...rest }, isNullable: true };

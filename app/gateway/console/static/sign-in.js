@@ -1,4 +1,5 @@
 // Asking for an API key, or for the header that a project's `auth` reads.
+// @ts-check
 
 import { credentials, get, request, root } from "./api.js";
 import { ask } from "./dialogs.js";
@@ -9,8 +10,10 @@ const { access } = document.documentElement.dataset;
 const byKey = access === "key";
 const PROBE = "api/console/user";
 const USER = `deerflow user of ${root.pathname}`;
+/** @type {Promise<unknown> | null} */
 let asking = null;
 
+/** @param {string} [reason] */
 function form(reason) {
   const name = h("input", {
     value: byKey ? "X-Api-Key" : "Authorization",
@@ -53,26 +56,33 @@ function form(reason) {
   });
 }
 
-/** Forget all that this tab has kept, drafts included. */
-function forget() {
-  for (const key of Object.keys(sessionStorage))
-    if (key.startsWith("deerflow ")) sessionStorage.removeItem(key);
+/**
+ * Forget all that this tab has kept, drafts included, and load the page again.
+ * @param {object | null} headers
+ */
+function startOver(headers = null) {
+  addEventListener("pagehide", () => {
+    for (const key of Object.keys(sessionStorage))
+      if (key.startsWith("deerflow ")) sessionStorage.removeItem(key);
+    credentials.set(headers);
+  });
+  history.replaceState(null, "", link());
+  location.reload();
 }
 
 /**
  * Another user gets a new page. For them this never resolves, so that no request that the last
  * user has left waiting is sent in their name.
+ * @param {{identity: string | null}} user
+ * @param {object | null} headers
  */
 async function admit({ identity }, headers) {
-  const isAnother = ![null, String(identity)].includes(sessionStorage.getItem(USER));
-  if (!isAnother) credentials.set(headers);
-  else {
-    forget();
-    addEventListener("pagehide", () => credentials.set(headers));
-    location.replace(link());
+  if (![null, String(identity)].includes(sessionStorage.getItem(USER))) {
+    startOver(headers);
     await new Promise(() => {});
   }
-  sessionStorage.setItem(USER, identity);
+  credentials.set(headers);
+  sessionStorage.setItem(USER, String(identity));
 }
 
 /** A 403 may come from `authenticate`, or only say that this user may not do this. */
@@ -97,7 +107,4 @@ export async function signIn() {
   else if (access !== "open") await admit(await get(PROBE), credentials.get());
 }
 
-export function signOut() {
-  forget();
-  location.replace(link());
-}
+export const signOut = () => startOver();

@@ -1,4 +1,5 @@
 // Server-sent events over fetch, since an EventSource cannot send credentials in a header.
+// @ts-check
 
 import { request } from "./api.js";
 import { report } from "./dialogs.js";
@@ -55,12 +56,14 @@ export async function follow(url, { signal, after, endless, onEvent, onState = (
   }
 }
 
+/** @param {Response} response */
 async function* eventsOf(response) {
-  const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
+  const reader = response.body?.pipeThrough(new TextDecoderStream()).getReader();
+  if (!reader) return;
   let rest = "";
   for (let read; !(read = await reader.read()).done; ) {
     const frames = (rest + read.value).split(/\r?\n\r?\n/);
-    rest = frames.pop();
+    rest = frames.pop() ?? "";
     for (const frame of frames) {
       const fields = frame.split(/\r?\n/).map((line) => line.split(/: ?(.*)/s, 2));
       const event = Object.fromEntries(fields);

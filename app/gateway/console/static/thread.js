@@ -37,6 +37,7 @@ const WITHIN_A_TURN = { keep_stopped_turn: true, keep_stopped_question: true };
 
 /** Tells `facts` when they have been read again, and passes on each `event` of this thread. */
 export class Thread extends EventTarget {
+  /** @type {any} */
   facts = null;
 
   constructor(id, signal) {

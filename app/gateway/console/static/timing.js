@@ -1,10 +1,16 @@
 // Waiting, and keeping work from piling up.
+// @ts-check
 
+/** @param {number} milliseconds */
 export const sleep = (milliseconds) => new Promise((resolve) => setTimeout(resolve, milliseconds));
 
-/** Run `work` one at a time. All calls made during a run share the one run that follows it. */
+/**
+ * Run `work` one at a time. All calls made during a run share the one run that follows it.
+ * @param {() => any} work
+ */
 export function serial(work) {
   let last = Promise.resolve();
+  /** @type {Promise<any> | null} */
   let waiting = null;
   return () => {
     const start = () => {
@@ -15,7 +21,10 @@ export function serial(work) {
   };
 }
 
-/** Call `draw` at most once for each frame. */
+/**
+ * Call `draw` at most once for each frame.
+ * @param {() => void} draw
+ */
 export function perFrame(draw) {
   let frame = 0;
   return () => {
