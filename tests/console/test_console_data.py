@@ -15,6 +15,7 @@ from support.variants import variant
 from app.gateway.application import create_app
 from deerflow.config.http import HttpConfig
 from deerflow.console.markdown import trees_of
+from deerflow.console.search import rank_of
 
 server = server_fixture()
 
@@ -81,6 +82,15 @@ def test_a_search_pages_through_titles_and_ids(server):
     assert second["next"] is None
     (found,) = find(server, text=ids[1][:13])["threads"]
     assert (found["thread_id"], found["mode"], found["status"]) == (ids[1], server.mode, "idle")
+
+
+def test_a_short_word_is_not_looked_for_inside_a_uuid():
+    uuid = "77777777-aaaa-4bbb-8ccc-0123456789ab"
+    titles = ["Report 7", "The report (7)", "Report 17", "Report 8"]
+    assert [rank_of("report 7", title, uuid) for title in titles] == [0, 1, 2, None]
+    words = [uuid.upper(), "7777", "01234567", "aaaa"]
+    assert [rank_of(word, "", uuid) for word in words] == [0, 2, 2, None]
+    assert rank_of("7", "", "ticket-7") == 2
 
 
 def test_a_project_with_its_own_checkpointer_has_a_history_and_no_plot(serve, tmp_path):

@@ -103,6 +103,14 @@ def test_images_and_reasoning_show_and_an_edit_keeps_the_images(tab, server, mod
     assert transcript(server.sdk, thread)[0] == [{"type": "text", "text": "And this?"}, *images]
 
 
+def test_reasoning_shows_as_it_streams(tab, server):
+    page = tab.open(new_thread(server.sdk, metadata={"graph_id": "thinking"}))
+    send(page, "Think")
+    page.get_by_text("Reasoning").click()
+    expect(rows(page).last).to_have_text("ReasoningOne two three")
+    button(page, "Stop").click()
+
+
 def test_a_turn_longer_than_a_page_can_be_retried(tab, server):
     rounds = [message for n in range(21) for message in round_of(f"no {n}", "error")]
     page = tab.open(thread_with(server, [("user", "Try hard"), *rounds]))

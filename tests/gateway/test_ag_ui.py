@@ -8,12 +8,15 @@ from contextlib import contextmanager
 import httpx
 import pytest
 from ag_ui.core import Event
+from langchain_core.messages import AIMessage, ToolMessage
 from pydantic import TypeAdapter
 from support.fake_model import Say
 from support.scratch_projects import write_project
 from support.servers import eventually
 from support.streams import through
 from support.tenants import Tenant
+
+from app.gateway.ag_ui.history import with_results
 
 EVENTS = TypeAdapter(Event)
 #: The events that open something, with the one that closes it and the field that names it.
@@ -623,3 +626,9 @@ def test_any_run_may_stream_its_outline(shared_server):
     kinds = {f"outline/{kind}" for kind in ("state", "tasks", "messages", "dispatched")}
     assert {part.event for part in parts} == {"metadata", *kinds}
     assert '"go"' not in json.dumps([part.data for part in parts])
+
+
+def test_a_late_result_goes_to_the_last_call_with_its_id():
+    call = AIMessage("", tool_calls=[{"id": "call_0", "name": "pick", "args": {}}])
+    first, late = (ToolMessage(text, tool_call_id="call_0") for text in ("first", "late"))
+    assert with_results([call, first, call], [late]) == [call, first, call, late]

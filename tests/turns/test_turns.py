@@ -51,6 +51,24 @@ def title_of(chat):
 # Turns and their events
 
 
+def test_a_retry_that_names_an_older_prompt_is_refused_unless_it_is_a_repeat(server):
+    chat = talked(server, "echo", "one", "two")
+    older, last = (row["id"] for row in chat.rows() if row["role"] == "user")
+    chat.post("retry", {"prompt_id": older, "text": "edited"}, 409)
+    assert chat.texts() == echoed("one", "two")
+    chat.headers = {"Idempotency-Key": uuid.uuid4().hex}
+    started = chat.post("retry", {"prompt_id": last}, 202)
+    chat.ending(started["run_id"])
+    assert chat.post("retry", {"prompt_id": last}, 202) == started
+
+
+def test_a_patch_is_an_event_only_if_it_changes_the_title(server):
+    chat = Chat(server, "echo")
+    for metadata in ({"title": "New"}, {"title": "New"}, {"other": 1}):
+        server.http.patch(chat.path, json={"metadata": metadata})
+    assert [event["data"] for event in chat.events("thread.renamed")] == [{"title": "New"}]
+
+
 @pytest.mark.parametrize("graph", KINDS)
 def test_turns_work_whatever_the_reducer(server, graph):
     chat = talked(server, graph, "Grüß Gott", "你好")

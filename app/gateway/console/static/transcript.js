@@ -90,11 +90,9 @@ export class Transcript {
     return get(path`api/console/threads/${this.#id}/prompt`, this.#signal);
   }
 
-  /**
-   * @param {string} query
-   * @returns {Promise<{messages: Row[], before: string}>}
-   */
+  /** @param {string} query */
   async #page(query) {
+    /** @type {{messages: Row[], before: string}} */
     const page = await get(this.#url + query, this.#signal);
     await prepare(
       page.messages.filter((row) => row.role === "assistant" && !row.error).map((row) => row.text),
