@@ -87,9 +87,11 @@ class Conversation {
       "click",
       (event) => event.target.closest("summary") && (this.#followsEnd = false),
     );
-    const observer = new ResizeObserver(
-      () => this.#followsEnd && (scroller.scrollTop = scroller.scrollHeight),
-    );
+    const observer = new ResizeObserver(() => {
+      if (!this.#followsEnd) return;
+      scroller.scrollTop = scroller.scrollHeight;
+      scroller.querySelector(".question .field :focus")?.scrollIntoView({ block: "nearest" });
+    });
     [this.#column, scroller].forEach((element) => observer.observe(element));
   }
 
