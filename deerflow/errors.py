@@ -2,11 +2,15 @@
 
 import asyncio
 import shlex
+import traceback
 from collections.abc import Mapping, Sequence
 
 #: What LangChain raises when it is to make a message of something that is none.
 NOT_A_MESSAGE = (ValueError, TypeError, KeyError, AttributeError, NotImplementedError)
 _MAX_CAUSES = 5
+_MAX_TRACEBACK = 20_000
+#: The modules whose frames lie between a run and a graph's own code.
+_RUNNERS = ("langgraph.", "langchain_core.runnables.", "asyncio.", "concurrent.futures.")
 
 
 class DeerflowError(Exception):
@@ -208,3 +212,14 @@ def message_of(error: BaseException) -> str:
         return str(first)
     more = f"; and {len(also) - _MAX_CAUSES} more" if len(also) > _MAX_CAUSES else ""
     return f"{first} (also {'; '.join(also[:_MAX_CAUSES])}{more})"
+
+
+def traceback_of(error: BaseException) -> str:
+    """Format a node's error with its causes, from the first frame of the graph's own code."""
+    frames = error.__traceback__
+    while frames and frames.tb_frame.f_globals.get("__name__", "").startswith(_RUNNERS):
+        frames = frames.tb_next
+    text = "".join(traceback.format_exception(type(error), error, frames or error.__traceback__))
+    if len(text) > _MAX_TRACEBACK:
+        text = f"{text[: _MAX_TRACEBACK // 2]}\n…\n{text[-_MAX_TRACEBACK // 2 :]}"
+    return text.encode(errors="replace").decode()

@@ -226,6 +226,7 @@ STRICT_RESUME_KEY: str = _load(
     f"{_CONSTANTS}:CONFIG_KEY_STRICT_RESUME", "langgraph 1.2.20", "__strict_resume"
 )
 MISSING: Any = _load("langgraph._internal._typing:MISSING")
+task_path_str = _load("langgraph.pregel._algo:task_path_str")
 empty_checkpoint = _load("langgraph.pregel._checkpoint:empty_checkpoint")
 messages_delta_reducer = _load("langgraph.graph.message:_messages_delta_reducer", "langgraph 1.2.0")
 
@@ -374,8 +375,29 @@ def has_scheduled_node(channel_values: Mapping[str, Any]) -> bool:
 
 
 def has_failed(task: PregelTask) -> bool:
+    return bool(task.error) and not is_cancellation(task.error)
+
+
+def is_cancellation(error: object) -> bool:
     """LangGraph stores a task's error as its `repr`, and a cancellation as an error too."""
-    return bool(task.error) and not str(task.error).startswith("CancelledError(")
+    return str(error).startswith("CancelledError(")
+
+
+def send_index(path: Sequence[Any]) -> int | None:
+    """Return which of its step's `Send`s a task is for. None if an edge has led to it."""
+    match path:
+        case ["__pregel_push", int(index), *_]:
+            return index
+    return None
+
+
+def parse_task_path(stored: str) -> tuple[str | int, ...]:
+    """Return the start of a stored task path. That of a `@task` call, or of no task, is empty."""
+    kind, _, rest = stored.removeprefix("~").partition(", ")
+    if kind == "__pregel_pull":
+        return kind, rest
+    index = rest.partition(", ")[0]
+    return (kind, int(index)) if kind == "__pregel_push" and index.isdigit() else ()
 
 
 def functions_of(node: object) -> Iterator[FunctionType]:

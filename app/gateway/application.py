@@ -16,6 +16,7 @@ from .auth.key_context import install_key_context
 from .auth.middleware import install_guard
 from .auth.rules import flat_routes
 from .console import data as console_data
+from .console import history as console_history
 from .console import page as console_page
 from .middleware.request_log import RequestLogMiddleware, RequestSpans
 from .routers import (
@@ -62,6 +63,7 @@ _ROUTERS = (
     meta,
     api_docs,
     console_data,
+    console_history,
     console_page,
 )
 

@@ -8,6 +8,7 @@ from typing import Any
 
 from langchain_core.runnables import RunnableConfig
 from langgraph.checkpoint.base import CheckpointMetadata, CheckpointTuple
+from langgraph.checkpoint.serde.types import ERROR
 
 from deerflow.checkpoint import rows
 from deerflow.checkpoint.clocks import outlast
@@ -15,6 +16,7 @@ from deerflow.checkpoint.drafts import Draft
 from deerflow.checkpoint.questions import Step, Undoing
 from deerflow.checkpoint.records import CheckpointRecord, Place, Saved, WriteBatch
 from deerflow.checkpoint.saver import SqlSaver, run_id_of
+from deerflow.errors import CANCELLATIONS, traceback_of
 from deerflow.langgraph_private import COUNTERS_KEY, DeltaChannelHistory, DeltaSnapshot
 from deerflow.persistence.journal import Journal
 from deerflow.persistence.thread_keys import ThreadKey
@@ -268,6 +270,16 @@ class JournaledSaver(SqlSaver):
         if self._wait or self._journal.is_broken:
             return await self._journal.aflush()
         return self._journal.let_catch_up()
+
+    def _batch(
+        self, config: RunnableConfig, writes: Sequence[tuple[str, Any]], task_id: str, path: str
+    ) -> WriteBatch:
+        batch = super()._batch(config, writes, task_id, path)
+        for channel, error in writes:
+            is_raised = channel == ERROR and isinstance(error, BaseException)
+            if is_raised and not isinstance(error, CANCELLATIONS):
+                return batch._replace(traceback=traceback_of(error))
+        return batch
 
     def _store_writes(self, config: RunnableConfig, batch: WriteBatch) -> None:
         if not self._holds(Place.of(config)):

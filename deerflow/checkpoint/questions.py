@@ -253,7 +253,7 @@ class _Reader:
         transaction, thread = self._transaction, self._thread
         for at, position, run_id, data in found:
             data = thread.cipher(transaction).open(_w.record, data, ns, at)
-            task_id, path, pairs = WriteBatch(*self._space.open(data)[0])
+            task_id, path, pairs, _ = WriteBatch(*self._space.open(data)[0])
             refs = {channel: ref for channel, ref in pairs if channel in (INTERRUPT, RESUME)}
             load(
                 transaction, thread, self._space, [r for r in refs.values() if isinstance(r, Node)]

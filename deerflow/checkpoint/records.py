@@ -145,6 +145,8 @@ class WriteBatch(NamedTuple):
     task_id: str
     task_path: str
     writes: list[tuple[str, Ref]]
+    #: Of the task's error, which LangGraph stores only as its `repr`. It never gets this back.
+    traceback: str | None = None
 
     @classmethod
     def encode(
@@ -170,7 +172,7 @@ class Saved:
     def writes(self) -> list[Write]:
         """Merge the batches: a task's first output stays, and its last error or interrupt."""
         slots: dict[tuple[str, int], tuple[str, Write]] = {}
-        for task_id, path, writes in self.batches:
+        for task_id, path, writes, _ in self.batches:
             for position, (channel, ref) in enumerate(writes):
                 slot = task_id, WRITES_IDX_MAP.get(channel, position)
                 if slot[1] < 0 or slot not in slots:

@@ -82,7 +82,9 @@ def checkpoint_row(record: CheckpointRecord) -> Row:
 
 def writes_row(place: Place, run_id: str | None, batch: WriteBatch) -> Row:
     columns = {"ns": place.ns, "checkpoint_id": place.checkpoint_id, "run_id": run_id}
-    return Row(_PUT_WRITES, columns, Record([short(batch.task_id), *batch[1:]]))
+    traceback = [batch.traceback] if batch.traceback else []
+    record = Record([short(batch.task_id), batch.task_path, batch.writes, *traceback])
+    return Row(_PUT_WRITES, columns, record)
 
 
 @dataclass(slots=True)
@@ -123,6 +125,10 @@ class Found:
                 for data in self.write_records()
             ]
         return Saved(self.record, batches)
+
+    def batches(self) -> list[WriteBatch]:
+        """Return the writes on it, oldest first, with their values not loaded."""
+        return [WriteBatch(*self.space.open(data)[0]) for data in self.write_records()]
 
     def write_records(self) -> list[bytes]:
         if not self.has_writes:

@@ -294,8 +294,7 @@ class SqlSaver(BaseCheckpointSaver[str]):
         task_id: str,
         task_path: str = "",
     ) -> None:
-        encoder = Encoder(self.workspace(Place.of(config).thread_id))
-        self._store_writes(config, WriteBatch.encode(encoder, writes, task_id, task_path))
+        self._store_writes(config, self._batch(config, writes, task_id, task_path))
 
     async def aput_writes(
         self,
@@ -304,8 +303,13 @@ class SqlSaver(BaseCheckpointSaver[str]):
         task_id: str,
         task_path: str = "",
     ) -> None:
+        await self._astore_writes(config, self._batch(config, writes, task_id, task_path))
+
+    def _batch(
+        self, config: RunnableConfig, writes: Sequence[tuple[str, Any]], task_id: str, path: str
+    ) -> WriteBatch:
         encoder = Encoder(self.workspace(Place.of(config).thread_id))
-        await self._astore_writes(config, WriteBatch.encode(encoder, writes, task_id, task_path))
+        return WriteBatch.encode(encoder, writes, task_id, path)
 
     def _store_checkpoint(self, draft: Draft) -> None:
         self.database.write(partial(self._insert_checkpoint, draft))

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from deerflow.checkpoint import rows
-from deerflow.checkpoint.records import NULL_TASK_ID, Place, WriteBatch
+from deerflow.checkpoint.records import NULL_TASK_ID, Place
 from deerflow.checkpoint.saver import SqlSaver
 from deerflow.errors import DamagedDataError
 from deerflow.persistence.transaction import Transaction
@@ -41,10 +41,9 @@ async def read_slice(saver: SqlSaver, place: Place, channel: str, part: slice) -
 
 def _needs_reducer(found: rows.Found, channel: str, *, is_latest: bool) -> bool:
     """A state includes a `Command`'s update, and the latest also its finished tasks' output."""
-    batches = (WriteBatch(*found.space.open(data)[0]) for data in found.write_records())
     return channel in found.record.deltas or any(
         name == channel
-        for batch in batches
+        for batch in found.batches()
         if is_latest or batch.task_id == NULL_TASK_ID
         for name, _ in batch.writes
     )

@@ -71,6 +71,8 @@ class ServerConfig(Section):
     """With `auth`, how many runs of one user may wait."""
     max_open_streams_per_user: int = Field(default=1000, ge=1)
     """With `auth`, how many streams one process keeps open for one user."""
+    show_tracebacks: bool | None = None
+    """Whether the console shows a failed task's traceback. Default: not with a project's `auth`."""
     ui_bundle: Path | None = None
     """The file in which `deerflow ui build` has bundled the project's components."""
 

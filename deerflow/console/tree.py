@@ -1,34 +1,33 @@
-"""A thread's checkpoints without their values, and how one differs from its parent."""
+"""A thread's checkpoints without their values: what ran before each, and what failed after it."""
 
-import asyncio
+import re
 import sys
-from collections.abc import Iterable, Mapping
-from contextlib import suppress
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from itertools import islice
 from typing import Any
 
 import sqlalchemy as sa
-from langgraph.checkpoint.serde.types import TASKS
+from langgraph.checkpoint.serde.base import SerializerProtocol
+from langgraph.checkpoint.serde.types import ERROR, TASKS
 from langgraph.types import StateSnapshot
 
-from deerflow import jsonio
 from deerflow.checkpoint import SqlSaver, rows
-from deerflow.checkpoint.records import Place
-from deerflow.errors import NotFoundError
-from deerflow.maintenance.inspection import Document, changes_between
+from deerflow.checkpoint.records import Place, WriteBatch
+from deerflow.langgraph_private import has_failed, is_cancellation, parse_task_path, send_index
 from deerflow.persistence.tables import checkpoints
 from deerflow.persistence.thread_keys import find_thread
-from deerflow.persistence.thread_meta.base import by_key
 from deerflow.persistence.transaction import Transaction
+from deerflow.persistence.values.decoding import build
 from deerflow.persistence.values.nodes import Kind, Node, Ref
+from deerflow.persistence.values.objects import load
 from deerflow.persistence.values.reader import ObjectReader
 from deerflow.persistence.values.space import SpaceCache
 from deerflow.runtime.checkpoint_state import CheckpointStateAccessor, thread_config
 
-MAX_CHANGES = 200
 #: For the last one's parent, and for a placeholder.
 _SPARE_ROWS = 2
+_CHILD = re.compile(r"([^:|]+)(?::([^|]+))?(?:\|\d+)?")
 
 
 @dataclass(frozen=True, slots=True)
@@ -38,63 +37,77 @@ class Step:
     created_at: str | None
     step: int | None
     source: str | None
-    #: The nodes whose writes made it.
+    #: The nodes whose writes made it, once for each task.
     nodes: list[str]
+    #: Each task that has failed from here, as the nodes down to the one that raised the error.
+    failed: list[list[str]]
+    #: It grows as the tasks from here store their writes.
+    writes: int
 
 
 async def steps_of(
-    reader: CheckpointStateAccessor, thread_id: str, limit: int, before: str | None
+    reader: CheckpointStateAccessor, thread_id: str, ns: str, limit: int, before: str | None
 ) -> list[Step]:
-    """Return checkpoints of the root graph, newest first."""
-    config, saver = thread_config(thread_id), reader.checkpointer
+    """Return checkpoints of one namespace, newest first."""
+    config, saver = thread_config(thread_id, None, ns), reader.checkpointer
     if not isinstance(saver, SqlSaver):  # another checkpointer gives only whole states
         return [_step_of(s) for s in await reader.ahistory(config, limit=limit, before=before)]
     await reader.agate(config)
-    return await saver.database.aread(lambda t: _read_steps(t, thread_id, limit, before))
+    return await saver.database.aread(
+        lambda t: _read_steps(t, saver.serde, thread_id, ns, limit, before)
+    )
 
 
-async def difference(
-    reader: CheckpointStateAccessor, thread_id: str, checkpoint_id: str
-) -> tuple[list[Document], bool]:
-    """Return the changes from a checkpoint's parent, and whether there are more than these."""
-    new = await reader.aget(thread_config(thread_id, checkpoint_id))
-    old: Any = {}
-    if new.parent_config:
-        with suppress(NotFoundError):  # it has been pruned
-            old = (await reader.aget(new.parent_config)).values
-    texts = [jsonio.dumps(await reader.arender(thread_id, v)) for v in (old, new.values)]
-
-    def compare() -> list[Document]:
-        before, after = (by_key(values) for values in map(jsonio.loads, texts))
-        return list(islice(changes_between(before, after, []), MAX_CHANGES + 1))
-
-    changes = await asyncio.to_thread(compare)
-    return changes[:MAX_CHANGES], len(changes) > MAX_CHANGES
+def namespaces_of(
+    transaction: Transaction, place: Place, tasks: Mapping[str, str]
+) -> dict[str, list[str]]:
+    """Return the namespaces of the subgraphs that each task has run. `tasks` has their nodes."""
+    found: dict[str, list[str]] = {task_id: [] for task_id in tasks}
+    if not (tasks and (thread := find_thread(transaction, place.thread_id))):
+        return found
+    c, prefix = checkpoints.c, place.ns and f"{place.ns}|"
+    query = sa.select(c.ns).distinct().order_by(c.ns)
+    query = query.where(
+        c.thread_key == thread.key, c.ns > "", c.checkpoint_id > place.checkpoint_id
+    )
+    for ns in transaction.execute(query).scalars():
+        # A task's second subgraph has a number. One that keeps its own history has no task's id.
+        if ns.startswith(prefix) and (match := _CHILD.fullmatch(ns.removeprefix(prefix))):
+            node, task_id = match.groups()
+            for each in [task_id] if task_id else [k for k in tasks if tasks[k] == node]:
+                found.get(each, []).append(ns)
+    return found
 
 
 def _step_of(state: StateSnapshot) -> Step:
     metadata: Mapping[str, Any] = state.metadata or {}
     parent_id = Place.of(state.parent_config).checkpoint_id if state.parent_config else None
     own_id = state.config["configurable"]["checkpoint_id"]
-    return Step(
-        own_id, parent_id, state.created_at, metadata.get("step"), metadata.get("source"), []
-    )
+    failed = [[task.name] for task in state.tasks if has_failed(task) and task.result is None]
+    writes = sum(bool(task.error or task.interrupts or task.result) for task in state.tasks)
+    step, source = metadata.get("step"), metadata.get("source")
+    return Step(own_id, parent_id, state.created_at, step, source, [], failed, writes)
 
 
 def _read_steps(
-    transaction: Transaction, thread_id: str, limit: int, before: str | None
+    transaction: Transaction,
+    serde: SerializerProtocol,
+    thread_id: str,
+    ns: str,
+    limit: int,
+    before: str | None,
 ) -> list[Step]:
     if (thread := find_thread(transaction, thread_id)) is None:
         return []
     spaces, c = SpaceCache(sys.maxsize), checkpoints.c
     query = (
         sa.select(c.checkpoint_id)
-        .where(c.thread_key == thread.key, c.ns == "")
+        .where(c.thread_key == thread.key, c.ns == ns)
         .where(c.checkpoint_id < before if before else sa.true())
         .order_by(c.checkpoint_id.desc())
         .limit(limit + _SPARE_ROWS)
     )
-    places = [Place(thread_id, "", each) for each in transaction.execute(query).scalars()]
+    places = [Place(thread_id, ns, each) for each in transaction.execute(query).scalars()]
     page = [found for place in places if (found := rows.find(transaction, spaces, place))]
     known = {found.record.place.checkpoint_id: found for found in page}
     steps = []
@@ -103,7 +116,7 @@ def _read_steps(
         if parent_id := record.parent_id:
             place = record.place.at(parent_id)
             parent = known.get(parent_id) or rows.find(transaction, spaces, place)
-        metadata = record.step_metadata
+        metadata, batches = record.step_metadata, found.batches()
         steps.append(
             Step(
                 str(record.place.checkpoint_id),
@@ -112,6 +125,8 @@ def _read_steps(
                 metadata.get("step"),
                 metadata.get("source"),
                 _nodes_run(parent, found) if parent and metadata.get("source") == "loop" else [],
+                [*_failures(found, batches, spaces, serde)],
+                len(batches),
             )
         )
     return steps
@@ -122,7 +137,29 @@ def _nodes_run(parent: rows.Found, child: rows.Found) -> list[str]:
     before, after = (found.record.fields.get("versions_seen") or {} for found in (parent, child))
     pulled = [name for name, seen in after.items() if seen and seen != before.get(name)]
     names = [*pulled, *_sent_to(parent, [parent.record.values.get(TASKS)])]
-    return [name for name in dict.fromkeys(names) if name != "__interrupt__"]
+    return [name for name in names if name != "__interrupt__"]
+
+
+def _failures(
+    found: rows.Found, batches: list[WriteBatch], spaces: SpaceCache, serde: SerializerProtocol
+) -> Iterator[list[str]]:
+    transaction, place = found.transaction, found.record.place
+    for batch in {batch.task_id: batch for batch in batches}.values():
+        error, path = dict(batch.writes).get(ERROR), parse_task_path(batch.task_path)
+        if isinstance(error, Node):
+            load(transaction, found.thread, found.space, [error])
+        if not (error and path) or is_cancellation(build(error, serde)):
+            continue
+        name = str(path[1])
+        if (index := send_index(path)) is not None:
+            name = [*_sent_to(found, [found.record.values.get(TASKS)])][index]
+        inner = [
+            nodes
+            for ns in namespaces_of(transaction, place, {batch.task_id: name})[batch.task_id]
+            if (last := rows.find(transaction, spaces, Place(place.thread_id, ns)))
+            for nodes in _failures(last, last.batches(), spaces, serde)
+        ]
+        yield from ([name, *nodes] for nodes in inner or [[]])
 
 
 def _sent_to(found: rows.Found, refs: Iterable[Ref]) -> Iterable[str]:

@@ -144,7 +144,7 @@ def _put(history: History, stock: StockThread, saved: Saved) -> None:
     new_versions = {k: v for k, v in record.versions.items() if before.get(k) != v}
     stock.saver.put(record.place.at(record.parent_id).config(), checkpoint, metadata, new_versions)
     # A call replaces an earlier error or interrupt only if it brings nothing else.
-    for task_id, path, writes in saved.batches:
+    for task_id, path, writes, _ in saved.batches:
         packed = [(channel, stock.serde.packed(ref)) for channel, ref in writes]
         special = [[write] for write in packed if write[0] in WRITES_IDX_MAP]
         for call in [packed, *(special if len(packed) > 1 else ())]:

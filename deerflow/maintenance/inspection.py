@@ -1,5 +1,6 @@
 """Threads, states and their differences as plain JSON, read without any graph."""
 
+from collections import Counter
 from collections.abc import Iterator
 from difflib import SequenceMatcher
 from typing import Any
@@ -155,12 +156,16 @@ def _unwrapped(value: Any) -> Any:
 
 
 def _comparable(state: Document) -> Document:
-    """Lay an unmerged channel out as the items of its base, and then those of its writes."""
     values = dict(state["values"])
     for name, channel in state["unmerged"].items():
-        parts = [part for part in (channel["base"], *channel["writes"]) if part is not None]
-        values[name] = [item for p in parts for item in (p if isinstance(p, list) else [p])]
+        values[name] = laid_out([channel["base"], *channel["writes"]])
     return values
+
+
+def laid_out(parts: list[Any]) -> list[Any]:
+    """Return the items of an unmerged channel's base and writes, in one list."""
+    lists = (part if isinstance(part, list) else [part] for part in parts if part is not None)
+    return [item for items in lists for item in items]
 
 
 def changes_between(old: Any, new: Any, path: list[str | int]) -> Iterator[Document]:
@@ -176,10 +181,33 @@ def changes_between(old: Any, new: Any, path: list[str | int]) -> Iterator[Docum
         left, right = [*map(jsonio.dumps, old)], [*map(jsonio.dumps, new)]
         for tag, start, end, new_start, new_end in SequenceMatcher(None, left, right).get_opcodes():
             if tag != "equal":
-                for index in range(start, end):
-                    yield {"change": "removed", "path": [*path, index], "value": old[index]}
-                for index in range(new_start, new_end):
-                    yield {"change": "added", "path": [*path, index], "value": new[index]}
+                before, after = enumerate(old[start:end], start), new[new_start:new_end]
+                yield from _item_changes(dict(before), dict(enumerate(after, new_start)), path)
     elif jsonio.dumps(old) != jsonio.dumps(new):
         yield {"change": "removed", "path": path, "value": old}
         yield {"change": "added", "path": path, "value": new}
+
+
+def _item_changes(
+    old: dict[int, Any], new: dict[int, Any], path: list[str | int]
+) -> Iterator[Document]:
+    """Look inside the items that have kept their `id`, or, having none, their turn."""
+    places, earlier = _by_identity(new), _by_identity(old)
+    pairs = {places[name]: index for name, index in earlier.items() if name in places}
+    for index in sorted(old.keys() - pairs.values()):
+        yield {"change": "removed", "path": [*path, index], "value": old[index]}
+    for index, item in new.items():
+        if index in pairs:
+            yield from changes_between(old[pairs[index]], item, [*path, index])
+        else:
+            yield {"change": "added", "path": [*path, index], "value": item}
+
+
+def _by_identity(items: dict[int, Any]) -> dict[tuple[bytes, int], int]:
+    found, seen = {}, Counter[bytes]()
+    for index, item in items.items():
+        if isinstance(item, dict | list):
+            name = jsonio.dumps(item.get("id")) if isinstance(item, dict) else b""
+            found[name, seen[name]] = index
+            seen[name] += 1
+    return found

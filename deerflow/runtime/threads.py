@@ -35,6 +35,7 @@ from deerflow.persistence.thread_meta.base import NewThread, ThreadMetaStore, Th
 from deerflow.persistence.thread_meta.rows import require_readable
 from deerflow.persistence.thread_meta.sql import SqlThreadMetaStore
 from deerflow.runtime.checkpoint_state import CheckpointStateAccessor, savers, thread_config
+from deerflow.runtime.checkpoint_state.editing import Edit, StatePatch, edit_state
 from deerflow.runtime.checkpoint_state.gate import Saver, read_metadata
 from deerflow.runtime.checkpoint_state.messages import with_plain_messages
 from deerflow.runtime.checkpoint_state.savers import saver_for
@@ -214,9 +215,17 @@ class ThreadService:
             values = with_plain_messages(values, accessor.graph.channels)
             return await accessor.areplace(config, values, as_node=as_node or "manual_state_update")
 
+    async def patch_state(self, config: RunnableConfig, patch: StatePatch) -> Edit:
+        """Apply a JSON Patch to a checkpoint's stored values, past their reducers."""
+        async with self._editing(config, publish=not patch.dry_run) as (thread, accessor):
+            if graph_id := thread.record.get("graph_id"):
+                config = {**config, "metadata": {"graph_id": graph_id}}
+            config = for_edges(config, accessor.graph, thread.record, await self._settings(thread))
+            return await edit_state(accessor, config, patch)
+
     @asynccontextmanager
     async def _editing(
-        self, config: RunnableConfig
+        self, config: RunnableConfig, *, publish: bool = True
     ) -> AsyncIterator[tuple[Thread, CheckpointStateAccessor]]:
         """Hold the thread. What the block writes is stored at its end, or not at all."""
         thread_id = config["configurable"]["thread_id"]
@@ -225,7 +234,8 @@ class ThreadService:
             thread = await self.get(thread_id)  # a run may have ended, or a delete won
             accessor = await self.writer(thread, saver_for(self.checkpointer, journal))
             yield thread, accessor
-            await self.publish(accessor, journal)
+            if publish:
+                await self.publish(accessor, journal)
 
     async def publish(self, accessor: CheckpointStateAccessor, journal: Journal) -> str | None:
         """Tell search and streams of a held thread's new state. Returns its checkpoint's id."""

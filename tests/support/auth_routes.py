@@ -161,6 +161,12 @@ CALLS = {
     "GET /api/console/threads/{thread_id}": Call(shows=True),
     "GET /api/console/threads/{thread_id}/checkpoints": Call(),
     "GET /api/console/threads/{thread_id}/checkpoints/{checkpoint_id}/changes": Call(),
+    "GET /api/console/threads/{thread_id}/checkpoints/{checkpoint_id}": Call(shows=True),
+    "GET /api/console/threads/{thread_id}/tasks": Call(),
+    "GET /api/console/threads/{thread_id}/state": Call(shows=True),
+    "POST /api/console/threads/{thread_id}/state": Call(
+        {"patch": [{"op": "remove", "path": "/messages/0"}], "dry_run": True}, shows=True
+    ),
     "GET /api/console/threads/{thread_id}/storage": Call(),
     # Other protocols
     "POST /mcp": Call(RPC | {"method": "tools/list"}, stranger=200, shows=True),

@@ -6,11 +6,10 @@ from typing import Annotated
 from fastapi import Request, Response
 from pydantic import Field
 
-from deerflow.console import growth, markdown, tree
+from deerflow.console import growth, markdown
 from deerflow.console.threads import Catalogue, graph_choices
 from deerflow.persistence.thread_meta.base import ThreadQuery, ThreadStatus
-from deerflow.runtime.checkpoint_state import CheckpointStateAccessor
-from deerflow.runtime.ids import Id, Name
+from deerflow.runtime.ids import Id
 from deerflow.runtime.options import Fields
 
 from .. import services
@@ -60,23 +59,6 @@ async def describe_thread(request: Request, thread_id: Id) -> Response:
     return json_response(await _catalogue(request).overview(thread_id))
 
 
-@router.get("/threads/{thread_id}/checkpoints")
-async def list_checkpoints(
-    request: Request, thread_id: Id, limit: SmallLimit = 50, before: Name | None = None
-) -> Response:
-    """List checkpoints without their values, newest first."""
-    reader = await _reader(request, thread_id)
-    return json_response(await tree.steps_of(reader, thread_id, limit, before))
-
-
-@router.get("/threads/{thread_id}/checkpoints/{checkpoint_id}/changes")
-async def list_changes(request: Request, thread_id: Id, checkpoint_id: Name) -> Response:
-    """Compare a checkpoint's state with its parent's."""
-    reader = await _reader(request, thread_id)
-    changes, truncated = await tree.difference(reader, thread_id, checkpoint_id)
-    return json_response({"changes": changes, "truncated": truncated})
-
-
 @router.get("/threads/{thread_id}/storage")
 async def measure_storage(request: Request, thread_id: Id) -> Response:
     """Give the bytes stored up to each checkpoint, and what whole snapshots would take."""
@@ -94,8 +76,3 @@ async def render_markdown(body: RenderMarkdown) -> Response:
 
 def _catalogue(request: Request) -> Catalogue:
     return Catalogue(services.runtime_of(request), services.titles_of(request))
-
-
-async def _reader(request: Request, thread_id: str) -> CheckpointStateAccessor:
-    threads = services.thread_service(request)
-    return await threads.reader(await threads.get(thread_id))

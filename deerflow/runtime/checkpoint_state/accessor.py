@@ -215,7 +215,7 @@ class CheckpointStateAccessor:
         self, config: RunnableConfig, steps: Sequence[Sequence[StateUpdate]]
     ) -> RunnableConfig:
         await self.agate(config)
-        return await _update(self.graph, config, steps)
+        return await update_graph(self.graph, config, steps)
 
     async def areplace(
         self, config: RunnableConfig, values: Mapping[str, Any], *, as_node: str
@@ -237,7 +237,7 @@ class CheckpointStateAccessor:
         writes = {name: _constant(value) for name, value in values.items()}
         node = NodeBuilder().subscribe_to().write_to(**writes).build()
         graph.nodes = {**graph.nodes, as_node: node}
-        return await _update(graph, config, [[StateUpdate({}, as_node)]])
+        return await update_graph(graph, config, [[StateUpdate({}, as_node)]])
 
     async def astart(self, thread_id: str, metadata: Mapping[str, Any]) -> None:
         """Give a new thread an empty first checkpoint."""
@@ -307,7 +307,7 @@ class CheckpointStateAccessor:
         return snapshot._replace(metadata=metadata, parent_config=parent, tasks=tuple(tasks))
 
 
-async def _update(
+async def update_graph(
     graph: Graph, config: RunnableConfig, steps: Sequence[Sequence[StateUpdate]]
 ) -> RunnableConfig:
     try:
