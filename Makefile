@@ -4,6 +4,9 @@ BIN := .venv/bin
 # uv, if it is there, installs several times as fast.
 PIP := $(if $(shell command -v uv),uv pip,$(BIN)/python -m pip)
 INSTALL := VIRTUAL_ENV=.venv $(PIP) install --constraint constraints.txt
+# What checks the console's JavaScript. It needs Node.js, which nothing that we ship does.
+JS_TOOLS := @biomejs/biome@2.6.12 typescript@7.1.2
+JS_BIN := .venv/js/node_modules/.bin
 
 .PHONY: run test coverage soak bench chaos lint format constraints
 
@@ -32,15 +35,18 @@ bench: .venv/dev-installed ## Measure this server and its peers. See benchmarks/
 chaos: .venv/dev-installed ## Kill and freeze processes, crash their Postgres, and count the turns.
 	$(BIN)/python -m benchmarks.chaos $(ARGS)
 
-lint: .venv/dev-installed
+lint: .venv/dev-installed .venv/js-installed
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+	$(JS_BIN)/biome check --error-on-warnings
+	$(JS_BIN)/tsc --project jsconfig.json
 
-format: .venv/dev-installed
+format: .venv/dev-installed .venv/js-installed
 	$(BIN)/ruff check --fix --quiet
 	$(BIN)/ruff format
+	$(JS_BIN)/biome check --write
 
 constraints: .venv/dev-installed ## Pin the versions that are installed.
 	VIRTUAL_ENV=.venv $(PIP) freeze --exclude-editable > constraints.txt
@@ -56,3 +62,7 @@ $(BIN)/python:
 .venv/dev-installed: pyproject.toml constraints.txt | $(BIN)/python
 	$(INSTALL) --editable '.[dev]'
 	touch $@ .venv/run-installed
+
+.venv/js-installed: Makefile | $(BIN)/python
+	npm install --prefix .venv/js --no-save --no-package-lock --no-audit --no-fund $(JS_TOOLS)
+	touch $@

@@ -24,6 +24,12 @@ export class ApiError extends Error {
 /** A template tag that keeps each value inside its own part of a URL. */
 export const path = (parts, ...values) => String.raw(parts, ...values.map(encodeURIComponent));
 
+/**
+ * `once` is a credential to try in place of the stored one.
+ * @param {string} method
+ * @param {string} url
+ * @param {{body?: object, headers?: object, signal?: AbortSignal, once?: object}} [options]
+ */
 export async function request(method, url, { body, headers, signal, once } = {}) {
   const response = await fetch(new URL(url, root), {
     method,

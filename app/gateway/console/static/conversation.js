@@ -95,7 +95,10 @@ class Conversation {
   }
 
   async #follow(runId) {
-    const onChange = (hasBegun) => (hasBegun && this.#reload(), this.#drawSoon());
+    const onChange = (hasBegun) => {
+      if (hasBegun) this.#reload();
+      this.#drawSoon();
+    };
     const turn = (this.#turn = new LiveTurn(this.#thread.id, runId, this.#signal, onChange));
     // Another client's run may stream no messages, and a graph may have none.
     const timer = setInterval(

@@ -63,6 +63,7 @@ export const icon = (name) =>
     svg("path", { d: ICONS[name] }),
   );
 
+/** @type {(label: string, onclick: Function, attributes?: Record<string, any>) => HTMLButtonElement} */
 export const button = (label, onclick, { symbol, ...attributes } = {}) =>
   h("button", { type: "button", onclick, ...attributes }, symbol && icon(symbol), label);
 

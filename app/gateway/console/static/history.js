@@ -35,7 +35,8 @@ export function historyView(thread, signal) {
   function draw() {
     if (!steps.length)
       return show(view, empty("No history yet", "Each step of a run leaves a checkpoint here."));
-    const focused = list.contains(document.activeElement) && document.activeElement.dataset.id;
+    const focused =
+      list.contains(document.activeElement) && document.activeElement.getAttribute("data-id");
     const lanes = lanesOf(steps);
     show(
       list,

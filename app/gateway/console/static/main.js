@@ -42,7 +42,10 @@ function openPlace() {
   show(main, id ? threadPage(id, menu, open.life.signal) : startPage(menu, open.life.signal));
 }
 
-/** Resolves once events flow or cannot, so that what is read afterwards misses none. */
+/**
+ * Resolves once events flow or cannot, so that what is read afterwards misses none.
+ * @type {() => Promise<void>}
+ */
 const connect = () =>
   new Promise((resolve) => {
     let isFirst = true;
@@ -65,6 +68,7 @@ function onKey(event) {
   }
 }
 
+/** @type {HTMLLinkElement} */
 const favicon = document.querySelector("link[rel=icon]");
 favicon.setAttribute("href", favicon.href); // relative to an address that is about to change
 html.dataset.theme = localStorage.getItem(THEME) ?? "";

@@ -32,7 +32,7 @@ export function go(url, { replace = false } = {}) {
 export const onPlace = (listener, signal) => addEventListener("popstate", listener, { signal });
 
 document.addEventListener("click", (event) => {
-  const anchor = event.target.closest("a[href]");
+  const anchor = /** @type {Element} */ (event.target).closest("a[href]");
   const href = anchor?.getAttribute("href");
   if (
     href?.startsWith(base) &&

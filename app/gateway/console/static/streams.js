@@ -8,9 +8,16 @@ const MAX_PAUSE = 5000;
 /**
  * Read a stream to its end, and come back to it if it breaks off. An `endless` one has no end.
  * A browser opens only six connections to a server, so a hidden tab gives its own back.
+ * @param {string} url
+ * @param {object} options
+ * @param {AbortSignal} [options.signal]
+ * @param {string} [options.after] The id of the event to start after.
+ * @param {boolean} [options.endless]
+ * @param {(name: string, data: any) => void} options.onEvent
+ * @param {(state: "open" | "paused" | "broken") => void} [options.onState]
  */
 export async function follow(url, { signal, after, endless, onEvent, onState = () => {} }) {
-  for (let pause = 250; !signal?.aborted;) {
+  for (let pause = 250; !signal?.aborted; ) {
     if (document.hidden) {
       onState("paused");
       await new Promise((resolve) =>
@@ -46,7 +53,7 @@ export async function follow(url, { signal, after, endless, onEvent, onState = (
 async function* eventsOf(response) {
   const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
   let rest = "";
-  for (let read; !(read = await reader.read()).done;) {
+  for (let read; !(read = await reader.read()).done; ) {
     const frames = (rest + read.value).split(/\r?\n\r?\n/);
     rest = frames.pop();
     for (const frame of frames) {

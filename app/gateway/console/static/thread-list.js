@@ -66,7 +66,8 @@ export function threadList() {
     post(SEARCH, { text: text.value.trim(), status: status.value || null, ...more }, search.signal);
 
   function draw() {
-    const focused = list.contains(document.activeElement) && document.activeElement.dataset.id;
+    const focused =
+      list.contains(document.activeElement) && document.activeElement.getAttribute("data-id");
     const sorted = [...threads.values()].sort((a, b) => (a.updated_at < b.updated_at ? 1 : -1));
     arrange(
       list,

@@ -9,7 +9,7 @@ import { graphView } from "./graph.js";
 import { historyView } from "./history.js";
 import { go, link, onPlace, place } from "./router.js";
 import { storageView } from "./storage.js";
-import { createThread, listen, news, tell, Thread } from "./thread.js";
+import { createThread, listen, news, Thread, tell } from "./thread.js";
 import { statusMark } from "./thread-list.js";
 import { conflict, degraded } from "./trouble.js";
 
@@ -129,7 +129,8 @@ export function threadPage(id, menu, signal) {
   }
 
   const refresh = () => thread.refresh().catch(failed);
-  listen(thread, "facts", () => (drawHeading(), drawView()), signal);
+  listen(thread, "facts", drawHeading, signal);
+  listen(thread, "facts", drawView, signal);
   listen(news, "missed", refresh, signal);
   listen(
     news,

@@ -19,7 +19,8 @@ export function serial(work) {
 export function perFrame(draw) {
   let frame = 0;
   return () => {
-    frame ||= requestAnimationFrame(() => {
+    if (frame) return;
+    frame = requestAnimationFrame(() => {
       frame = 0;
       draw();
     });
