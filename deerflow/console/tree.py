@@ -13,7 +13,7 @@ from langgraph.checkpoint.serde.types import ERROR, TASKS
 from langgraph.types import StateSnapshot
 
 from deerflow.checkpoint import SqlSaver, rows
-from deerflow.checkpoint.records import Place, WriteBatch
+from deerflow.checkpoint.records import Place
 from deerflow.langgraph_private import has_failed, is_cancellation, parse_task_path, send_index
 from deerflow.persistence.tables import checkpoints
 from deerflow.persistence.thread_keys import find_thread
@@ -41,8 +41,8 @@ class Step:
     nodes: list[str]
     #: Each task that has failed from here, as the nodes down to the one that raised the error.
     failed: list[list[str]]
-    #: It grows as the tasks from here store their writes.
-    writes: int
+    #: For a subgraph's, the checkpoint that each graph around it was at, by namespace.
+    parents: dict[str, str]
 
 
 async def steps_of(
@@ -84,9 +84,10 @@ def _step_of(state: StateSnapshot) -> Step:
     parent_id = Place.of(state.parent_config).checkpoint_id if state.parent_config else None
     own_id = state.config["configurable"]["checkpoint_id"]
     failed = [[task.name] for task in state.tasks if has_failed(task) and task.result is None]
-    writes = sum(bool(task.error or task.interrupts or task.result) for task in state.tasks)
     step, source = metadata.get("step"), metadata.get("source")
-    return Step(own_id, parent_id, state.created_at, step, source, [], failed, writes)
+    return Step(
+        own_id, parent_id, state.created_at, step, source, [], failed, metadata.get("parents", {})
+    )
 
 
 def _read_steps(
@@ -116,7 +117,7 @@ def _read_steps(
         if parent_id := record.parent_id:
             place = record.place.at(parent_id)
             parent = known.get(parent_id) or rows.find(transaction, spaces, place)
-        metadata, batches = record.step_metadata, found.batches()
+        metadata = record.step_metadata
         steps.append(
             Step(
                 str(record.place.checkpoint_id),
@@ -125,8 +126,8 @@ def _read_steps(
                 metadata.get("step"),
                 metadata.get("source"),
                 _nodes_run(parent, found) if parent and metadata.get("source") == "loop" else [],
-                [*_failures(found, batches, spaces, serde)],
-                len(batches),
+                [*_failures(found, spaces, serde)],
+                metadata.get("parents", {}),
             )
         )
     return steps
@@ -141,10 +142,10 @@ def _nodes_run(parent: rows.Found, child: rows.Found) -> list[str]:
 
 
 def _failures(
-    found: rows.Found, batches: list[WriteBatch], spaces: SpaceCache, serde: SerializerProtocol
+    found: rows.Found, spaces: SpaceCache, serde: SerializerProtocol
 ) -> Iterator[list[str]]:
     transaction, place = found.transaction, found.record.place
-    for batch in {batch.task_id: batch for batch in batches}.values():
+    for batch in {batch.task_id: batch for batch in found.batches()}.values():
         error, path = dict(batch.writes).get(ERROR), parse_task_path(batch.task_path)
         if isinstance(error, Node):
             load(transaction, found.thread, found.space, [error])
@@ -157,7 +158,7 @@ def _failures(
             nodes
             for ns in namespaces_of(transaction, place, {batch.task_id: name})[batch.task_id]
             if (last := rows.find(transaction, spaces, Place(place.thread_id, ns)))
-            for nodes in _failures(last, last.batches(), spaces, serde)
+            for nodes in _failures(last, spaces, serde)
         ]
         yield from ([name, *nodes] for nodes in inner or [[]])
 

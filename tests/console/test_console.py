@@ -353,14 +353,16 @@ def test_a_graph_without_messages_takes_json_and_runs_from_an_edited_state(tab, 
 
     link(page, "History").click()
     expect(steps(page).locator(".title")).to_have_text(
-        ["write", "recall, search", "plan", "Start", "Input"]
+        ["write", "recall, search ×2", "plan", "Start", "Input"]
     )
     expect(button(page, "Run from here")).to_be_disabled()
     steps(page).filter(has_text="Start").click()
     expect(page.get_by_text("next: plan")).to_be_visible()
     button(page, "Edit state").click()
     page.get_by_label("Values").fill('{"topic": "bats", "findings": []}')
+    button(page, "Review").click()
     button(page, "Save").click()
+    expect(page.get_by_role("dialog")).to_have_count(0)
     expect(page.locator(".changes li")).to_have_text(["−topicowls", "+topicbats"])
     expect(steps(page).first).to_contain_text("State edited")
     button(page, "Run from here").click()
@@ -369,7 +371,7 @@ def test_a_graph_without_messages_takes_json_and_runs_from_an_edited_state(tab, 
     link(page, "History").click()
     button(page, "Edit state").click()
     page.get_by_label("Values").fill('{"findings": [9007199254740993]}')
-    page.get_by_role("dialog").get_by_label("How").select_option("replace")
+    button(page, "Review").click()
     button(page, "Save").click()
     expect(page.locator(".state")).to_contain_text("findings1 item09007199254740993")
 

@@ -162,6 +162,7 @@ CALLS = {
     "GET /api/console/threads/{thread_id}/checkpoints": Call(),
     "GET /api/console/threads/{thread_id}/checkpoints/{checkpoint_id}/changes": Call(),
     "GET /api/console/threads/{thread_id}/checkpoints/{checkpoint_id}": Call(shows=True),
+    "GET /api/console/threads/{thread_id}/graph": Call(),
     "GET /api/console/threads/{thread_id}/tasks": Call(),
     "GET /api/console/threads/{thread_id}/state": Call(shows=True),
     "POST /api/console/threads/{thread_id}/state": Call(

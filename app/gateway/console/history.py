@@ -1,5 +1,6 @@
-"""What the console's History view and its state editor ask for."""
+"""What the console's views History and Graph, and its state editor, ask for."""
 
+import asyncio
 from typing import Annotated
 
 from fastapi import Request, Response
@@ -10,6 +11,7 @@ from deerflow.console.tasks import TaskReader
 from deerflow.runtime.checkpoint_state import CheckpointStateAccessor, thread_config
 from deerflow.runtime.checkpoint_state.editing import StatePatch
 from deerflow.runtime.checkpoint_state.editing.patch import Operation
+from deerflow.runtime.graphs.inspection import drawing_with_subgraphs
 from deerflow.runtime.ids import Id, Name
 from deerflow.runtime.options import Fields
 
@@ -79,6 +81,13 @@ async def list_tasks(
     shows = runtime.authorizer is None if shows is None else shows
     tasks = TaskReader(await _reader(request, thread_id), shows)
     return json_response(await tasks.tasks(thread_config(thread_id, checkpoint_id, ns), task_id))
+
+
+@router.get("/graph")
+async def draw_graph(request: Request, thread_id: Id, subgraph: Name = "") -> Response:
+    """Give the nodes and edges of the thread's graph, or of a subgraph such as `outer|inner`."""
+    graph = (await _reader(request, thread_id)).graph
+    return json_response(await asyncio.to_thread(drawing_with_subgraphs, graph, subgraph))
 
 
 @router.get("/state")

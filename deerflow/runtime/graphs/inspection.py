@@ -10,7 +10,7 @@ from langgraph.pregel import Pregel
 from pydantic import BaseModel, PydanticUserError, TypeAdapter, create_model
 from pydantic.json_schema import GenerateJsonSchema
 
-from deerflow.errors import ImpossibleRequestError, describe
+from deerflow.errors import ImpossibleRequestError, NotFoundError, describe
 from deerflow.runtime.checkpoint_state.channels import Graph
 
 logger = structlog.get_logger(__name__)
@@ -114,3 +114,13 @@ def drawing_of(graph: Graph, xray: int | bool) -> dict[str, Any]:
         if isinstance(node.get("data"), dict):
             node["data"].pop("id", None)  # the path of a class, which no client needs
     return drawing
+
+
+def drawing_with_subgraphs(graph: Graph, path: str) -> dict[str, Any]:
+    """Draw the subgraph at `path`, or with none `graph`, and name its nodes that have one."""
+    for name in path.split("|") if path else ():
+        if not isinstance(inner := dict(graph.get_subgraphs()).get(name), Pregel):
+            raise NotFoundError("Subgraph", path)
+        graph = inner
+    names = [name for name, inner in graph.get_subgraphs() if isinstance(inner, Pregel)]
+    return drawing_of(graph, xray=False) | {"subgraphs": names}

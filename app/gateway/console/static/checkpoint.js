@@ -1,56 +1,53 @@
-// One checkpoint: how it differs from its parent, its state, and going on from it.
+// One checkpoint: its tasks, how it differs from its parent, its state, and going on from it.
 
 import { get, path } from "./api.js";
-import { attempt } from "./dialogs.js";
-import { button, h } from "./dom.js";
+import { changeList } from "./changes.js";
+import { attempt, report } from "./dialogs.js";
+import { button, h, show } from "./dom.js";
 import { moment } from "./format.js";
 import { jsonView } from "./json-view.js";
 import { go, link } from "./router.js";
 import { editState } from "./state-editor.js";
-import { listen } from "./thread.js";
+import { counted, onProgress, taskList } from "./tasks.js";
+import { serial } from "./timing.js";
 
-const pathName = (steps) =>
-  steps
-    .map((step, index) => (typeof step === "number" ? `[${step}]` : index ? `.${step}` : step))
-    .join("");
-
-const change = ({ change: kind, path: steps, value }) =>
-  h(
-    "li",
-    { class: kind },
-    h("span", { class: "sign", role: "img", "aria-label": kind }, kind === "added" ? "+" : "−"),
-    h("code", {}, pathName(steps)),
-    jsonView(value, 0),
-  );
-
-export async function checkpointView(thread, id, signal) {
-  const [state, { changes, truncated }] = await Promise.all([
-    get(path`threads/${thread.id}/state/${id}`, signal),
-    get(path`api/console/threads/${thread.id}/checkpoints/${id}/changes`, signal),
-  ]);
-  const runFromHere = async () => {
-    await thread.run({ checkpoint: { checkpoint_id: id } });
-    go(link(thread.id));
-  };
+export async function checkpointView(thread, { ns, id, isLatest }, signal) {
+  const url = path`api/console/threads/${thread.id}/checkpoints`;
+  const list = taskList(thread, ns, id);
+  const next = h("span");
   const edit = button(
     "Edit state",
-    attempt(() => editState(thread, state)),
+    attempt(() => editState(thread, id, state.metadata.step)),
     { symbol: "edit" },
   );
-  const run = button("Run from here", attempt(runFromHere), {
-    symbol: "play",
-    class: "primary",
-    title: state.next.length
-      ? "The run makes a new branch"
-      : "Nothing is left to run at this checkpoint",
-  });
-  const enable = () => {
+  const run = button("Run from here", attempt(runFromHere), { symbol: "play", class: "primary" });
+
+  /** A run that names no checkpoint goes on with the latest's step, and repeats no finished task. */
+  async function runFromHere() {
+    const [latest] = await get(`${url}?limit=1`, signal);
+    await thread.run(latest.checkpoint_id === id ? {} : { checkpoint: { checkpoint_id: id } });
+    go(link(thread.id));
+  }
+
+  const loadTasks = serial(async () => {
+    const tasks = await get(list.url, signal);
+    const toRun = isLatest() ? tasks.filter((task) => task.status !== "done") : tasks;
+    list.fill(tasks, thread.isBusy && isLatest());
+    show(next, toRun.length ? `next: ${counted(toRun.map((t) => t.name))}` : "nothing runs next");
     edit.disabled = !thread.isWritable || !thread.assistant;
-    run.disabled = edit.disabled || !state.next.length;
-  };
-  listen(thread, "facts", enable, signal);
-  enable();
-  const failed = state.tasks.filter((task) => task.error);
+    run.disabled = edit.disabled || !tasks.length;
+    if (!tasks.length) run.title = "Nothing is left to run at this checkpoint";
+    else run.title = isLatest() ? "Finished tasks do not run again" : "The run makes a new branch";
+  });
+  onProgress(thread, () => loadTasks().catch(report), signal);
+
+  const [state, changes] = await Promise.all([
+    get(url + path`/${id}?ns=${ns}`, signal),
+    get(url + path`/${id}/changes?ns=${ns}`, signal).then(changeList, (error) =>
+      h("p", { class: "problem" }, error.message),
+    ),
+    loadTasks(),
+  ]);
   return [
     h(
       "header",
@@ -58,41 +55,33 @@ export async function checkpointView(thread, id, signal) {
       h(
         "div",
         { class: "names" },
-        h("h2", {}, `Step ${state.metadata?.step}`),
+        h("h2", {}, `Step ${state.metadata.step}`),
         h(
           "p",
           { class: "facts" },
           h("span", {}, moment(state.created_at)),
-          !thread.facts.degraded &&
-            h(
-              "span",
-              {},
-              state.next.length ? `next: ${state.next.join(", ")}` : "nothing runs next",
-            ),
+          !thread.facts.degraded && !state.problem && next,
         ),
       ),
-      h("div", { class: "actions" }, edit, run),
+      !ns && h("div", { class: "actions" }, edit, run),
     ),
-    failed.map((task) =>
-      h(
-        "div",
-        { class: "card failure" },
-        h("h3", {}, `${task.name} failed`),
-        h("pre", {}, task.error),
-      ),
-    ),
+    list.element,
     h("h3", {}, "Changes from its parent"),
-    changes.length
-      ? h("ul", { class: "changes" }, changes.map(change))
-      : h("p", { class: "faint" }, "The state is the same."),
-    truncated && h("p", { class: "faint" }, `These are the first ${changes.length} changes.`),
+    changes,
     h("h3", {}, "State"),
     h("div", { class: "box state" }, jsonView(state.values, 2)),
-    state.interrupts.length > 0 && [
-      h("h3", {}, "Interrupts"),
-      h("div", { class: "box" }, jsonView(state.interrupts, 3)),
-    ],
+    state.problem && unmerged(state),
     h("h3", {}, "Metadata"),
     h("div", { class: "box" }, jsonView({ checkpoint_id: id, ...state.metadata })),
   ];
 }
+
+const unmerged = (state) =>
+  h(
+    "section",
+    { class: "card warning" },
+    h("h3", {}, "Keys that cannot be rebuilt"),
+    h("p", {}, state.problem),
+    h("p", {}, "Each is shown as it is stored: its last whole value, and the writes since."),
+    jsonView(state.unmerged, 4),
+  );

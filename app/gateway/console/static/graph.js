@@ -1,9 +1,11 @@
-// The nodes and edges of a thread's assistant, with those that run next marked.
+// The nodes and edges of a thread's graph, with marks on those that run next or have failed.
 
 import { get, path } from "./api.js";
-import { empty, h, show, svg } from "./dom.js";
+import { arrange, empty, h, memo, show, svg } from "./dom.js";
 import { layOut, NODE_HEIGHT } from "./layout.js";
-import { listen } from "./thread.js";
+import { link } from "./router.js";
+import { breadcrumbs, perSubgraph } from "./subgraphs.js";
+import { counted, failuresOf, innerTasks, onProgress } from "./tasks.js";
 import { serial } from "./timing.js";
 import { showFailure } from "./trouble.js";
 
@@ -12,43 +14,77 @@ const ENDS = new Map([
   ["__end__", "end"],
 ]);
 const HALF = NODE_HEIGHT / 2;
+const MAX_FAILURES = 3;
 
 const ruler = new OffscreenCanvas(0, 0).getContext("2d");
 
 export function graphView(thread, signal) {
+  return perSubgraph(signal, (subgraph, life) => drawnGraph(thread, subgraph, life));
+}
+
+/** `subgraph` is the path of nodes down to the graph that is drawn, such as `outer|inner`. */
+function drawnGraph(thread, subgraph, signal) {
   const view = h("div", { class: "scroll graph", tabindex: 0 });
+  const names = subgraph ? subgraph.split("|") : [];
+  const linkTo = (...nodes) => link(thread.id, "graph", null, nodes.join("|"));
+  const trail = breadcrumbs(subgraph, linkTo);
+  const remembered = memo();
   let drawing = null;
+
+  function draw(tasks) {
+    const left = tasks.filter((task) => task.status !== "done");
+    const failures = thread.isBusy ? [] : failuresOf(tasks);
+    const opened = (id) => drawing.subgraphs.includes(id) && linkTo(...names, id);
+    const mark = (id) =>
+      failures.some(({ nodes }) => nodes[0] === id)
+        ? "failed"
+        : left.some((task) => task.name === id) && "next";
+    const next = counted(left.map((task) => task.name));
+    const caption = h(
+      "p",
+      { class: "caption" },
+      next ? `${thread.isBusy ? "Running" : "Next"}: ${next}` : "Nothing runs next.",
+      h("span", { class: "faint" }, "A dashed edge is conditional."),
+    );
+    const cards = failures
+      .slice(0, MAX_FAILURES)
+      .map(({ title, error }) =>
+        h(
+          "div",
+          { class: "card failure" },
+          h("h3", {}, `${title} failed`),
+          h("pre", {}, error),
+          h("a", { href: link(thread.id, "history") }, "Show it in History"),
+        ),
+      );
+    return h("div", {}, trail, caption, cards, picture(structuredClone(drawing), mark, opened));
+  }
+
   const load = serial(async () => {
     if (!thread.assistant)
       return show(view, empty("No graph yet", "A thread gets its graph with its first run."));
     if (thread.facts.degraded) return show(view, empty("The graph cannot be drawn"));
-    drawing ??= await get(path`assistants/${thread.assistant}/graph`, signal);
-    const next = thread.isBusy
-      ? (await get(path`threads/${thread.id}/state?select=next`, signal)).next
-      : thread.facts.next;
-    show(
-      view,
-      h(
-        "p",
-        { class: "caption" },
-        next.length ? `Next: ${next.join(", ")}` : "Nothing runs next.",
-        h("span", { class: "faint" }, "A dashed edge is conditional."),
-      ),
-      picture(structuredClone(drawing), next),
+    const url = path`api/console/threads/${thread.id}`;
+    drawing ??= await get(url + path`/graph?subgraph=${subgraph}`, signal);
+    const tasks = names.reduce(
+      (outer, name) => outer.filter((task) => task.name === name).flatMap(innerTasks),
+      await get(`${url}/tasks`, signal),
     );
+    arrange(view, [remembered("", [tasks, thread.isBusy], () => draw(tasks))]);
   });
   const refresh = () => load().catch(showFailure(view, "The graph cannot be drawn"));
-  const timer = setInterval(() => thread.isBusy && !document.hidden && refresh(), 1000); // steps send no event
-  signal.addEventListener("abort", () => clearInterval(timer));
-  listen(thread, "facts", refresh, signal);
+  onProgress(thread, refresh, signal);
   refresh();
   return view;
 }
 
-function picture({ nodes, edges }, next) {
+function picture({ nodes, edges }, mark, opened) {
   ruler.font = `500 14px ${getComputedStyle(document.body).fontFamily}`;
   for (const node of nodes) {
     node.label = ENDS.get(node.id) ?? String(node.id);
+    node.mark = mark(node.id);
+    node.href = opened(node.id);
+    if (node.href) node.label += " ›";
     node.width = Math.max(72, ruler.measureText(node.label).width + 36);
   }
   const { width, height } = layOut(nodes, edges);
@@ -67,20 +103,24 @@ function picture({ nodes, edges }, next) {
     {
       viewBox: `0 0 ${width} ${height}`,
       width,
-      role: "img",
+      role: "group",
       "aria-label": `Edges: ${description}`,
     },
     svg("marker", arrow, svg("path", { d: "M0 0l8 4-8 4z" })),
     edges.map((edge) => line(edge, edges, nodes)),
-    nodes.map((node) => box(node, next.includes(node.id))),
+    nodes.map((node) =>
+      node.href
+        ? svg("a", { href: node.href, "aria-label": `Open the subgraph ${node.id}` }, box(node))
+        : box(node),
+    ),
   );
 }
 
-const box = ({ id, label, x, y, width }, isNext) =>
+const box = ({ id, label, x, y, width, mark }) =>
   svg(
     "g",
     {
-      class: `node ${ENDS.has(id) ? "terminal" : ""} ${isNext ? "next" : ""}`,
+      class: `node ${ENDS.has(id) ? "terminal" : ""} ${mark || ""}`,
       transform: `translate(${x} ${y})`,
     },
     svg("rect", {

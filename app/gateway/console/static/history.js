@@ -1,4 +1,4 @@
-// The tree of a thread's checkpoints, beside the one that is chosen.
+// The tree of a thread's checkpoints, or of a subgraph's, beside the one that is chosen.
 
 import { get, path } from "./api.js";
 import { checkpointView } from "./checkpoint.js";
@@ -7,20 +7,44 @@ import { button, empty, h, show, withArrowKeys } from "./dom.js";
 import { moment } from "./format.js";
 import { lanesOf } from "./lanes.js";
 import { link, onPlace, place } from "./router.js";
-import { listen } from "./thread.js";
+import { breadcrumbs, perSubgraph } from "./subgraphs.js";
+import { counted, onProgress } from "./tasks.js";
 import { serial } from "./timing.js";
 import { showFailure } from "./trouble.js";
 
 const PAGE = 50;
+const LONG_PAGE = 200;
 const SOURCES = { input: "Input", update: "State edited", fork: "Fork" };
 
-const nameOf = (step) =>
-  SOURCES[step.source] ??
-  (step.nodes.map((node) => (node === "__start__" ? "Start" : node)).join(", ") || "Step");
+const nameOf = (step) => SOURCES[step.source] ?? (counted(step.nodes) || "Step");
 
-export function historyView(thread, signal) {
+export const historyView = (thread, signal) =>
+  perSubgraph(signal, (ns, life) => checkpointsOf(thread, ns, life));
+
+function row(href, step, lane, isLatest) {
+  const failed = counted(step.failed.map((nodes) => nodes.join(" › ")));
+  return h(
+    "li",
+    {},
+    h(
+      "a",
+      { href, "data-id": step.checkpoint_id },
+      lane,
+      h(
+        "span",
+        { class: "names" },
+        h("span", { class: "title" }, nameOf(step)),
+        failed && h("span", { class: "preview failed", title: failed }, `Failed: ${failed}`),
+      ),
+      isLatest && h("span", { class: "tag" }, "latest"),
+      h("span", { class: "faint", title: moment(step.created_at) }, `step ${step.step}`),
+    ),
+  );
+}
+
+function checkpointsOf(thread, ns, signal) {
   const list = withArrowKeys(h("ol"));
-  const more = button("Show older", attempt(older), { class: "plain" });
+  const more = button("Show older", attempt(showOlder), { class: "plain" });
   const tree = h("nav", { class: "tree", "aria-label": "Checkpoints" }, list, more);
   const detail = h("section", {
     class: "scroll checkpoint",
@@ -28,70 +52,87 @@ export function historyView(thread, signal) {
     tabindex: 0,
   });
   const view = h("div", { class: "history" });
-  const url = path`api/console/threads/${thread.id}/checkpoints?limit=${PAGE}`;
+  const linkOut = (outer) => link(thread.id, "history", steps[0]?.parents[outer], outer);
+  const url = path`api/console/threads/${thread.id}/checkpoints?ns=${ns}`;
   let steps = [];
+  let drawn = null;
   let chosen = null;
+  const trail = breadcrumbs(ns, linkOut);
+
+  const anchorOf = (id) => [...list.querySelectorAll("a")].find((each) => each.dataset.id === id);
 
   function draw() {
     if (!steps.length)
       return show(view, empty("No history yet", "Each step of a run leaves a checkpoint here."));
+    if (!view.contains(tree)) show(view, tree, detail);
+    if (drawn === JSON.stringify(steps)) return;
+    if (trail && !drawn) show(trail, [...breadcrumbs(ns, linkOut).children]);
+    drawn = JSON.stringify(steps);
     const focused =
       list.contains(document.activeElement) && document.activeElement.getAttribute("data-id");
     const lanes = lanesOf(steps);
+    const href = (step) => link(thread.id, "history", step.checkpoint_id, ns);
     show(
       list,
-      steps.map((step, index) =>
-        h(
-          "li",
-          {},
-          h(
-            "a",
-            { href: link(thread.id, "history", step.checkpoint_id), "data-id": step.checkpoint_id },
-            lanes[index],
-            h("span", { class: "title" }, nameOf(step)),
-            index === 0 && h("span", { class: "tag" }, "latest"),
-            h("span", { class: "faint", title: moment(step.created_at) }, `step ${step.step}`),
-          ),
-        ),
-      ),
+      steps.map((step, index) => row(href(step), step, lanes[index], index === 0)),
     );
-    if (!view.contains(tree)) show(view, tree, detail);
-    [...list.querySelectorAll("a")].find((anchor) => anchor.dataset.id === focused)?.focus();
-    choose();
+    anchorOf(focused)?.focus({ preventScroll: true });
   }
 
+  /** With no checkpoint in the address, the view follows the latest. */
   function choose() {
     const id = place().checkpoint ?? steps[0]?.checkpoint_id;
     if (signal.aborted || !steps.length) return;
-    for (const anchor of list.querySelectorAll("a"))
-      anchor.ariaCurrent = anchor.dataset.id === id ? "true" : null;
+    const anchor = anchorOf(id);
+    list.querySelector("[aria-current]")?.removeAttribute("aria-current");
+    anchor?.setAttribute("aria-current", "true");
     if (chosen?.id === id) return;
+    if (place().checkpoint) anchor?.scrollIntoView({ block: "nearest" });
     chosen?.life.abort();
     chosen = { id, life: new AbortController() };
-    checkpointView(thread, id, AbortSignal.any([signal, chosen.life.signal])).then(
-      (parts) => show(detail, parts),
-      showFailure(detail, "This checkpoint cannot be read"),
-    );
+    const isLatest = () => id === steps[0].checkpoint_id;
+    checkpointView(
+      thread,
+      { ns, id, isLatest },
+      AbortSignal.any([signal, chosen.life.signal]),
+    ).then((parts) => show(detail, parts), showFailure(detail, "This checkpoint cannot be read"));
   }
 
-  async function older() {
-    const page = await get(url + path`&before=${steps.at(-1).checkpoint_id}`, signal);
+  async function readOlder(limit) {
+    const before = steps.at(-1).checkpoint_id;
+    const page = await get(url + path`&limit=${limit}&before=${before}`, signal);
+    if (before !== steps.at(-1).checkpoint_id) return; // the list has been read anew
     steps.push(...page);
-    more.hidden = page.length < PAGE;
+    more.hidden = page.length < limit;
+  }
+
+  async function showOlder() {
+    const last = steps.at(-1).checkpoint_id;
+    await readOlder(PAGE);
     draw();
+    choose();
+    if (more.hidden) anchorOf(last)?.focus();
+  }
+
+  /** Ids grow with time, so the list has gone far enough once it is past the one in the address. */
+  async function reachChosen() {
+    const isFurther = (id) => id && steps.length && id < steps.at(-1).checkpoint_id;
+    while (!more.hidden && isFurther(place().checkpoint)) await readOlder(LONG_PAGE);
+    draw();
+    choose();
   }
 
   const load = serial(async () => {
-    const page = await get(url, signal);
+    const page = await get(url + path`&limit=${PAGE}`, signal);
     const joint = steps.findIndex((step) => step.checkpoint_id === page.at(-1)?.checkpoint_id);
     if (joint < 0) more.hidden = page.length < PAGE;
     steps = joint < 0 ? page : [...page, ...steps.slice(joint + 1)];
-    draw();
+    await reachChosen();
   });
   const refresh = () => load().catch(showFailure(view, "The history cannot be read"));
 
-  listen(thread, "facts", refresh, signal);
-  onPlace(choose, signal);
+  onProgress(thread, refresh, signal);
+  onPlace(() => (anchorOf(place().checkpoint) ? choose() : refresh()), signal);
   refresh();
-  return view;
+  return [trail, view];
 }

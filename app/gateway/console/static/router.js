@@ -1,4 +1,4 @@
-// What the address says: a thread, a view of it, and a checkpoint.
+// What the address says: a thread, a view of it, a subgraph and a checkpoint.
 
 import { path, root } from "./api.js";
 
@@ -11,12 +11,14 @@ export function place() {
     id: id && decodeURIComponent(id),
     view: query.get("view") ?? "conversation",
     checkpoint: query.get("checkpoint"),
+    subgraph: query.get("subgraph") ?? "",
   };
 }
 
-export function link(id, view = "conversation", checkpoint = null) {
+export function link(id, view = "conversation", checkpoint = null, subgraph = "") {
   const query = new URLSearchParams({
     ...(view !== "conversation" && { view }),
+    ...(subgraph && { subgraph }),
     ...(checkpoint && { checkpoint }),
   });
   return base + (id ? path`/threads/${id}` : "") + (query.size ? `?${query}` : "");

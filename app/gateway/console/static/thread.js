@@ -72,12 +72,8 @@ export class Thread extends EventTarget {
     return this.#change(path`api/threads/${this.id}/convert`, { to: "full" });
   }
 
-  merge(update) {
-    return this.#change(path`threads/${this.id}/state`, update);
-  }
-
-  replace(update) {
-    return this.#change(path`api/threads/${this.id}/state`, update);
+  patch(edit) {
+    return this.#change(path`api/console/threads/${this.id}/state`, edit);
   }
 
   async delete() {
