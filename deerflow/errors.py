@@ -10,7 +10,13 @@ NOT_A_MESSAGE = (ValueError, TypeError, KeyError, AttributeError, NotImplemented
 _MAX_CAUSES = 5
 _MAX_TRACEBACK = 20_000
 #: The modules whose frames lie between a run and a graph's own code.
-_RUNNERS = ("langgraph.", "langchain_core.runnables.", "asyncio.", "concurrent.futures.")
+_RUNNERS = (
+    "langgraph.",
+    "langchain_core.runnables.",
+    "asyncio.",
+    "concurrent.futures.",
+    "deerflow.runtime.worker.",
+)
 
 
 class DeerflowError(Exception):

@@ -105,7 +105,7 @@ def test_subgraphs_open_in_graph_and_in_history(tab, server):
     expect(page.locator(".node.failed")).to_have_text(["research ›"])
 
     page.get_by_role("link", name="History", exact=True).click()
-    expect(steps(page).first).to_contain_text("Failed: research › fetch › download")
+    expect(steps(page).first).to_contain_text("Failed: download in research › fetch")
     expect(tasks(page)).to_have_text(["researchFailed", "fetchFailed", "downloadFailed"])
     expect(page.locator(".traceback")).to_contain_text(["in download"])
     press(page.get_by_role("link", name="Open the subgraph of fetch"))
@@ -113,7 +113,7 @@ def test_subgraphs_open_in_graph_and_in_history(tab, server):
     expect(page.locator(".changes li")).to_have_text(["−textfound", "+textresolved"])
     expect(button(page, "Edit state")).to_have_count(0)
     press(page.get_by_role("navigation", name="Subgraph").get_by_role("link", name="research"))
-    expect(page.locator(".tree [aria-current]")).to_contain_text("searchFailed: fetch › download")
+    expect(page.locator(".tree [aria-current]")).to_contain_text("searchFailed: download in fetch")
 
 
 def test_history_and_graph_follow_a_run(tab, server, latch):  # noqa: F811
@@ -237,7 +237,7 @@ def test_a_degraded_checkpoint_shows_what_can_be_read(browser, serve):
     expect(page.locator(".changes")).to_contain_text("ai: echo b")
     steps(page).nth(1).click()
     expect(page.locator(".checkpoint .card")).to_contain_text(
-        re.compile("cannot be rebuilt.*vendor_sdk.*base.*ai: echo a.*writes.*human: b")
+        re.compile("cannot be rebuilt.*vendor_sdk.*base.*ai: echo a.*writes")
     )
     expect(page.locator(".state")).to_contain_text("titlea")
     expect(page.locator(".changes li")).to_have_text(["+messages[2]human: b"])

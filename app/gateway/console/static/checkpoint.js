@@ -83,5 +83,5 @@ const unmerged = (state) =>
     h("h3", {}, "Keys that cannot be rebuilt"),
     h("p", {}, state.problem),
     h("p", {}, "Each is shown as it is stored: its last whole value, and the writes since."),
-    jsonView(state.unmerged, 4),
+    jsonView(state.unmerged, 3),
   );

@@ -18,11 +18,15 @@ const SOURCES = { input: "Input", update: "State edited", fork: "Fork" };
 
 const nameOf = (step) => SOURCES[step.source] ?? (counted(step.nodes) || "Step");
 
+/** The inner node comes first, since a row has little room. */
+const placeOf = (nodes) =>
+  nodes.at(-1) + (nodes.length > 1 ? ` in ${nodes.slice(0, -1).join(" › ")}` : "");
+
 export const historyView = (thread, signal) =>
   perSubgraph(signal, (ns, life) => checkpointsOf(thread, ns, life));
 
 function row(href, step, lane, isLatest) {
-  const failed = counted(step.failed.map((nodes) => nodes.join(" › ")));
+  const failed = counted(step.failed.map(placeOf));
   return h(
     "li",
     {},

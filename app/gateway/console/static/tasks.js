@@ -136,6 +136,7 @@ function contents(thread, task, loadWhole) {
     !("input" in task) &&
       task.index === null &&
       task.is_whole &&
+      !task.subgraphs.length &&
       h("p", { class: "faint" }, "Its input is the state at this step."),
     "result" in task && part("Result", jsonView(task.result, 2)),
     !task.is_whole && button("Show the long input or result", loadWhole),

@@ -7,7 +7,7 @@ node. This checkpoint is a copy of the old one with other values, so the step ca
 import copy
 from collections.abc import Mapping, Sequence
 from datetime import UTC, datetime
-from typing import Any, cast
+from typing import Any, Self, cast
 
 from langchain_core.runnables import RunnableConfig
 from langgraph.checkpoint.base import (
@@ -23,7 +23,12 @@ from langgraph.checkpoint.serde.types import TASKS
 from langgraph.types import PregelTask, StateUpdate
 
 from deerflow.checkpoint.records import NULL_TASK_ID
-from deerflow.langgraph_private import DeltaChannel, DeltaSnapshot, task_path_str
+from deerflow.langgraph_private import (
+    DeltaChannel,
+    DeltaSnapshot,
+    task_path_str,
+    with_graph_allowlist,
+)
 from deerflow.runtime.checkpoint_state.accessor import thread_config, update_graph
 from deerflow.runtime.checkpoint_state.channels import Graph
 from deerflow.runtime.checkpoint_state.editing.schema import is_steering, keys_of
@@ -32,13 +37,18 @@ from deerflow.runtime.checkpoint_state.gate import Saver
 TaskWrites = tuple[PregelTask, list[tuple[str, Any]]]
 
 
+def saver_of(graph: Graph) -> Saver:
+    """Return the graph's saver. Under strict msgpack only this one loads the graph's classes."""
+    return with_graph_allowlist(graph, cast(Saver, graph.checkpointer))
+
+
 class Draft(Saver):
     """A checkpoint that is not stored yet, and a saver in which LangGraph finds only that."""
 
     def __init__(
         self, graph: Graph, base: CheckpointTuple, values: Mapping[str, Any], changed: Sequence[str]
     ) -> None:
-        self._real, self._base = cast(Saver, graph.checkpointer), base
+        self._real, self._base = saver_of(graph), base
         super().__init__(serde=self._real.serde)
         self._graph = copy.copy(graph)
         self._graph.checkpointer = self
@@ -66,6 +76,9 @@ class Draft(Saver):
 
     def get_next_version(self, current: Any, channel: None) -> Any:
         return self._real.get_next_version(current, channel)
+
+    def with_allowlist(self, extra_allowlist: Any) -> Self:
+        return self  # it decodes nothing
 
     async def aget_tuple(self, config: RunnableConfig) -> CheckpointTuple:
         checkpoint = copy_checkpoint(self._checkpoint)

@@ -4,7 +4,7 @@ import asyncio
 import hashlib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, cast
+from typing import Any
 
 from langchain_core.runnables import RunnableConfig
 from langgraph.checkpoint.base import CheckpointTuple
@@ -16,10 +16,9 @@ from deerflow.config.server import ServerConfig
 from deerflow.errors import ConflictError, ImpossibleRequestError, InvalidInputError
 from deerflow.langgraph_private import send_index
 from deerflow.runtime.checkpoint_state.accessor import CheckpointStateAccessor, thread_config
-from deerflow.runtime.checkpoint_state.editing.draft import Draft, TaskWrites
+from deerflow.runtime.checkpoint_state.editing.draft import Draft, TaskWrites, saver_of
 from deerflow.runtime.checkpoint_state.editing.patch import Operation, patched
 from deerflow.runtime.checkpoint_state.editing.schema import check_edit, keys_of, types_of
-from deerflow.runtime.checkpoint_state.gate import Saver
 from deerflow.runtime.checkpoint_state.outcomes import Outcome, outcomes_at
 
 
@@ -62,7 +61,7 @@ async def open_state(accessor: CheckpointStateAccessor, config: RunnableConfig) 
     if not (keys := keys_of(graph)):
         raise ImpossibleRequestError("A graph of the functional API has no state to edit.")
     await accessor.agate(config)
-    saver = cast(Saver, graph.checkpointer)
+    saver = saver_of(graph)
     latest = await saver.aget_tuple(thread_config(thread_id))
     if latest is None:
         raise ImpossibleRequestError(f"Thread {thread_id} has no state yet.")

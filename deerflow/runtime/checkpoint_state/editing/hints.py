@@ -78,7 +78,10 @@ def check_keys(hint: Any, before: abc.Set[str], after: abc.Set[str]) -> None:
     """Refuse the keys that a `TypedDict` would gain or lose against its declaration."""
     if unknown := after - before - hint.__annotations__.keys():
         raise ValueError(f"{hint.__name__} has no key {min(unknown)!r}")
-    if missing := (hint.__required_keys__ & (before or hint.__required_keys__)) - after:
+    # Where annotations are strings, Python counts the keys that are `NotRequired` too.
+    optional = {name for name, each in fields_of(hint).items() if get_origin(each) is NotRequired}
+    required = hint.__required_keys__ - optional
+    if missing := (required & (before or required)) - after:
         raise ValueError(f"{hint.__name__} needs the key {min(missing)!r}")
 
 

@@ -48,8 +48,10 @@ def made(parts: Parts, hint: Any) -> Any:
 
 def fitted(value: Any, hint: Any) -> Any:
     """Check a stored value that has come from another place."""
-    if hint is Any or (isinstance(value, BaseMessage) and hints.bare(hint) is BaseMessage):
+    if hint is Any:
         return value
+    if hints.bare(hint) is BaseMessage:
+        return value if isinstance(value, BaseMessage) else _message(value)
     checked = hints.from_python(hint, value)
     return value if checked == value else checked
 
