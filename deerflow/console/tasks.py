@@ -68,6 +68,8 @@ class TaskReader:
             "name": task.name,
             "index": send_index(task.path),
             "status": outcome.status,
+            # LangGraph takes such a task for finished, even if its edge has then failed.
+            "has_output": bool(outcome.output),
             "error": str(outcome.error) if has_error else None,
             "traceback": outcome.traceback if self.shows_tracebacks else None,
             "hides_traceback": bool(outcome.traceback) and not self.shows_tracebacks,

@@ -28,6 +28,16 @@ def test_each_task_has_its_index_its_input_and_its_outcome(server):
         assert "debugged.py" not in server.http.get(f"/threads/{thread}{path}").text
 
 
+def test_a_task_whose_edge_has_failed_runs_again_after_an_edit(server):
+    thread = ran(server, "fan_out", {"note": "no items"})
+    (task,) = get(server, thread, "tasks")
+    assert (task["name"], task["status"], task["error"]) == ("plan", "failed", "KeyError('items')")
+    assert task["has_output"]
+    patch = [{"op": "add", "path": "/items", "value": ["a"]}]
+    server.http.post(f"/api/console/threads/{thread}/state", json={"patch": patch})
+    assert server.sdk.runs.wait(thread, "fan_out")["done"] == ["A"]
+
+
 def test_a_long_input_is_left_out_of_the_list(server):
     thread = ran(server, "fan_out", {"items": [long := "bad" * 5000]})
     (task,) = get(server, thread, "tasks")
@@ -71,3 +81,13 @@ def test_a_tenant_sees_no_traceback_unless_the_server_allows_it(shared_server, s
     assert (task["status"], task["traceback"], task["hides_traceback"]) == ("failed", None, True)
     allowing = serve("tenants", env={"DEERFLOW_SERVER_SHOW_TRACEBACKS": "true"})
     assert "tenant_graphs.py" in failed_task(allowing)["traceback"]
+
+
+def test_a_threads_graph_is_drawn_only_for_who_may_read_its_assistant(shared_server):
+    ada = Tenant(shared_server("tenants"))
+    for assistant in ("nested", ada("POST", "/assistants", {"graph_id": "nested"})["assistant_id"]):
+        ada.run(thread := ada.thread(), assistant, user("a"))
+        expected = ada.status("GET", f"/assistants/{assistant}/graph")
+        assert ada.status("GET", f"/api/console/threads/{thread}/graph") == expected
+    assert ada("GET", f"/api/console/threads/{thread}/graph")["subgraphs"] == ["inner"]
+    assert ada.status("GET", f"/api/console/threads/{thread}/graph", subgraph="none") == 404

@@ -16,6 +16,7 @@ from deerflow.runtime.ids import Id, Name
 from deerflow.runtime.options import Fields
 
 from .. import services
+from ..auth.rules import access_of
 from ..fields import Limit
 from ..responses import json_response
 from ..routing import make_router
@@ -86,7 +87,13 @@ async def list_tasks(
 @router.get("/graph")
 async def draw_graph(request: Request, thread_id: Id, subgraph: Name = "") -> Response:
     """Give the nodes and edges of the thread's graph, or of a subgraph such as `outer|inner`."""
-    graph = (await _reader(request, thread_id)).graph
+    threads = services.thread_service(request)
+    thread = await threads.get(thread_id)
+    if (access := access_of(request)) and (name := thread.assistant_name):
+        await access.assistant(
+            await services.runtime_of(request).assistants.get(name), "read", name
+        )
+    graph = (await threads.reader(thread)).graph
     return json_response(await asyncio.to_thread(drawing_with_subgraphs, graph, subgraph))
 
 

@@ -41,7 +41,7 @@ def gather(state, config):
 
 fan_out = (
     StateGraph(Batch)
-    .add_node("plan", lambda state: {})
+    .add_node("plan", lambda state: {"report": ""})
     .add_node(work)
     .add_node(gather)
     .add_edge(START, "plan")

@@ -11,6 +11,12 @@ import { editState } from "./state-editor.js";
 import { counted, onProgress, taskList } from "./tasks.js";
 import { serial } from "./timing.js";
 
+/** A task that has failed after its writes, as in its edge, runs again only with its whole step. */
+function canGoOn(tasks) {
+  const left = tasks.filter((task) => task.status !== "done");
+  return left.length > 0 && !left.some((task) => task.has_output);
+}
+
 export async function checkpointView(thread, { ns, id, isLatest }, signal) {
   const url = path`api/console/threads/${thread.id}/checkpoints`;
   const list = taskList(thread, ns, id);
@@ -24,8 +30,10 @@ export async function checkpointView(thread, { ns, id, isLatest }, signal) {
 
   /** A run that names no checkpoint goes on with the latest's step, and repeats no finished task. */
   async function runFromHere() {
-    const [latest] = await get(`${url}?limit=1`, signal);
-    await thread.run(latest.checkpoint_id === id ? {} : { checkpoint: { checkpoint_id: id } });
+    const [[latest], tasks] = await Promise.all([get(`${url}?limit=1`), get(list.url)]);
+    await thread.run(
+      latest.checkpoint_id === id && canGoOn(tasks) ? {} : { checkpoint: { checkpoint_id: id } },
+    );
     go(link(thread.id));
   }
 
@@ -37,7 +45,11 @@ export async function checkpointView(thread, { ns, id, isLatest }, signal) {
     edit.disabled = !thread.isWritable || !thread.assistant;
     run.disabled = edit.disabled || !tasks.length;
     if (!tasks.length) run.title = "Nothing is left to run at this checkpoint";
-    else run.title = isLatest() ? "Finished tasks do not run again" : "The run makes a new branch";
+    else
+      run.title =
+        isLatest() && canGoOn(tasks)
+          ? "Finished tasks do not run again"
+          : "The run makes a new branch";
   });
   onProgress(thread, () => loadTasks().catch(report), signal);
 
