@@ -83,11 +83,13 @@ def test_a_tenant_sees_no_traceback_unless_the_server_allows_it(shared_server, s
     assert "tenant_graphs.py" in failed_task(allowing)["traceback"]
 
 
-def test_a_threads_graph_is_drawn_only_for_who_may_read_its_assistant(shared_server):
-    ada = Tenant(shared_server("tenants"))
+def test_a_threads_graph_is_drawn_for_who_may_run_its_assistant(shared_server):
+    ada, bob = Tenant(shared_server("tenants")), Tenant(shared_server("tenants"))
     for assistant in ("nested", ada("POST", "/assistants", {"graph_id": "nested"})["assistant_id"]):
         ada.run(thread := ada.thread(), assistant, user("a"))
-        expected = ada.status("GET", f"/assistants/{assistant}/graph")
-        assert ada.status("GET", f"/api/console/threads/{thread}/graph") == expected
+        assert ada.status("GET", f"/api/console/threads/{thread}/graph") == 200
+    assert (
+        bob.status("GET", f"/api/console/threads/{bob.thread(assistant_id=assistant)}/graph") == 404
+    )
     assert ada("GET", f"/api/console/threads/{thread}/graph")["subgraphs"] == ["inner"]
     assert ada.status("GET", f"/api/console/threads/{thread}/graph", subgraph="none") == 404

@@ -90,9 +90,7 @@ async def draw_graph(request: Request, thread_id: Id, subgraph: Name = "") -> Re
     threads = services.thread_service(request)
     thread = await threads.get(thread_id)
     if (access := access_of(request)) and (name := thread.assistant_name):
-        await access.assistant(
-            await services.runtime_of(request).assistants.get(name), "read", name
-        )
+        await access.draw(await services.runtime_of(request).assistants.get(name))
     graph = (await threads.reader(thread)).graph
     return json_response(await asyncio.to_thread(drawing_with_subgraphs, graph, subgraph))
 

@@ -120,6 +120,13 @@ class Access:
         if assistant.assistant_id != default_assistant_id(assistant.definition.graph_id):
             await self.assistant(assistant, "read", assistant.assistant_id)
 
+    async def draw(self, assistant: Assistant) -> None:
+        """For the graph of a user's thread. A graph's own assistant takes only no refusal."""
+        if assistant.assistant_id != default_assistant_id(assistant.definition.graph_id):
+            return await self.use_assistant(assistant)
+        await self.ask("assistants", "read", {"assistant_id": as_uuid(assistant.assistant_id)})
+        return None
+
     async def assistant(
         self, assistant: Assistant, action: str, name: str, **more: Any
     ) -> MetadataFilter | None:
