@@ -45,7 +45,7 @@ def tokens_used(messages: Sequence[BaseMessage]) -> int:
     for index in reversed(range(first_since_compaction(messages), len(messages))):
         reply = messages[index]
         if isinstance(reply, AIMessage) and (usage := reply.usage_metadata):
-            # Reasoning, which the output's count includes, is not sent back.
+            # The output's count includes reasoning, which few providers read again.
             return max(usage["input_tokens"] + estimate(messages[index:]), estimate(messages))
     return estimate(messages)
 

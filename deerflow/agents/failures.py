@@ -1,36 +1,78 @@
 """Telling what a failed request to a model means."""
 
+import json
 import re
+from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from email.utils import parsedate_to_datetime
 from typing import Any, Literal
 
+from deerflow.errors import TurnError
 from deerflow.langgraph_private import ContextOverflowError
 
-Code = Literal["RATE_LIMIT", "TIMEOUT", "SERVER", "TRANSPORT", "OVERFLOW", "QUOTA", "REFUSED"]
+Code = Literal[
+    "RATE_LIMIT", "TIMEOUT", "SERVER", "TRANSPORT", "OVERFLOW", "QUOTA", "FILTERED", "REFUSED"
+]
 
-#: As OpenAI, vLLM, llama.cpp, LM Studio, Anthropic and Gemini word it.
+#: For what no LangChain package raises as a `ContextOverflowError`.
 _OVERFLOW = re.compile(
-    r"context_length_exceeded|exceed_context_size|maximum context length|prompt is too long"
-    r"|exceed.{0,40}context (size|length|window)|context (size|length|window).{0,40}exceed"
-    r"|greater than the context length|input token count.{0,40}exceeds",
+    r"context_length_exceeded|exceed_context_size"
+    r"|(maximum|than the( model's)?) (context|prompt|model) length"  # vLLM, xAI, Together
+    r"|exceed.{0,40}context (size|length|window|limit)"  # llama.cpp, Anthropic
+    r"|context (size|length|window).{0,40}exceed"
+    r"|(prompt|input) is too long"  # Anthropic, Bedrock
+    r"|input token count.{0,40}exceeds"  # Gemini
+    r"|max_new_tokens` must be <="  # Together
+    r"|exceeded model token limit"  # Kimi
+    r"|range of input length"  # DashScope
+    r"|reduce the length of the messages",  # Groq
     re.IGNORECASE,
 )
+#: One request has more tokens than OpenAI or Groq allow in a minute, so no wait would help.
+_TOO_LARGE = re.compile(r"request too large", re.IGNORECASE)
 _QUOTA = re.compile(
-    r"insufficient[_ ](quota|balance|credits)|billing_hard_limit|exceeded your current quota",
+    r"insufficient[_ ](quota|balance|credits)|billing_hard_limit|exceeded your current quota"
+    r"|credit balance is too low",
     re.IGNORECASE,
 )
+#: Gemini has the same words for each of its limits, and a `retryDelay` even with these.
+_LASTING_QUOTA = re.compile(r"PerDay|limit: 0\b")
+_RETRY_DELAY = re.compile(r'"retryDelay": "(\d+(?:\.\d+)?)s"')
+
+# Classes go by name, since the providers' clients use several copies of httpx, or aiohttp, and
+# none is imported here.
+_TIMED_OUT = {"ModelTimeoutError", "TimeoutError", "TimeoutException"}
 _BROKEN_OFF = {
+    "ClientConnectionError",
+    "ClientPayloadError",
     "ConnectionError",
     "IncompleteStreamError",
     "JSONDecodeError",
     "ModelConnectionError",
     "RequestError",
+    "UnknownApiResponseError",
 }
+_FROM_PROVIDER = {"APIError", "ModelError", "ResponseError"}
 #: LangChain has no class for a response of 200 that holds no chunk.
 _NO_STREAM = ("No generations found in stream", "No generation chunks were returned")
+
+
+class ResponseError(Exception):
+    """An error of the provider's that its client has not taken for one."""
+
+    def __init__(self, body: Any) -> None:
+        super().__init__(str(body))
+        self.body = body
+
+
+class FailedReplyError(Exception):
+    """The request succeeded, and the way in which its reply ended says that the model did not."""
+
+    def __init__(self, code: Code, message: str) -> None:
+        super().__init__(message)
+        self.code = code
 
 
 @dataclass(frozen=True, slots=True)
@@ -39,6 +81,8 @@ class Failure:
     status: int | None
     #: The seconds for which the provider asks to be left alone.
     retry_after: float = 0
+    #: What the provider has said.
+    words: str = ""
 
     @property
     def is_transient(self) -> bool:
@@ -50,37 +94,84 @@ class Failure:
 
 def classify(error: Exception) -> Failure | None:
     """Return None for an error that is not about the provider, or the way to it."""
-    # An error inside a stream comes after a 200, and may give its status as its `code`.
-    numbers = (str(getattr(error, name, "")) for name in ("status_code", "code"))
-    status = next((int(text) for text in numbers if re.fullmatch(r"[45]\d\d", text)), None)
-    code = _code_of(error, status)
-    headers = getattr(getattr(error, "response", None), "headers", {})
-    return Failure(code, status, _retry_after(headers)) if code else None
+    if isinstance(error, FailedReplyError):
+        return Failure(error.code, None, words=str(error))
+    # Gemini's package raises errors of its own, which hold nothing of the response.
+    source = error.__cause__ if hasattr(error.__cause__, "details") else error
+    body = _error_in(getattr(source, "body", None) or getattr(source, "details", None))
+    response = getattr(source, "response", None)
+    status = _status_of(source, response, body)
+    text = f"{error} {json.dumps(body, default=str)}"
+    if not (code := _code_of(error, status, text)):
+        return None
+    delay = _RETRY_DELAY.search(text) if code != "QUOTA" else None
+    wait = float(delay[1]) if delay else _retry_after(getattr(response, "headers", {}))
+    return Failure(code, status, wait, _words_in(body) or str(error) or type(error).__name__)
 
 
-def _code_of(error: Exception, status: int | None) -> Code | None:
-    # By name, since the providers' clients use several copies of httpx, and none is imported here.
+def may_be_overflow(error: Exception) -> bool:
+    """Whether the provider has refused what is in the request, in words that we do not know."""
+    if isinstance(error, TurnError):
+        failure = error.fields.get("failure")
+    else:
+        failure = (found := classify(error)) and found.public()
+    return failure in [{"code": "REFUSED", "status": status} for status in (400, 422, None)]
+
+
+def _error_in(body: Any) -> Any:
+    """Gemini wraps its error in a list. The error is an object, or with xAI a string."""
+    if isinstance(body, list) and body:
+        return _error_in(body[0])
+    return body.get("error") or body if isinstance(body, Mapping) else body
+
+
+def _words_in(body: Any) -> str:
+    if not isinstance(body, Mapping):
+        return "" if body is None else str(body).strip()
+    words = body.get("message") or body.get("detail") or body
+    # OpenRouter says only that its provider has failed, and adds that one's response.
+    raw = isinstance(more := body.get("metadata"), Mapping) and more.get("raw")
+    return f"{words}: {raw}" if raw else str(words or "")
+
+
+def _status_of(error: object, response: Any, body: Any) -> int | None:
+    numbers = [
+        getattr(error, "status_code", None),
+        getattr(response, "status_code", None),
+        # An error inside a stream comes after a 200, and may give its status as its `code`.
+        getattr(error, "code", None),
+        isinstance(body, Mapping) and body.get("code"),
+        # Bedrock's client has a dict for a response.
+        isinstance(response, dict) and response.get("ResponseMetadata", {}).get("HTTPStatusCode"),
+    ]
+    return next((int(text) for text in map(str, numbers) if re.fullmatch(r"[45]\d\d", text)), None)
+
+
+def _code_of(error: Exception, status: int | None, text: str) -> Code | None:
     kinds = {kind.__name__ for kind in type(error).__mro__}
-    if status is None and kinds & {"ModelTimeoutError", "TimeoutError", "TimeoutException"}:
+    if status is None and kinds & _TIMED_OUT:
         return "TIMEOUT"
     if kinds & _BROKEN_OFF or str(error).startswith(_NO_STREAM):
         return "TRANSPORT"
-    if status is None and not kinds & {"ModelError", "APIError"}:
+    if status is None and not kinds & _FROM_PROVIDER:
         return None
-    words = f"{getattr(error, 'code', '')} {getattr(error, 'type', '')} {error}"
-    if status == 402 or _QUOTA.search(words):
+    if _RETRY_DELAY.search(text):
+        return "QUOTA" if _LASTING_QUOTA.search(text) else "RATE_LIMIT"
+    if status == 402 or _QUOTA.search(text):
         return "QUOTA"
-    if status == 429 or "ModelRateLimitError" in kinds or (not status and "rate_limit" in words):
-        return "RATE_LIMIT"
-    if isinstance(error, ContextOverflowError) or status == 413:
+    if status == 413 or _TOO_LARGE.search(text):
         return "OVERFLOW"
-    if _OVERFLOW.search(words):
+    if status == 429 or "ModelRateLimitError" in kinds or (not status and "rate_limit" in text):
+        return "RATE_LIMIT"
+    if isinstance(error, ContextOverflowError) or _OVERFLOW.search(text):
         return "OVERFLOW"
     if status is not None:
         return "TIMEOUT" if status == 408 else "SERVER" if status >= 500 else "REFUSED"
+    if "ModelRefusalError" in kinds:
+        return "FILTERED"
     if "ModelError" in kinds:
         return "SERVER" if getattr(error, "is_retryable", False) else "REFUSED"
-    return "REFUSED" if "invalid_request" in words else "SERVER"
+    return "REFUSED" if "invalid_request" in text else "SERVER"
 
 
 def _retry_after(headers: Any) -> float:

@@ -1,4 +1,4 @@
-"""The lead agent: a chat with files, on any OpenAI-compatible API."""
+"""The lead agent: a chat with files, on an OpenAI-compatible API or any LangChain model."""
 
 from functools import lru_cache
 from typing import TYPE_CHECKING, Any, NoReturn
@@ -15,7 +15,13 @@ from deerflow.agents.middleware import (
     RetryMiddleware,
     ToolCallRepairMiddleware,
 )
-from deerflow.agents.models import chat_model, missing_settings, provider_of, require_model
+from deerflow.agents.models import (
+    chat_model,
+    context_tokens_of,
+    missing_settings,
+    provider_of,
+    require_usable_model,
+)
 from deerflow.agents.thread_state import ThreadState, get_thread_state_schema
 from deerflow.config.app_config import get_app_config
 from deerflow.config.model import ModelConfig
@@ -39,7 +45,7 @@ _TOOLS = [*FILE_TOOLS, *MAILBOX_TOOLS]
 _MAX_STEPS = 500
 
 
-@before_run(lambda: require_model(get_app_config().model))
+@before_run(lambda: require_usable_model(get_app_config().model))
 def make_lead_agent(
     config: RunnableConfig | None = None, runtime: "ServerRuntime[Any] | None" = None
 ) -> Graph:
@@ -54,7 +60,8 @@ def make_lead_agent(
 @lru_cache(maxsize=8)
 def _build(schema: type[ThreadState], settings: ModelConfig, *, with_model: bool) -> Graph:
     retry = RetryMiddleware(settings.retry, provider=provider_of(settings))
-    compaction = CompactionMiddleware(settings.context_tokens, retry=retry, own_step=True)
+    context_tokens = context_tokens_of(settings) if with_model else settings.context_tokens
+    compaction = CompactionMiddleware(context_tokens, retry=retry, own_step=True)
     agent = create_agent(
         chat_model(settings) if with_model else _NoModel(missing=missing_settings(settings)),
         _TOOLS,

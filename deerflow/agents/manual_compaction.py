@@ -11,7 +11,7 @@ from pydantic import Field, model_validator
 
 from deerflow.agents import context
 from deerflow.agents.compaction import Compaction, summary_or_exhausted
-from deerflow.agents.models import chat_model, provider_of, require_model
+from deerflow.agents.models import chat_model, context_tokens_of, provider_of, require_model
 from deerflow.agents.retrying import Retrier
 from deerflow.agents.summarizing import Summarizer
 from deerflow.config.model import ModelConfig
@@ -70,9 +70,10 @@ async def compact_thread(
         state = await accessor.aget(thread_config(thread_id))
         messages = _messages_of(thread, accessor, state)
         latest = state.config["configurable"].get("checkpoint_id")
-        if not force and context.tokens_used(messages) < _threshold(settings):
+        limit = await asyncio.to_thread(context_tokens_of, settings)
+        if not force and context.tokens_used(messages) < limit * context.FULL_SHARE:
             return Outcome(latest, messages, reason="below_threshold")
-        cut = _cut(messages, keep, settings.context_tokens)
+        cut = _cut(messages, keep, limit)
         if not (older := context.older(messages, cut)):
             return Outcome(latest, messages, reason="not_enough_messages")
         with summary_or_exhausted(latest):
@@ -99,10 +100,6 @@ def _messages_of(
         raise ImpossibleRequestError(f"{name} has `messages` that are none: {error}") from None
 
 
-def _threshold(settings: ModelConfig) -> float:
-    return settings.context_tokens * context.FULL_SHARE
-
-
 def _cut(messages: Sequence[BaseMessage], keep: Keep | None, context_tokens: int) -> int:
     if keep is None:
         turn = max((i for i in context.cuts(messages) if is_prompt(messages[i])), default=0)
@@ -118,7 +115,7 @@ async def _summarizer(settings: ModelConfig) -> Summarizer:
     # Retry events belong to a run, and here is none.
     retrier = Retrier(settings.retry, provider_of(settings), announce=lambda *_: None)
     model = await asyncio.to_thread(chat_model, settings)
-    return Summarizer(model, settings.context_tokens, retrier)
+    return Summarizer(model, context_tokens_of(settings), retrier)
 
 
 def _values(

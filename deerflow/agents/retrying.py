@@ -95,9 +95,9 @@ class Retrier:
         return min(plain * (1 + random.uniform(-policy.jitter, policy.jitter)), policy.max_delay_ms)
 
     def _final_error(self, requests: int, failure: Failure, error: Exception) -> Exception:
-        cause = str(error)[:_MAX_CAUSE_LENGTH] or type(error).__name__
+        cause = failure.words[:_MAX_CAUSE_LENGTH]
         if seconds := getattr(error, "timeout_s", None):  # its own words are advice on LangChain
-            cause = f"It was silent for {seconds:g} s in the middle of its reply."
+            cause = f"It sent no token for {seconds:g} s."
         if failure.code == "OVERFLOW":
             return ContextOverflowError(cause)
         facts = [failure.code, "1 request" if requests == 1 else f"{requests} requests"]

@@ -11,6 +11,8 @@ from langchain_core.runnables import RunnableConfig
 from langgraph.constants import TAG_HIDDEN, TAG_NOSTREAM
 
 from deerflow.agents.context import BYTES_PER_TOKEN, as_text
+from deerflow.agents.failures import may_be_overflow
+from deerflow.agents.finish_reasons import require_no_failure, shortfall
 from deerflow.agents.retrying import Retrier
 from deerflow.langgraph_private import ContextOverflowError
 from deerflow.turns.messages import is_compaction_marker, is_note
@@ -53,7 +55,7 @@ class Summarizer:
         draft = _Draft(messages, self.context_tokens)
         while draft.rest:
             with draft.shrinking():
-                send = partial(self.model.invoke, draft.request(), _UNSEEN)
+                send = partial(self._ask, draft.request())
                 draft.accept(self.retrier.call(send))
         return draft.summary
 
@@ -61,9 +63,17 @@ class Summarizer:
         draft = _Draft(messages, self.context_tokens)
         while draft.rest:
             with draft.shrinking():
-                send = partial(self.model.ainvoke, draft.request(), _UNSEEN)
+                send = partial(self._aask, draft.request())
                 draft.accept(await self.retrier.acall(send))
         return draft.summary
+
+    def _ask(self, request: list[BaseMessage]) -> BaseMessage:
+        require_no_failure(reply := self.model.invoke(request, _UNSEEN))
+        return reply
+
+    async def _aask(self, request: list[BaseMessage]) -> BaseMessage:
+        require_no_failure(reply := await self.model.ainvoke(request, _UNSEEN))
+        return reply
 
 
 class _Draft:
@@ -84,18 +94,21 @@ class _Draft:
         return [SystemMessage(_INSTRUCTIONS), HumanMessage(text)]
 
     def accept(self, reply: BaseMessage) -> None:
+        if shortfall(reply):
+            raise ContextOverflowError("The summary was cut off at the model's limit of tokens.")
         if not (summary := reply.text.strip()):
             raise SummaryError("The model's reply was empty.")
         self.summary, self.rest = summary, self.rest[len(self._piece.encode()) :]
 
     @contextmanager
     def shrinking(self) -> Iterator[None]:
-        """If the provider finds the request too long, halve the pieces."""
+        """If the request or its reply may have been too long, halve the pieces."""
         try:
             yield
-        except ContextOverflowError:
+        except Exception as error:
             self._size = len(self._piece.encode()) // 2
-            if self._size < _MIN_PIECE_BYTES:
+            may_help = isinstance(error, ContextOverflowError) or may_be_overflow(error)
+            if not may_help or self._size < _MIN_PIECE_BYTES:
                 raise
 
     def _next_piece(self) -> str:

@@ -5,7 +5,7 @@ import uuid
 from collections.abc import AsyncIterator, Iterator, Sequence
 from typing import Any
 
-from langchain_core.language_models import BaseChatModel, LanguageModelInput
+from langchain_core.language_models import BaseChatModel, LangSmithParams, LanguageModelInput
 from langchain_core.language_models.chat_models import agenerate_from_stream, generate_from_stream
 from langchain_core.messages import (
     AIMessage,
@@ -43,6 +43,8 @@ To call one, write this and stop:
 Its result comes in the next message, after {result}. When you need no tool, just answer."""
 #: The arguments of a call that cannot be read. LangChain makes an invalid call of it.
 _NO_JSON = "malformed"
+#: Where a client may find calls in `additional_kwargs`. The rest, such as reasoning, goes back.
+_NATIVE_CALLS = ("function_call", "tool_calls")
 
 
 class TextToolsModel(BaseChatModel):
@@ -60,6 +62,9 @@ class TextToolsModel(BaseChatModel):
     @property
     def _llm_type(self) -> str:
         return "text-tools"
+
+    def _get_ls_params(self, stop: list[str] | None = None, **more: Any) -> LangSmithParams:
+        return self.model._get_ls_params(stop, **more)
 
     def bind_tools(
         self, tools: Sequence[Any], *, tool_choice: str | None = None, **settings: Any
@@ -117,7 +122,8 @@ def _as_text(message: BaseMessage) -> BaseMessage:
         return HumanMessage(format_result(message.text))
     if isinstance(message, AIMessage):
         calls = [format_call(call["name"], call["args"]) for call in message.tool_calls]
-        return AIMessage("\n".join(filter(None, [message.text, *calls])))
+        kept = {k: v for k, v in message.additional_kwargs.items() if k not in _NATIVE_CALLS}
+        return AIMessage("\n".join(filter(None, [message.text, *calls])), additional_kwargs=kept)
     return HumanMessage(message.content) if isinstance(message, HumanMessage) else message
 
 
@@ -134,9 +140,11 @@ class _Reply:
         unsent = self._text[self._sent :]
         prose = _before_call(unsent).rstrip() if self._tools else unsent
         self._sent += len(prose)
-        about = chunk.response_metadata
         piece = AIMessageChunk(
-            content=prose, usage_metadata=chunk.usage_metadata, response_metadata=about
+            content=prose,
+            additional_kwargs=chunk.additional_kwargs,
+            usage_metadata=chunk.usage_metadata,
+            response_metadata=chunk.response_metadata,
         )
         return ChatGenerationChunk(message=piece)
 

@@ -22,13 +22,19 @@ class RetryConfig(Section):
     """The share by which a wait is randomly longer or shorter."""
     stream_timeout_s: float = Field(default=120, gt=0)
     """How long the provider may be silent, before its first token or between two."""
+    keep_alive_timeout_s: float = Field(default=900, gt=0)
+    """How long it may send keep-alives and no token. `stream_timeout_s` counts if it is more."""
+
+    @property
+    def token_timeout_s(self) -> float:
+        return max(self.stream_timeout_s, self.keep_alive_timeout_s)
 
 
 class ModelConfig(Section):
     model_config = ConfigDict(frozen=True)
 
     name: str | None = None
-    """The model's name at the provider."""
+    """The model's name at `base_url`, or whatever LangChain's `init_chat_model` takes."""
     base_url: str | None = None
     """The address of an OpenAI-compatible API, up to where `/chat/completions` begins."""
     api_key: SecretStr | None = None
@@ -36,7 +42,7 @@ class ModelConfig(Section):
     tool_protocol: Literal["native", "text"] = "native"
     """`text` puts calls and results in plain text, for a model without tool calling."""
     context_tokens: int = Field(default=128_000, ge=1)
-    """The size of the model's context."""
+    """The size of the model's context. If it is not given, that in the model's profile counts."""
     retry: RetryConfig = RetryConfig()
 
     @field_validator("name", "base_url", "api_key", mode="before")

@@ -32,16 +32,16 @@ MAX_SCANNED = 1000
 _SCAN_PAGE = 200
 
 
-def graph_choices(graphs: GraphRegistry) -> list[Document]:
+async def graph_choices(graphs: GraphRegistry) -> list[Document]:
     """Return the graphs for a new thread, those first that can run as the server is set up."""
 
-    def is_ready(graph_id: str) -> bool:
+    async def is_ready(graph_id: str) -> bool:
         with suppress(DeerflowError):
-            graphs.require_runnable(graph_id)
+            await graphs.require_runnable(graph_id)
             return True
         return False
 
-    choices = [{"graph_id": graph_id, "ready": is_ready(graph_id)} for graph_id in graphs.ids]
+    choices = [{"graph_id": graph_id, "ready": await is_ready(graph_id)} for graph_id in graphs.ids]
     return sorted(choices, key=lambda choice: not choice["ready"])
 
 

@@ -26,7 +26,13 @@ from deerflow.runtime.worker.hooks import RunHooks
 from deerflow.runtime.worker.invocation import run_config
 from deerflow.turns.approvals import reopened
 from deerflow.turns.closing import close_and_add
-from deerflow.turns.messages import cut_off_reply, is_compaction_marker
+from deerflow.turns.messages import (
+    cut_off_reply,
+    is_compaction_marker,
+    is_out_of_tokens,
+    marked,
+    marks_of,
+)
 from deerflow.turns.reading import CHANNEL, Entry, as_message, items_in
 from deerflow.turns.text_protocol import CALL_OPEN
 
@@ -37,6 +43,14 @@ class _Reply:
     metadata: Mapping[str, Any]
     id: str | None
     pieces: list[str] = field(default_factory=list)
+    #: The chunks with `reasoning_content`, which some providers want back with the reply.
+    reasoning: list[AIMessageChunk] = field(default_factory=list)
+
+    def additional_kwargs(self) -> dict[str, Any]:
+        if not self.reasoning:
+            return {}
+        text = "".join(chunk.additional_kwargs["reasoning_content"] for chunk in self.reasoning)
+        return {"reasoning_content": text, **marked(**marks_of(self.reasoning[0]))}
 
 
 class TurnHooks(RunHooks):
@@ -121,6 +135,8 @@ class TurnHooks(RunHooks):
             if text := chunk.content if isinstance(chunk.content, str) else chunk.text:
                 reply.id = reply.id if reply.pieces else chunk.id
                 reply.pieces.append(text)
+            if isinstance(chunk.additional_kwargs.get("reasoning_content"), str):
+                reply.reasoning.append(chunk)
 
     def _tool(self, data: Mapping[str, Any]) -> None:
         """A node that runs several calls stores none of their results until it has them all."""
@@ -143,7 +159,7 @@ class TurnHooks(RunHooks):
             and not any(part.startswith("tools:") for part in path)
         }
         return [
-            cut_off_reply(text, reply.id)
+            cut_off_reply(text, reply.id, **reply.additional_kwargs())
             for reply in latest.values()
             if reply.id not in self._discarded
             and (text := "".join(reply.pieces).partition(CALL_OPEN)[0]).strip()
@@ -173,6 +189,8 @@ def lack_of_answer(last: BaseMessage) -> str | None:
         return "there is no reply"
     if last.tool_calls or last.invalid_tool_calls:
         return "its last message has tool calls"
+    if is_out_of_tokens(last):
+        return "the reply was cut off at the model's limit of tokens"
     return None if last.text.strip() or _has_media(last) else "the reply is empty"
 
 

@@ -52,8 +52,19 @@ def compaction_marker(summary: str, snapshot_checkpoint_id: str, cut: int) -> Hu
     return HumanMessage(summary, id=str(uuid4()), additional_kwargs=marks)
 
 
-def cut_off_reply(text: str, message_id: str | None) -> AIMessage:
-    return AIMessage(text, id=message_id or str(uuid4()), additional_kwargs=marked(cut_off=True))
+def cut_off_reply(text: str, message_id: str | None, **additional_kwargs: Any) -> AIMessage:
+    reply = AIMessage(text, id=message_id or str(uuid4()), additional_kwargs=additional_kwargs)
+    return _with_marks(reply, cut_off=True)
+
+
+def out_of_tokens(reply: AIMessage) -> AIMessage:
+    """Return the reply, marked as one that the model has ended at its limit of tokens."""
+    return _with_marks(reply, cut_off=True, out_of_tokens=True)
+
+
+def _with_marks(reply: AIMessage, **marks: Any) -> AIMessage:
+    kwargs = reply.additional_kwargs | marked(**{**marks_of(reply), **marks})
+    return reply.model_copy(update={"additional_kwargs": kwargs})
 
 
 def unanswered(call: Mapping[str, Any]) -> ToolMessage:
@@ -78,6 +89,10 @@ def is_compaction_marker(message: BaseMessage) -> bool:
 
 def is_cut_off(message: BaseMessage) -> bool:
     return marks_of(message).get("cut_off") is True
+
+
+def is_out_of_tokens(message: BaseMessage) -> bool:
+    return marks_of(message).get("out_of_tokens") is True
 
 
 def is_prompt(message: BaseMessage) -> bool:

@@ -115,8 +115,8 @@ def test_unanswered_calls_are_repaired_in_the_request_alone(agent_server, fake_m
     sent = [(m["content"] or m["role"])[:12] for m in script.requests[0].messages[1:]]
     stopped = "The call was"
     assert sent == [
-        *("eins", "assistant", stopped, "zwei"),
-        *("assistant", "schön", stopped, "dazwischen", "drei"),
+        *("eins", "assistant", stopped, "(No reply ye", "zwei"),
+        *("assistant", "schön", stopped, "(No reply ye", "dazwischen\n\n"),
     ]
     assert len(chat.texts()) == len(history) + 2
 

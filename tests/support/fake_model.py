@@ -6,13 +6,15 @@
         ...run a turn...
         assert len(script.requests) == 3
 
-A step is a text, a `Say`, a `Fail`, or a function from the request to one of those.
+A step is a text, a `Say`, a `Fail`, a `Stream`, or a function from the request to one of those.
+With `Stream` and `Fail` it also stands in for the APIs of Anthropic and Gemini, at `root`.
 """
 
 import json
 import select
 import threading
 import uuid
+from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass, field
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
@@ -46,6 +48,15 @@ class Fail:
     code: str | None = None
     retry_after: str | float | None = None
     then: str = "stall"
+    #: In place of OpenAI's form of an error.
+    body: object = None
+
+
+@dataclass
+class Stream:
+    """Events, sent as they are. A text is a comment, a number is a pause, and `...` is silence."""
+
+    events: Iterable
 
 
 OVERFLOW = Fail(400, "Your input is over the limit.", code="context_length_exceeded")
@@ -61,12 +72,13 @@ class Request:
 
     @property
     def messages(self):
-        return self.body["messages"]
+        return self.body.get("messages") or self.body["contents"]
 
     @property
     def text(self):
         """Everything that the model was shown."""
-        return json.dumps(self.messages, ensure_ascii=False)
+        system = [self.body[key] for key in ("system", "systemInstruction") if key in self.body]
+        return json.dumps([*system, *self.messages], ensure_ascii=False)
 
 
 @dataclass
@@ -85,7 +97,8 @@ class FakeModel:
         self._server = ThreadingHTTPServer(("127.0.0.1", 0), _Handler)
         self._server.model = self
         self.closed = threading.Event()
-        self.url = f"http://127.0.0.1:{self._server.server_port}/v1"
+        self.root = f"http://127.0.0.1:{self._server.server_port}"
+        self.url = f"{self.root}/v1"
         self.script()
 
     def __enter__(self):
@@ -149,13 +162,15 @@ class _Handler(BaseHTTPRequestHandler):
 
     def do_POST(self):
         body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
-        if self.path != "/v1/chat/completions":
+        if not self.path.startswith(("/v1/chat/completions", "/v1/messages", "/v1beta/models/")):
             return self._fail(Fail(404, f"No route {self.path}"))
         headers = {name.lower(): value for name, value in self.headers.items()}
         request = Request(body, headers, self.client_address[1])
         step = self.server.model.step_for(request)
         if isinstance(step, Fail):
             return self._fail(step)
+        if isinstance(step, Stream):
+            return self._replay(step)
         return (self._stream if body.get("stream") else self._answer)(step, request)
 
     def _fail(self, step):
@@ -163,7 +178,22 @@ class _Handler(BaseHTTPRequestHandler):
             return self._break_off(step.then)
         error = {"message": step.message, "type": step.code or "error", "code": step.code}
         headers = {} if step.retry_after is None else {"Retry-After": str(step.retry_after)}
-        return self._json(step.status, {"error": error}, headers)
+        return self._json(step.status, step.body or {"error": error}, headers)
+
+    def _replay(self, step):
+        self._begin_stream(Connection="close")
+        for event in step.events:
+            if event is ...:
+                return self._break_off("stall")
+            if isinstance(event, float):
+                self.server.model.closed.wait(event)
+            elif isinstance(event, str):
+                self._chunk(f": {event}\n\n".encode())
+            else:
+                if "type" in event:  # Anthropic names its events
+                    self._chunk(f"event: {event['type']}\n".encode())
+                self._event(event)
+        return self._chunk(b"")
 
     def _answer(self, step, request):
         self._wait(step.gate)
@@ -174,11 +204,15 @@ class _Handler(BaseHTTPRequestHandler):
         body = _envelope("chat.completion") | {"choices": [choice], "usage": _usage(step, request)}
         return self._json(200, body)
 
-    def _stream(self, step, request):
+    def _begin_stream(self, **headers):
         self.send_response(200)
-        self.send_header("Content-Type", "text/event-stream")
-        self.send_header("Transfer-Encoding", "chunked")
+        standard = {"Content-Type": "text/event-stream", "Transfer-Encoding": "chunked"}
+        for name, value in (standard | headers).items():
+            self.send_header(name, value)
         self.end_headers()
+
+    def _stream(self, step, request):
+        self._begin_stream()
         envelope = _envelope("chat.completion.chunk")
 
         def send(delta, reason=None):

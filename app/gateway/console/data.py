@@ -48,7 +48,7 @@ async def describe_user(request: Request) -> Response:
 @signed_in
 async def list_graphs(request: Request) -> Response:
     """List the project's graphs, and whether each can run."""
-    return json_response(graph_choices(services.runtime_of(request).graphs))
+    return json_response(await graph_choices(services.runtime_of(request).graphs))
 
 
 @router.post("/threads")

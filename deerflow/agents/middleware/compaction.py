@@ -6,22 +6,28 @@ from typing import Any, cast
 
 from langchain.agents.middleware import AgentMiddleware, ExtendedModelResponse, ModelResponse
 from langchain_core.language_models import BaseChatModel
-from langchain_core.messages import AnyMessage, BaseMessage
+from langchain_core.messages import AIMessage, AnyMessage, BaseMessage
 from langgraph.config import get_config
 from langgraph.types import Command, Overwrite
 
 from deerflow.agents import context
 from deerflow.agents.compaction import Compaction, exhausted, summary_or_exhausted
-from deerflow.agents.failures import classify
+from deerflow.agents.failures import classify, may_be_overflow
+from deerflow.agents.finish_reasons import shortfall
 from deerflow.agents.middleware.handlers import AsyncHandler, Handler, Request, Response
-from deerflow.agents.middleware.retry import RetryMiddleware
+from deerflow.agents.middleware.retry import RetryMiddleware, retract
 from deerflow.agents.retrying import require_no_own_retries
 from deerflow.agents.summarizing import Summarizer
-from deerflow.langgraph_private import stored_checkpoint_id
-from deerflow.turns import emit
+from deerflow.langgraph_private import ContextOverflowError, stored_checkpoint_id
+from deerflow.turns import TurnError, emit
 from deerflow.turns.messages import marks_of
 
 Result = Response | ExtendedModelResponse[Any]
+
+#: Fewer tokens than these are too many for no model.
+_MIN_OVERFLOW_TOKENS = 500
+#: A reply that ran out of tokens beyond this share of the context was ended by the context.
+_FILLED_SHARE = 0.95
 
 
 class CompactionMiddleware(AgentMiddleware[Any, Any]):
@@ -31,6 +37,9 @@ class CompactionMiddleware(AgentMiddleware[Any, Any]):
     requests are retried. The compaction is stored with the reply that it made room for. With
     `own_step` it is stored at once, and so outlasts a reply that fails; that takes an agent with
     tools and without `after_model` hooks. Either way no node is added, so no other step costs more.
+
+    A refusal in unknown words may be about the length too. The messages are then compacted on
+    trial, and the compaction is stored only if the model answers.
     """
 
     def __init__(
@@ -48,24 +57,24 @@ class CompactionMiddleware(AgentMiddleware[Any, Any]):
 
     def wrap_model_call(self, request: Request, handler: Handler) -> Result:
         call = _Call(request, self._context_tokens)
-        while not (self._own_step and call.compaction):
+        while not (self._own_step and call.has_compacted):
             if older := call.to_summarize():
-                with summary_or_exhausted(call.snapshot_id):
+                with call.summarizing():
                     call.compact(older, self._summarizer(request).summarize(older))
                 continue
             with call.noting_overflow():
-                return call.result(handler(call.request))
+                return call.result(call.with_room(handler(call.request)))
         return call.result(ModelResponse([]), jump_to="model")
 
     async def awrap_model_call(self, request: Request, handler: AsyncHandler) -> Result:
         call = _Call(request, self._context_tokens)
-        while not (self._own_step and call.compaction):
+        while not (self._own_step and call.has_compacted):
             if older := call.to_summarize():
-                with summary_or_exhausted(call.snapshot_id):
+                with call.summarizing():
                     call.compact(older, await self._summarizer(request).asummarize(older))
                 continue
             with call.noting_overflow():
-                return call.result(await handler(call.request))
+                return call.result(call.with_room(await handler(call.request)))
         return call.result(ModelResponse([]), jump_to="model")
 
     def _summarizer(self, request: Request) -> Summarizer:
@@ -83,6 +92,13 @@ class _Call:
         self._stored: Sequence[BaseMessage] = request.state["messages"]
         self._checkpoint_id = stored_checkpoint_id(get_config())
         self._overflow: str | None = None
+        #: The error that may have been an overflow. It is the call's, unless compacting helps.
+        self._refusal: Exception | None = None
+
+    @property
+    def has_compacted(self) -> bool:
+        """Whether there is a compaction that is not on trial."""
+        return self.compaction is not None and self._refusal is None
 
     @property
     def _messages(self) -> Sequence[BaseMessage]:
@@ -110,7 +126,7 @@ class _Call:
         newest = context.cut_for_tokens(messages, 0)
         if (needed := context.estimate(messages[newest:])) > limit:
             cause = f"the newest step alone has about {needed:,} tokens, and {limit:,} fit."
-            raise exhausted(cause, self.snapshot_id)
+            raise self._refusal or exhausted(cause, self.snapshot_id)
         if not self._is_fresh:
             cut = context.cut_for_tokens(messages, min(used, limit) * context.KEPT_SHARE)
             if older := context.older(messages, cut):
@@ -120,7 +136,15 @@ class _Call:
         if older := context.older(messages, newest):
             return older
         cause = f"the model refuses even the newest step. {self._overflow}"
-        raise exhausted(cause, self.snapshot_id)
+        raise self._refusal or exhausted(cause, self.snapshot_id)
+
+    @contextmanager
+    def summarizing(self) -> Iterator[None]:
+        try:
+            with summary_or_exhausted(self.snapshot_id):
+                yield
+        except TurnError as error:
+            raise self._refusal or error from None
 
     def compact(self, older: Sequence[BaseMessage], summary: str) -> None:
         kept = len(self._messages) - context.head_length(self._messages) - len(older)
@@ -141,8 +165,26 @@ class _Call:
         except Exception as error:
             failure = classify(error)
             if failure is None or failure.code != "OVERFLOW":
-                raise
+                is_long = context.tokens_used(self._stored) >= _MIN_OVERFLOW_TOKENS
+                if not (is_long and may_be_overflow(error)):
+                    raise
+                self._refusal = error
             self._overflow = str(error)
+
+    def with_room(self, response: Response) -> Response:
+        """Withdraw a reply that the context has cut off, if compacting would make room for it."""
+        reply, messages = next(iter(response.result), None), self._messages
+        if not isinstance(reply, AIMessage) or shortfall(reply) != "LENGTH" or self._is_fresh:
+            return response
+        usage = reply.usage_metadata
+        is_full = usage is not None and usage["total_tokens"] >= self._limit * _FILLED_SHARE
+        older = context.older(messages, context.cut_for_tokens(messages, 0))
+        if not is_full or context.estimate(older) < _MIN_OVERFLOW_TOKENS:
+            return response
+        if reply.id:
+            retract([reply.id])
+            emit("model.discard", {"discard": [reply.id]})
+        raise ContextOverflowError("The context had no room for the reply.")
 
     def result(self, response: Response, **more: Any) -> Result:
         if self.compaction is None:

@@ -18,6 +18,7 @@ from langchain_core.messages import (
 from langchain_core.messages.ai import add_ai_message_chunks
 from langchain_core.messages.tool import tool_call
 
+from deerflow.agents.finish_reasons import shortfall
 from deerflow.agents.middleware.handlers import AsyncHandler, Handler, Request, Response, overheard
 from deerflow.turns import TurnError
 from deerflow.turns.messages import marked, marks_of
@@ -83,7 +84,7 @@ def _checked(request: Request, response: Response, written: _Written) -> Respons
     ]
     malformed, problem = written.malformed_ids(), _NOT_JSON
     refused = [*(call for call in reply.tool_calls if call["id"] in malformed), *invalid]
-    if reply.response_metadata.get("finish_reason") == "length":
+    if shortfall(reply):
         refused, problem = refused or reply.tool_calls[-1:], _CUT_SHORT
     if not refused:
         return response

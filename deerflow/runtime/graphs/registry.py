@@ -1,6 +1,6 @@
 """The graphs of one project, by id."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Awaitable, Callable, Mapping
 from typing import Any, Self, TypeVar
 
 import structlog
@@ -18,7 +18,7 @@ DEFAULT_GRAPH = "lead_agent"
 F = TypeVar("F", bound=Callable[..., Any])
 
 
-def before_run(check: Callable[[], None]) -> Callable[[F], F]:
+def before_run(check: Callable[[], Awaitable[None]]) -> Callable[[F], F]:
     """Mark a factory with a quick `check`, which refuses a run by raising before it is stored."""
 
     def mark(factory: F) -> F:
@@ -34,7 +34,7 @@ class GraphRegistry:
         factories: Mapping[str, Factory] | None = None,
         failures: Mapping[str, str] | None = None,
         descriptions: Mapping[str, str | None] | None = None,
-        checks: Mapping[str, Callable[[], None]] | None = None,
+        checks: Mapping[str, Callable[[], Awaitable[None]]] | None = None,
     ) -> None:
         self._checks = dict(checks or {})
         self._factories = dict(factories or {})
@@ -77,10 +77,10 @@ class GraphRegistry:
     def __contains__(self, graph_id: object) -> bool:
         return graph_id in self._factories or graph_id in self.failures
 
-    def require_runnable(self, graph_id: str) -> None:
+    async def require_runnable(self, graph_id: str) -> None:
         self.factory(graph_id)
         if check := self._checks.get(graph_id):
-            check()
+            await check()
 
     def factory(self, graph_id: str | None) -> Factory:
         graph_id = graph_id or self.default_id

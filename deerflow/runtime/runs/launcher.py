@@ -183,7 +183,7 @@ class RunLauncher:
         if thread_id is not None and (options.checkpoint or gated is None):
             gated = await self._gate(thread_id, options.checkpoint)
         has_checkpoints = bool(gated)
-        self.graphs.require_runnable(run.graph_id)
+        await self.graphs.require_runnable(run.graph_id)
         new = None
         if thread_id is None or create_thread or has_checkpoints:
             new = NewThread(
