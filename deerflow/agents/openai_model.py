@@ -78,7 +78,7 @@ class MaskingChatOpenAI(ChatOpenAI):
         except AttributeError as error:
             if not isinstance(error.obj, list):
                 raise
-            raise ResponseError(error.obj) from None
+            raise ResponseError([item.model_dump() for item in error.obj]) from None
 
 
 def _add_reasoning(message: BaseMessage, sent: dict[str, Any]) -> None:

@@ -134,7 +134,8 @@ class PackageModel(BaseChatModel):
     ) -> Runnable[LanguageModelInput, AIMessage]:
         if tool_choice:
             settings["tool_choice"] = tool_choice
-        return self.model.bind_tools(tools, **settings) if tools else self.model.bind(**settings)
+        bound = self.model.bind_tools(tools, **settings) if tools else self.model.bind(**settings)
+        return bound.with_config(_UNHEARD)  # or the binding would add the caller's callbacks
 
     def _require(self, reason: str | None) -> None:
         if reason is None and type(self.model).__module__.startswith(_GIVE_A_REASON):

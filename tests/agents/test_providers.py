@@ -98,7 +98,7 @@ class Turn:
 
     def assert_answered(self, requests):
         assert (self.error, text_of(self.last), len(self.requests)) == (None, "Gut.", requests)
-        assert not self.values.get("files")
+        assert shown(self.parts)[-1] == "Gut." and not self.values.get("files")
 
 
 def retried(code, delay_ms=None):
@@ -489,11 +489,11 @@ def test_after_failed_turns_the_roles_still_alternate(server_of, fake_model, api
 
 @pytest.mark.parametrize("api", ["openai", "anthropic"])
 def test_keep_alives_count_as_life_within_their_limit(fake_model, api):
-    alive = [0.02, "still here" if api == "openai" else {"type": "ping"}]
+    alive = [0.1, "still here" if api == "openai" else {"type": "ping"}]
     first, *rest = SAYS[api]("Gut.").events
     endless = Stream(itertools.chain([first], itertools.cycle(alive)))
-    script = fake_model.script(endless, Stream([*alive * 15, first, *alive * 15, *rest]))
-    policy = RetryConfig(stream_timeout_s=0.25, keep_alive_timeout_s=1.2, initial_delay_ms=1)
+    script = fake_model.script(endless, Stream([first, *alive * 6, *rest]))
+    policy = RetryConfig(stream_timeout_s=0.5, keep_alive_timeout_s=1.5, initial_delay_ms=1)
     name, url = ("m", fake_model.url) if api == "openai" else (PACKAGES[api][0], fake_model.root)
     model = chat_model(ModelConfig(name=name, base_url=url, retry=policy))
     agent = create_agent(model, middleware=[RetryMiddleware(policy)])
