@@ -20,7 +20,12 @@ from deerflow.config.model import ModelConfig
 from deerflow.errors import ImpossibleRequestError
 
 #: These always end a reply with a reason, so a stream without one was cut off.
-_GIVE_A_REASON = ("langchain_anthropic", "langchain_google_genai", "langchain_ollama")
+_GIVE_A_REASON = (
+    "langchain_anthropic",
+    "langchain_google_genai",
+    "langchain_ollama",
+    "langchain_openai",
+)
 #: The wrapper tells the callbacks. They would otherwise hear of each token twice.
 _UNHEARD: RunnableConfig = {"callbacks": []}
 
@@ -43,7 +48,8 @@ def package_model(settings: ModelConfig, api_key: SecretStr | None) -> "PackageM
     known = {*fields, *(field.alias for field in fields.values())}
     if "api_key" in options and "api_key" not in known:
         raise ImpossibleRequestError(f"model.api_key: the package for {name} takes no key")
-    more: dict[str, Any] = {"max_retries": 0} if "max_retries" in known else {}
+    wanted: dict[str, Any] = {"max_retries": 0, "stream_usage": True}
+    more = {key: value for key, value in wanted.items() if key in known}
     # In these packages, `timeout` is for each read from the socket. In others it is for all.
     if hears_keep_alives := "stream_chunk_timeout" in known:
         more |= {"timeout": retry.stream_timeout_s, "stream_chunk_timeout": None}
@@ -138,7 +144,8 @@ class PackageModel(BaseChatModel):
         return bound.with_config(_UNHEARD)  # or the binding would add the caller's callbacks
 
     def _require(self, reason: str | None) -> None:
-        if reason is None and type(self.model).__module__.startswith(_GIVE_A_REASON):
+        modules = (kind.__module__ for kind in type(self.model).__mro__)
+        if reason is None and any(module.startswith(_GIVE_A_REASON) for module in modules):
             raise ConnectionError("The stream ended without a finish reason.")
 
 

@@ -179,7 +179,6 @@ def xai(words):
     return {"code": "Client specified an invalid argument", "error": words}
 
 
-# fmt: off
 #: For an OpenAI-compatible API, with each tool protocol.
 COMPATIBLE = {
     "gemini-list": (refusing([gemini_error(404, "Kein Modell")]), fails("REFUSED", "Kein Modell")),
@@ -188,13 +187,19 @@ COMPATIBLE = {
     "xai-string": (Fail(403, body=xai("Kein Zugang")), fails("REFUSED", "Kein Zugang")),
     "xai-string-in-stream": (after_half(xai("Insufficient credits")), fails("QUOTA", "credits")),
     "openrouter-raw": (
-        Fail(403, body={"error": {"message": "Provider returned error", "metadata": {"raw": "Nö"}}}),
+        Fail(
+            403, body={"error": {"message": "Provider returned error", "metadata": {"raw": "Nö"}}}
+        ),
         fails("REFUSED", "Nö"),
     ),
     "gemini-usage-on-every-chunk": (
         openai_chunks(
             *(chunk(None, usage(3000, n), content=letter) for n, letter in enumerate("Gut")),
-            chunk("stop", usage(3000, 4, 3054, prompt_tokens_details={"cached_tokens": 9}), content="."),
+            chunk(
+                "stop",
+                usage(3000, 4, 3054, prompt_tokens_details={"cached_tokens": 9}),
+                content=".",
+            ),
         ),
         counted(3000, 54, cached=9, reasoning=50),
     ),
@@ -208,24 +213,46 @@ COMPATIBLE = {
     ),
     "deepseek-usage": (with_usage(usage(90, 3, prompt_cache_hit_tokens=64)), counted(90, 3, 64)),
     "openrouter-finishes-twice": (
-        openai_chunks(chunk("stop", content="Gut."), chunk("stop", usage(90, 3))), counted(90, 3)
+        openai_chunks(chunk("stop", content="Gut."), chunk("stop", usage(90, 3))),
+        counted(90, 3),
     ),
     "vllm-overflow": (
-        Fail(400, body={"object": "error", "code": 400, "message":
-            "The decoder prompt (length 5000) is longer than the maximum model length of 900."}),
+        Fail(
+            400,
+            body={
+                "object": "error",
+                "code": 400,
+                "message": "The decoder prompt (length 5000) is longer than the maximum model length of 900.",
+            },
+        ),
         overflows,
     ),
-    "together-overflow": (Fail(422, "`inputs` tokens + `max_new_tokens` must be <= 900"), overflows),
-    "together-overflow-2": (Fail(400, "The input is longer than the model's context length"), overflows),
+    "together-overflow": (
+        Fail(422, "`inputs` tokens + `max_new_tokens` must be <= 900"),
+        overflows,
+    ),
+    "together-overflow-2": (
+        Fail(400, "The input is longer than the model's context length"),
+        overflows,
+    ),
     "xai-overflow": (Fail(400, body=xai("This model's maximum prompt length is 900")), overflows),
     "xai-overflow-in-stream": (after_half(xai("The maximum prompt length is 900")), overflows),
-    "bedrock-overflow": (Fail(400, body={"message": "Input is too long for requested model."}), overflows),
+    "bedrock-overflow": (
+        Fail(400, body={"message": "Input is too long for requested model."}),
+        overflows,
+    ),
     "kimi-overflow": (Fail(400, "Your request exceeded model token limit: 900"), overflows),
     "dashscope-overflow": (Fail(400, "Range of input length should be [1, 900]"), overflows),
     "groq-overflow": (Fail(400, "Please reduce the length of the messages."), overflows),
     "groq-too-large": (Fail(413, "Request too large for model", "rate_limit_exceeded"), overflows),
-    "gemini-overflow": (refusing([gemini_error(400, "The input token count exceeds 900")]), overflows),
-    "openai-too-large": (Fail(429, "Request too large on tokens per min", "rate_limit_exceeded"), overflows),
+    "gemini-overflow": (
+        refusing([gemini_error(400, "The input token count exceeds 900")]),
+        overflows,
+    ),
+    "openai-too-large": (
+        Fail(429, "Request too large on tokens per min", "rate_limit_exceeded"),
+        overflows,
+    ),
     "unknown-overflow": (Fail(400, "Zu viel des Guten"), compacted),
     "bedrock-throttling": (Fail(429, "Too many tokens, please wait"), retried("RATE_LIMIT")),
     "gemini-minute": (refusing([gemini_limit("Minute")]), retried("RATE_LIMIT", 50)),
@@ -233,7 +260,10 @@ COMPATIBLE = {
     "gemini-day": (refusing([gemini_limit("Day")]), fails("QUOTA", "See your plan")),
     "error": (openai(HALF, "error", call=True), retried("SERVER")),
     "deepseek-resources": (openai(HALF, "insufficient_system_resource"), retried("SERVER")),
-    "content-filter": (openai(HALF, "content_filter", call=True), fails("FILTERED", "content_filter")),
+    "content-filter": (
+        openai(HALF, "content_filter", call=True),
+        fails("FILTERED", "content_filter"),
+    ),
     "refusal": (
         openai_chunks(chunk(role="assistant", refusal="Lieber "), chunk("stop", refusal="nicht.")),
         fails("FILTERED", "Lieber nicht."),
@@ -241,60 +271,89 @@ COMPATIBLE = {
     "length": (openai(HALF, "length"), kept_as_cut_off),
     "length-of-the-context": (with_usage(usage(3000, 1000), "length", HALF), compacted),
 }
-#: These differ in more than the client's code, so they are tried with both protocols.
+#: The words for an overflow are the same to either protocol, so one of them will do.
 ALSO_AS_TEXT = [name for name in COMPATIBLE if "overflow" not in name or "unknown" in name]
 REPLIES = {
     **{("openai", name): row for name, row in COMPATIBLE.items()},
     **{("text", name): COMPATIBLE[name] for name in ALSO_AS_TEXT},
     ("openai", "length-in-call"): (openai(HALF, "length", call=True), call_does_not_run),
     ("text", "length-in-call"): (
-        openai('<tool_call>{"name": "write_file", "arguments": {"pa', "length"), call_does_not_run
+        openai('<tool_call>{"name": "write_file", "arguments": {"pa', "length"),
+        call_does_not_run,
     ),
     ("anthropic", "key"): (
         Fail(401, body=anthropic_error("authentication_error", f"Not {API_KEY}")),
         fails("REFUSED", "Not [api_key]"),
     ),
     ("anthropic", "usage"): (
-        anthropic("Gut.", usage={"input_tokens": 26, "cache_read_input_tokens": 64, "output_tokens": 3}),
+        anthropic(
+            "Gut.", usage={"input_tokens": 26, "cache_read_input_tokens": 64, "output_tokens": 3}
+        ),
         counted(90, 3, cached=64),
     ),
     ("anthropic", "overflow"): (
-        Fail(400, body=anthropic_error("invalid_request_error", "prompt is too long: 5 > 4")), overflows
-    ),
-    ("anthropic", "overflow-with-reply"): (
-        Fail(400, body=anthropic_error(
-            "invalid_request_error", "input length and `max_tokens` exceed context limit: 3 + 2 > 4")),
+        Fail(400, body=anthropic_error("invalid_request_error", "prompt is too long: 5 > 4")),
         overflows,
     ),
-    ("anthropic", "context-ends-reply"): (anthropic(HALF, "model_context_window_exceeded"), overflows),
+    ("anthropic", "overflow-with-reply"): (
+        Fail(
+            400,
+            body=anthropic_error(
+                "invalid_request_error",
+                "input length and `max_tokens` exceed context limit: 3 + 2 > 4",
+            ),
+        ),
+        overflows,
+    ),
+    ("anthropic", "context-ends-reply"): (
+        anthropic(HALF, "model_context_window_exceeded"),
+        overflows,
+    ),
     ("anthropic", "overloaded-in-stream"): (
-        then(anthropic(HALF, None), anthropic_error("overloaded_error", "Voll")), retried("SERVER")
+        then(anthropic(HALF, None), anthropic_error("overloaded_error", "Voll")),
+        retried("SERVER"),
     ),
     ("anthropic", "no-finish"): (anthropic(HALF, None, call=True), retried("TRANSPORT")),
     ("anthropic", "max-tokens"): (anthropic(HALF, "max_tokens"), kept_as_cut_off),
     ("anthropic", "max-tokens-in-call"): (
-        anthropic(HALF, "max_tokens", call='{"path": "a", "content": "die er'), call_does_not_run
+        anthropic(HALF, "max_tokens", call='{"path": "a", "content": "die er'),
+        call_does_not_run,
     ),
     ("anthropic", "refusal"): (
         anthropic(HALF, "refusal", True, stop_details={"type": "refusal", "explanation": "Nö"}),
         fails("FILTERED", "`refusal`. Nö"),
     ),
-    ("gemini", "key"): (refusing(gemini_error(403, f"Not {API_KEY}")), fails("REFUSED", "Not [api_key]")),
-    ("gemini", "list"): (refusing([gemini_error(404, "Kein Modell")]), fails("REFUSED", "Kein Modell")),
+    ("gemini", "key"): (
+        refusing(gemini_error(403, f"Not {API_KEY}")),
+        fails("REFUSED", "Not [api_key]"),
+    ),
+    ("gemini", "list"): (
+        refusing([gemini_error(404, "Kein Modell")]),
+        fails("REFUSED", "Kein Modell"),
+    ),
     ("gemini", "usage-on-every-chunk"): (
-        gemini("Gut.", usage={
-            "promptTokenCount": 3000, "cachedContentTokenCount": 9, "candidatesTokenCount": 4,
-            "thoughtsTokenCount": 50, "totalTokenCount": 3054}),
+        gemini(
+            "Gut.",
+            usage={
+                "promptTokenCount": 3000,
+                "cachedContentTokenCount": 9,
+                "candidatesTokenCount": 4,
+                "thoughtsTokenCount": 50,
+                "totalTokenCount": 3054,
+            },
+        ),
         counted(3000, 54, cached=9, reasoning=50),
     ),
     ("gemini", "overflow"): (
-        refusing(gemini_error(400, "The input exceeds the maximum number of tokens allowed")), overflows
+        refusing(gemini_error(400, "The input exceeds the maximum number of tokens allowed")),
+        overflows,
     ),
     ("gemini", "unknown-overflow"): (refusing(gemini_error(400, "Zu viel des Guten")), compacted),
     ("gemini", "minute"): (refusing(gemini_limit("Minute")), retried("RATE_LIMIT", 50)),
     ("gemini", "day"): (refusing(gemini_limit("Day")), fails("QUOTA", "See your plan")),
     ("gemini", "overloaded-in-stream"): (
-        then(gemini(HALF, None), gemini_error(503, "Voll")), retried("SERVER")
+        then(gemini(HALF, None), gemini_error(503, "Voll")),
+        retried("SERVER"),
     ),
     ("gemini", "hangs-up"): (Fail(then="cut"), retried("TRANSPORT")),
     ("gemini", "no-finish"): (gemini(HALF, None, call=True), retried("TRANSPORT")),
@@ -307,7 +366,6 @@ REPLIES = {
         fails("FILTERED", "`PROHIBITED_CONTENT`"),
     ),
 }
-# fmt: on
 
 
 @pytest.mark.parametrize("row", REPLIES, ids="-".join)
