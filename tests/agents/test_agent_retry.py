@@ -100,8 +100,13 @@ def test_the_last_attempts_tokens_are_dropped_too(server, fake_model):
     assert sorted(told) == sorted(partial) and len(told) == 3
 
 
-def test_the_thread_protocol_withdraws_a_failed_reply_before_the_next(server, fake_model):
-    fake_model.script(Say("Halb fertig", then="cut"), "Ganz schön")
+@pytest.mark.parametrize(
+    ("how", "ending"), [({"then": "cut"}, "error"), ({"finish_reason": "error"}, "message-finish")]
+)
+def test_the_thread_protocol_withdraws_a_failed_reply_before_the_next(
+    server, fake_model, how, ending
+):
+    fake_model.script(Say("Halb fertig", **how), "Ganz schön")
     story = []
     for event in Thread(server).turn("lead_agent", "Los"):
         data = event["params"]["data"]
@@ -111,7 +116,7 @@ def test_the_thread_protocol_withdraws_a_failed_reply_before_the_next(server, fa
             story.append(data["event"])
     # A page drops what one `values` event has, and the next has not.
     assert story[story.index("message-start") :][:7] == [
-        *("message-start", "error", 2, 1),
+        *("message-start", ending, 2, 1),
         *("message-start", "message-finish", 2),
     ]
 

@@ -222,7 +222,7 @@ COMPATIBLE = {
             body={
                 "object": "error",
                 "code": 400,
-                "message": "The decoder prompt (length 5000) is longer than the maximum model length of 900.",
+                "message": "The prompt is longer than the maximum model length of 900.",
             },
         ),
         overflows,

@@ -352,9 +352,10 @@ def test_a_failure_takes_its_half_reply_off_the_page_and_can_be_retried(page):
         assert of(events, "TEXT_MESSAGE_CONTENT") and front.texts == ["go"]
 
 
-def test_a_reply_that_is_tried_again_leaves_the_page_first(agent_server, fake_model):
+@pytest.mark.parametrize("how", [{"then": "cut"}, {"finish_reason": "error"}])
+def test_a_reply_that_is_tried_again_leaves_the_page_first(agent_server, fake_model, how):
     front, mark = FrontEnd(agent_server(), "lead_agent"), new_id()
-    fake_model.script(Say("half a", then="cut"), "whole", when=mark)
+    fake_model.script(Say("half a", **how), "whole", when=mark)
     front.messages = [user(mark)]
     with front.stream() as events:
         until_text(events, "whole")

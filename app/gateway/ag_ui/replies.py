@@ -78,6 +78,9 @@ class ReplyStream:
             if data["role"] == "ai" and not reply and data["id"] not in self._page.messages:
                 yield from self._page.correction()
                 self._open[data["id"]] = _Reply(data["id"], data["metadata"], subagent_id)
+        elif kind == "error":  # it may come after the finish
+            yield from self._end(reply) if reply else ()
+            self._page.withdraw(data["id"], reasoning_id(data["id"]))
         elif reply is None:
             return
         elif kind == "content-block-delta":
@@ -89,9 +92,6 @@ class ReplyStream:
         elif kind == "message-finish":
             self._count(reply, data.get("usage") or {})
             yield from self._end(reply)
-        elif kind == "error":
-            yield from self._end(reply)
-            self._page.withdraw(reply.id, reasoning_id(reply.id))
 
     def say(self, message_id: str, text: str, subagent_id: str | None) -> Events:
         if message_id not in self._open and message_id not in self._page.messages:

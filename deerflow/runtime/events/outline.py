@@ -45,7 +45,9 @@ class DispatchWriter(BaseCallbackHandler):
 class OutlineWriter:
     def __init__(self, public: Callable[[Mapping[str, Any]], Mapping[str, Any]]) -> None:
         """`public` returns the part of a call's metadata that clients may see."""
-        self._replies = Replies(lambda namespace, _: event_name(MESSAGES, namespace), public)
+        self._replies = Replies(
+            lambda namespace, _: event_name(MESSAGES, namespace), public, fails_finished=True
+        )
 
     def write(self, namespace: Namespace, mode: str, data: Any) -> Iterator[Outgoing]:
         if mode == "messages" and isinstance(data[0], ToolMessage):

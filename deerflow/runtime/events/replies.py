@@ -84,6 +84,9 @@ class Reply:
         fields = {"usage": self._usage, "finish_reason": reason, "metadata": about or None}
         yield self._event("message-finish", **_without_none(fields))
 
+    def is_of(self, task_id: str) -> bool:
+        return task_id in self.metadata.get("langgraph_checkpoint_ns", "")
+
     def so_far(self) -> AIMessage:
         return AIMessage([block.finished() for block in self._blocks.values()], id=self.id)
 
@@ -131,21 +134,27 @@ class Replies:
         self,
         name: Callable[[Namespace, str | None], str] = _channel_name,
         shown: Callable[[Mapping[str, Any]], Mapping[str, Any]] = lambda _: {},
+        *,
+        fails_finished: bool = False,
     ) -> None:
-        """`name` names the events of a node. `shown` picks more of a call's metadata to send."""
-        self._name, self._shown = name, shown
+        """`name` names the events of a node. `shown` picks more of a call's metadata to send.
+
+        With `fails_finished`, a reply that is withdrawn after its finish gets an `error` too. The
+        thread protocol has no event for a message after its finish.
+        """
+        self._name, self._shown, self._fails_finished = name, shown, fails_finished
         self._open: dict[str | None, Reply] = {}
         self._finished: set[str | None] = set()
+        #: The finished replies that their tasks may yet withdraw, as after a refusal.
+        self._unsettled: dict[str | None, Reply] = {}
         #: What was streamed of the replies that a stop or an error has ended.
         self.cut_off: list[AIMessage] = []
 
     def add(
         self, namespace: Namespace, message: BaseMessage, metadata: Mapping[str, Any]
     ) -> Iterator[Outgoing]:
-        if isinstance(message, RemoveMessage) and message.id in self._open:
-            withdrawn = self._open.pop(message.id)
-            self.cut_off.append(withdrawn.so_far())
-            yield withdrawn.fail("The reply failed and was withdrawn")
+        if isinstance(message, RemoveMessage):
+            yield from self._withdraw(message.id)
         if not isinstance(message, AIMessageChunk):
             if role := _ROLES.get(message.type):
                 whole = self._reply(namespace, message, metadata)
@@ -167,14 +176,18 @@ class Replies:
         yield from reply.add(message)
         if message.chunk_position == "last":
             self._finished.add(message.id)
-            yield from self._open.pop(reply.id).finish()
+            self._unsettled[reply.id] = self._open.pop(reply.id)
+            yield from reply.finish()
 
     def close(
         self, task_id: str = "", *, error: str | None = None, stopped: bool = False
     ) -> Iterator[Outgoing]:
         """End the replies that a task, or else the whole attempt, has left open."""
+        self._unsettled = {
+            reply.id: reply for reply in self._unsettled.values() if not reply.is_of(task_id)
+        }
         for reply in list(self._open.values()):
-            if task_id in reply.metadata.get("langgraph_checkpoint_ns", ""):
+            if reply.is_of(task_id):
                 del self._open[reply.id]
                 if stopped or error is not None:
                     self.cut_off.append(reply.so_far())
@@ -182,6 +195,13 @@ class Replies:
                     yield from reply.finish("cancelled" if stopped else None)
                 else:
                     yield reply.fail(error)
+
+    def _withdraw(self, message_id: str | None) -> Iterator[Outgoing]:
+        is_open = message_id in self._open
+        if reply := (self._open if is_open else self._unsettled).pop(message_id, None):
+            self.cut_off.append(reply.so_far())
+            if is_open or self._fails_finished:
+                yield reply.fail("The reply failed and was withdrawn")
 
     def _reply(
         self, namespace: Namespace, first: BaseMessage, metadata: Mapping[str, Any]
