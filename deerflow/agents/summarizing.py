@@ -31,6 +31,7 @@ _REQUEST = """\
 </conversation>
 
 Write one summary of all of the above, in the conversation's language, in at most {words} words."""
+_CUT_OFF = " [The summary was cut off here.]"
 _ROLES = {"human": "User", "ai": "Assistant", "tool": "Tool result", "system": "System"}
 
 #: The share of the context for one piece. The rest is for the summary so far, and the next.
@@ -85,18 +86,29 @@ class _Draft:
         self.summary = ""
         self._size = max(int(context_tokens * _PIECE_SHARE * BYTES_PER_TOKEN), _MIN_PIECE_BYTES)
         self._piece = ""
+        self._max_words = _MAX_WORDS
+        self._was_cut_off = False
 
     def request(self) -> list[BaseMessage]:
         self._piece = self._next_piece()
         earlier = f"<summary_so_far>\n{self.summary}\n</summary_so_far>\n\n" if self.summary else ""
-        words = min(max(self._size // 40, 50), _MAX_WORDS)
+        words = max(min(self._size // 40, self._max_words), 50)
         text = _REQUEST.format(earlier=earlier, piece=self._piece, words=words)
         return [SystemMessage(_INSTRUCTIONS), HumanMessage(text)]
 
     def accept(self, reply: BaseMessage) -> None:
+        """Go on to the next piece. After the first reply that is cut off, ask for less instead."""
+        summary = reply.text.strip()
         if shortfall(reply):
-            raise ContextOverflowError("The summary was cut off at the model's limit of tokens.")
-        if not (summary := reply.text.strip()):
+            if not summary:
+                raise ContextOverflowError("The model ran out of tokens before its summary began.")
+            if not self._was_cut_off:
+                self._was_cut_off, self._max_words = True, len(summary.split()) // 2
+                self._size = max(len(self._piece.encode()) // 2, _MIN_PIECE_BYTES)
+                return
+            # Some models never keep to a length, and to fail would leave their threads stuck.
+            summary += _CUT_OFF
+        if not summary:
             raise SummaryError("The model's reply was empty.")
         self.summary, self.rest = summary, self.rest[len(self._piece.encode()) :]
 

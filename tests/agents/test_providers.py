@@ -404,6 +404,14 @@ def test_the_same_reply_to_compactions_own_request(server_of, fake_model, row, i
     assert is_mended == ("user0" in str([request.text for request in summaries.requests[1:]]))
 
 
+def test_a_summary_that_is_always_cut_off_says_so(server_of, fake_model):
+    chat = Chat(server_of("openai"))
+    fake_model.script(Fail(413), "Gut.")
+    fake_model.script(otherwise=openai(HALF, "length"), when=IS_SUMMARY)
+    assert shown(chat.say(long_talk())) == ["Gut."]
+    assert chat.values()["summary_text"] == f"{HALF} [The summary was cut off here.]"
+
+
 @pytest.mark.parametrize("summary", ["Kurz.", Fail(400, "Auch nicht")])
 def test_a_refusal_that_compacting_does_not_mend_costs_no_message(server_of, fake_model, summary):
     chat = Chat(server_of("openai"))
