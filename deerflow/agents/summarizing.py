@@ -11,6 +11,8 @@ from langchain_core.runnables import RunnableConfig
 from langgraph.constants import TAG_HIDDEN, TAG_NOSTREAM
 
 from deerflow.agents.context import BYTES_PER_TOKEN, as_text
+from deerflow.agents.failures import may_be_overflow
+from deerflow.agents.finish_reasons import require_no_failure, shortfall
 from deerflow.agents.retrying import Retrier
 from deerflow.langgraph_private import ContextOverflowError
 from deerflow.turns.messages import is_compaction_marker, is_note
@@ -29,6 +31,7 @@ _REQUEST = """\
 </conversation>
 
 Write one summary of all of the above, in the conversation's language, in at most {words} words."""
+_CUT_OFF = " [The summary was cut off here.]"
 _ROLES = {"human": "User", "ai": "Assistant", "tool": "Tool result", "system": "System"}
 
 #: The share of the context for one piece. The rest is for the summary so far, and the next.
@@ -53,7 +56,7 @@ class Summarizer:
         draft = _Draft(messages, self.context_tokens)
         while draft.rest:
             with draft.shrinking():
-                send = partial(self.model.invoke, draft.request(), _UNSEEN)
+                send = partial(self._ask, draft.request())
                 draft.accept(self.retrier.call(send))
         return draft.summary
 
@@ -61,9 +64,17 @@ class Summarizer:
         draft = _Draft(messages, self.context_tokens)
         while draft.rest:
             with draft.shrinking():
-                send = partial(self.model.ainvoke, draft.request(), _UNSEEN)
+                send = partial(self._aask, draft.request())
                 draft.accept(await self.retrier.acall(send))
         return draft.summary
+
+    def _ask(self, request: list[BaseMessage]) -> BaseMessage:
+        require_no_failure(reply := self.model.invoke(request, _UNSEEN))
+        return reply
+
+    async def _aask(self, request: list[BaseMessage]) -> BaseMessage:
+        require_no_failure(reply := await self.model.ainvoke(request, _UNSEEN))
+        return reply
 
 
 class _Draft:
@@ -75,27 +86,41 @@ class _Draft:
         self.summary = ""
         self._size = max(int(context_tokens * _PIECE_SHARE * BYTES_PER_TOKEN), _MIN_PIECE_BYTES)
         self._piece = ""
+        self._max_words = _MAX_WORDS
+        self._was_cut_off = False
 
     def request(self) -> list[BaseMessage]:
         self._piece = self._next_piece()
         earlier = f"<summary_so_far>\n{self.summary}\n</summary_so_far>\n\n" if self.summary else ""
-        words = min(max(self._size // 40, 50), _MAX_WORDS)
+        words = max(min(self._size // 40, self._max_words), 50)
         text = _REQUEST.format(earlier=earlier, piece=self._piece, words=words)
         return [SystemMessage(_INSTRUCTIONS), HumanMessage(text)]
 
     def accept(self, reply: BaseMessage) -> None:
-        if not (summary := reply.text.strip()):
+        """Go on to the next piece. After the first reply that is cut off, ask for less instead."""
+        summary = reply.text.strip()
+        if shortfall(reply):
+            if not summary:
+                raise ContextOverflowError("The model ran out of tokens before its summary began.")
+            if not self._was_cut_off:
+                self._was_cut_off, self._max_words = True, len(summary.split()) // 2
+                self._size = max(len(self._piece.encode()) // 2, _MIN_PIECE_BYTES)
+                return
+            # Some models never keep to a length, and to fail would leave their threads stuck.
+            summary += _CUT_OFF
+        if not summary:
             raise SummaryError("The model's reply was empty.")
         self.summary, self.rest = summary, self.rest[len(self._piece.encode()) :]
 
     @contextmanager
     def shrinking(self) -> Iterator[None]:
-        """If the provider finds the request too long, halve the pieces."""
+        """If the request or its reply may have been too long, halve the pieces."""
         try:
             yield
-        except ContextOverflowError:
+        except Exception as error:
             self._size = len(self._piece.encode()) // 2
-            if self._size < _MIN_PIECE_BYTES:
+            may_help = isinstance(error, ContextOverflowError) or may_be_overflow(error)
+            if not may_help or self._size < _MIN_PIECE_BYTES:
                 raise
 
     def _next_piece(self) -> str:
