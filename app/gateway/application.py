@@ -34,6 +34,7 @@ from .routers import (
     turn_events,
     turns,
     ui,
+    usage,
 )
 from .routers.sdk import assistants, crons, protocol, runs, state, store, thread_streams
 from .routers.sdk import threads as sdk_threads
@@ -54,6 +55,7 @@ _ROUTERS = (
     turn_events,
     compaction,
     conversion,
+    usage,
     mailbox,
     mcp,
     a2a,
@@ -110,7 +112,7 @@ def _is_disabled(path: str, http: HttpConfig) -> bool:
             return http.disable_assistants
         case ["store", *_]:
             return http.disable_store
-        case ["runs", *_] | ["threads", _, "runs", *_]:
+        case ["runs" | "usage", *_] | ["threads", _, "runs", *_]:
             return http.disable_runs
         case ["threads", _, "commands" | "turns" | "retry"] | ["threads", _, "stream", "events"]:
             return http.disable_threads or http.disable_runs  # these start runs

@@ -19,6 +19,7 @@ from deerflow.config.mailbox import MailboxConfig
 from deerflow.config.model import ModelConfig
 from deerflow.config.operations import LogConfig, TelemetryConfig
 from deerflow.config.server import ServerConfig
+from deerflow.config.usage import UsageConfig
 from deerflow.errors import ConfigError
 
 CheckpointMode = Literal["full", "delta"]
@@ -54,6 +55,7 @@ class AppConfig(Section):
     database: DatabaseConfig = Field(default_factory=DatabaseConfig)
     encryption: EncryptionConfig = Field(default_factory=EncryptionConfig)
     model: ModelConfig = ModelConfig()
+    usage: UsageConfig = Field(default_factory=UsageConfig)
     mailbox: MailboxConfig = Field(default_factory=MailboxConfig)
     log: LogConfig = Field(default_factory=LogConfig)
     telemetry: TelemetryConfig = Field(default_factory=TelemetryConfig)

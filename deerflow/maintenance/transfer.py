@@ -19,6 +19,7 @@ from deerflow.persistence.contents import (
     contents_of,
     context_of,
     opened_row,
+    pages_of,
     replace_contents,
     select_rows,
     stored_row,
@@ -81,7 +82,7 @@ def transfer_shared(
     """Copy what belongs to no thread. Yields each table's name and its new or newer rows."""
     run = database.read if dry_run else database.write
     lacking = source.lacking
-    for table in _SHARED:
+    for table in (table for table in _SHARED if table.name not in lacking):
         with source.snapshot() as transaction:
             query = select_rows(table, lacking).execution_options(yield_per=_ROWS_AT_ONCE)
             copied = 0
@@ -90,6 +91,23 @@ def transfer_shared(
                 versions = _versions_of(transaction, page) if table is tables.assistants else []
                 copied += run(partial(_merge, table, page, versions, dry_run))
         yield table.name, copied
+    if (table := tables.usage_calls).name not in lacking:
+        with source.snapshot() as transaction:
+            pages = pages_of(transaction, table)
+            copied = sum(run(partial(_merge_calls, page, dry_run)) for page in pages)
+        yield table.name, copied
+
+
+def _merge_calls(page: list[Row], dry_run: bool, transaction: Transaction) -> int:
+    """They come as new ones, so that a server adds them to the hours that it has already."""
+    calls = tables.usage_calls.c
+    span = calls.called_at.between(page[0]["called_at"], page[-1]["called_at"])
+    is_offered = calls.call_id.in_([row["call_id"] for row in page])
+    here = {*transaction.execute(sa.select(calls.call_id).where(span, is_offered)).scalars()}
+    new = [row | {"is_summed": False} for row in page if row["call_id"] not in here]
+    if new and not dry_run:
+        transaction.execute(sa.insert(tables.usage_calls), new)
+    return len(new)
 
 
 def _opened(

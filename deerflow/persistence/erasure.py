@@ -17,6 +17,7 @@ _BY_THREAD = (
     tables.failures,
     tables.tasks,
     tables.threads,
+    tables.thread_usage,
     tables.mail,
     tables.mail_routes,
     tables.mail_capabilities,

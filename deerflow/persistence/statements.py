@@ -14,7 +14,14 @@ _Converter = Callable[[Any], Any]
 class Upsert:
     """An insert that updates the columns `update` of a row that exists, or else leaves it be."""
 
-    def __init__(self, table: sa.Table, key: Sequence[str], update: Sequence[str] = ()) -> None:
+    def __init__(
+        self,
+        table: sa.Table,
+        key: Sequence[str],
+        update: Sequence[str] = (),
+        add: Sequence[str] = (),
+    ) -> None:
+        """The columns `add` get the sum of both rows."""
         self.table = table
         self.by_dialect: dict[str, sa.Insert] = {}
         inserts: dict[str, sqlite.Insert | postgresql.Insert] = {
@@ -22,7 +29,8 @@ class Upsert:
             "postgresql": postgresql.insert(table),
         }
         for name, insert in inserts.items():
-            changes = {column: insert.excluded[column] for column in update}
+            changes: dict[str, Any] = {column: insert.excluded[column] for column in update}
+            changes |= {column: table.c[column] + insert.excluded[column] for column in add}
             self.by_dialect[name] = (
                 insert.on_conflict_do_update(index_elements=key, set_=changes)
                 if changes

@@ -188,7 +188,7 @@ runs = Table(
     # How and why the run was asked to stop.
     Column("cancel", Document),
     _content("error", Document),
-    # Its tokens and messages, if it was asked to count them.
+    # The messages that it added and their tokens, if it was asked to count them.
     Column("usage", Document),
     # Its user and secret headers, which no client sees. Null once it has ended.
     _content("caller", Document),
@@ -196,6 +196,8 @@ runs = Table(
     _content("record", LargeBinary, required=True),
     # A hash of the user whose limits it counts against. Null once it has ended.
     Column("user_key", BigInteger),
+    # The counts of its model calls, by model.
+    Column("models", Document),
     Index(
         "df_runs_by_user",
         "user_key",
@@ -407,6 +409,70 @@ mail = Table(
     Index("df_mail_by_id", "message_id", unique=True),
     sqlite_with_rowid=False,
     info=_at("seq"),
+)
+
+#: The counts of a thread's model calls, by model. They stay when its runs are deleted.
+thread_usage = Table(
+    "df_thread_usage",
+    metadata,
+    Column("thread_key", Serial, primary_key=True, autoincrement=False),
+    _required("models", Document),
+)
+
+
+def _usage_columns(*, primary_key: bool) -> list[Column[Any]]:
+    dimensions = {
+        "user_key": BigInteger(),
+        "assistant_id": PackedName(),
+        "graph_id": Name,
+        "model": Name,
+    }
+    calls = ("calls", "failed_calls", "unreported_calls")
+    tokens = ("input", "cached", "cache_write", "output", "reasoning")
+    return [
+        *(
+            Column(k, kind, nullable=False, primary_key=primary_key)
+            for k, kind in dimensions.items()
+        ),
+        *(_required(name, BigInteger) for name in calls),
+        *(_required(f"{name}_tokens", BigInteger) for name in tokens),
+    ]
+
+
+#: Every model call. It names no thread or run, and outlives them.
+usage_calls = Table(
+    "df_usage_calls",
+    metadata,
+    Column("called_at", Instant, primary_key=True),
+    Column("call_id", BigInteger, primary_key=True),
+    *_usage_columns(primary_key=False),
+    # Whether it is a part of its hour's row yet.
+    _required("is_summed", Boolean),
+    Index(
+        "df_usage_calls_new",
+        "called_at",
+        sqlite_where=sa.text("NOT is_summed"),
+        postgresql_where=sa.text("NOT is_summed"),
+    ),
+    sqlite_with_rowid=False,
+)
+
+usage_hours = Table(
+    "df_usage_hours",
+    metadata,
+    Column("hour", Instant, primary_key=True),
+    *_usage_columns(primary_key=True),
+    Index("df_usage_hours_by_user", "user_key", "hour"),
+    sqlite_with_rowid=False,
+)
+
+#: Whom each `user_key` of those two tables stands for. It is a hash of the identity.
+usage_users = Table(
+    "df_usage_users",
+    metadata,
+    Column("user_key", BigInteger, primary_key=True, autoincrement=False),
+    _content("identity", Document, required=True),
+    info=_at("user_key"),
 )
 
 #: One row, in a database that is encrypted or on its way there or back.

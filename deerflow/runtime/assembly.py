@@ -5,7 +5,7 @@ import math
 from collections.abc import AsyncIterator, Callable, Mapping
 from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager, nullcontext
 from functools import partial
-from typing import TYPE_CHECKING, TypeAlias
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 from langgraph.store.base import BaseStore
 
@@ -33,7 +33,7 @@ from deerflow.runtime.encryption import load_keys, require_encrypted_storage
 from deerflow.runtime.events.log import EventLog
 from deerflow.runtime.graphs.factories import GraphCache
 from deerflow.runtime.graphs.registry import GraphRegistry
-from deerflow.runtime.model import Run
+from deerflow.runtime.model import Run, run_payload
 from deerflow.runtime.monitoring import Health, Metrics, StreamLimit
 from deerflow.runtime.periodic import WakeupName, interval, repeating
 from deerflow.runtime.permissions.access import Authorizer
@@ -46,6 +46,8 @@ from deerflow.runtime.runs.store.users import UserLimits
 from deerflow.runtime.store import open_store
 from deerflow.runtime.tasks import TaskService
 from deerflow.runtime.threads import ThreadService, expire_threads, tell_of_title
+from deerflow.runtime.usage.ledger import Ledger
+from deerflow.runtime.usage.pricing import Prices
 from deerflow.runtime.webhooks.service import Webhooks, open_webhooks
 from deerflow.runtime.worker.attempt import Attempt
 from deerflow.runtime.worker.executor import WorkerServices
@@ -114,11 +116,13 @@ class Runtime:
         store: BaseStore,
         webhooks: Webhooks,
         secrets: ContextSecrets,
+        ledger: Ledger,
         hooks: type[RunHooks],
     ) -> None:
         self.config, self.project, self.graphs = config, project, graphs
         self.checkpointer, self.webhooks, self.secrets = checkpointer, webhooks, secrets
         self.database, self.events = run_store.database, run_store.events
+        self.ledger = ledger
         server, mode = config.server, config.database.checkpoint_channel_mode
         self.thread_store = SqlThreadMetaStore(
             self.database,
@@ -144,6 +148,7 @@ class Runtime:
             server,
             self.loops,
             self.watchdog,
+            ledger,
             hooks,
         )
         limit = server.max_concurrent_runs if server.worker else 0
@@ -171,6 +176,7 @@ class Runtime:
             lambda: self.runs,
             self._lookup_assistant,
             secrets,
+            ledger,
         )
         self.crons = CronService(self.database, self.launcher)
         self.tasks = TaskService(self.runs, webhooks.wake)
@@ -178,12 +184,16 @@ class Runtime:
         self.streams = StreamLimit(server.max_open_streams, server.max_open_streams_per_user)
         self.health = Health(self.database)
         self.metrics = Metrics(run_store, self.health, self.streams, is_shared=server.processes > 1)
+        ledger.on_call = self.metrics.count_tokens
         self.watchdog.on_block = self.metrics.count_block
         #: One that is set in a process that only answers is set in the workers.
         self.wakeups: dict[WakeupName, asyncio.Event] = {
             "crons": self.crons.changed,
             "webhooks": webhooks.changed,
         }
+
+    def run_payload(self, run: Run) -> dict[str, Any]:
+        return run_payload(run, self.secrets, self.ledger.prices)
 
     async def output(self, follower: Follower) -> bytes:
         """Return the JSON of what a run has returned or, if that is not kept, of its thread's."""
@@ -238,7 +248,9 @@ async def open_runtime(
         checkpointer = await enter(open_checkpointer(project, database))
         store = await enter(open_store(project, database, sweep))
         secrets = ContextSecrets(config.server.context_secrets)
-        webhooks = await enter(open_webhooks(project, run_store, secrets))
+        ledger = Ledger(database, Prices(config.usage))
+        await enter(ledger.retrying())
+        webhooks = await enter(open_webhooks(project, run_store, secrets, ledger.prices))
         if config.server.worker:
             await enter(webhooks.sending(sweep))
         runtime = Runtime(
@@ -251,6 +263,7 @@ async def open_runtime(
             store,
             webhooks,
             secrets,
+            ledger,
             hooks,
         )
         stack.callback(runtime.loops.close)
@@ -269,6 +282,7 @@ async def open_runtime(
         if config.server.worker:
             await enter(runtime.crons.scheduling(sweep))
             await enter(repeating(run_store.events.expire, sweep))
+            await enter(repeating(ledger.sum_up, 60))
             await enter(repeating(partial(expire_keys, database), 3600))
             await enter(repeating(partial(expire_deletions, database), 600))
             ttl = project.checkpointer.ttl

@@ -8,9 +8,11 @@ from deerflow import jsonio
 from deerflow.errors import TurnError, causes_of, message_of
 from deerflow.persistence.columns import now
 from deerflow.persistence.thread_meta.base import Summary
+from deerflow.persistence.usage import ByModel
 from deerflow.runtime.auth.users import Caller
 from deerflow.runtime.context_secrets import ContextSecrets
 from deerflow.runtime.options import RunOptions
+from deerflow.runtime.usage.pricing import NO_PRICES, Prices
 
 RunStatus = Literal["pending", "running", "error", "success", "timeout", "interrupted"]
 CancelAction = Literal["interrupt", "rollback"]
@@ -73,8 +75,10 @@ class Run:
     process: int = 0
     cancel: Cancel | None = None
     error: RunError | None = None
-    #: Its tokens and messages. They are counted at its end only if it starts with counters.
+    #: The messages that it added, and their tokens. Only a run that starts with counters has them.
     usage: dict[str, int] | None = None
+    #: The counts of its model calls, as they were when it was read or ended.
+    models: ByModel | None = None
     #: Its user, secrets and request id, for as long as it is live.
     caller: Caller | None = field(default=None, repr=False)
     #: Whose limits it counts against, for as long as it is live.
@@ -156,7 +160,7 @@ class Ending:
         return {"interrupted": "cancelled", "pending": "handed_back"}.get(self.status, self.status)
 
 
-def run_payload(run: Run, secrets: ContextSecrets) -> dict[str, Any]:
+def run_payload(run: Run, secrets: ContextSecrets, prices: Prices = NO_PRICES) -> dict[str, Any]:
     options = run.options
     return {
         "run_id": run.run_id,
@@ -168,6 +172,7 @@ def run_payload(run: Run, secrets: ContextSecrets) -> dict[str, Any]:
         "metadata": options.metadata,
         "multitask_strategy": options.multitask_strategy,
         "cancel_reason": run.cancel and run.cancel["reason"],
+        "usage": prices.payload(run.models),
         "kwargs": {
             "input": options.input,
             "command": options.command and options.command.model_dump(exclude_defaults=True),

@@ -1,4 +1,4 @@
-"""What operators watch: readiness, open streams, and metrics with labels that no caller chooses."""
+"""What operators watch: readiness, open streams, and metrics with a bounded number of labels."""
 
 import asyncio
 import time
@@ -27,12 +27,17 @@ from deerflow.persistence.database import Database
 from deerflow.persistence.statistics import Statistics, read_statistics, touch, try_writing
 from deerflow.persistence.thread_keys import ThreadKey
 from deerflow.persistence.transaction import Transaction
+from deerflow.persistence.usage import ModelCall
 from deerflow.runtime.auth.users import current_user, is_in_process
 from deerflow.runtime.model import Ending, Run
 from deerflow.runtime.runs.store.sql import SqlRunStore
 
 _SHORT = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 10)
 _LONG = (0.01, 0.05, 0.25, 1, 2.5, 5, 10, 30, 60, 120, 300, 900, 3600)
+
+_TOKEN_KINDS = ("input", "cached", "cache_write", "output", "reasoning")
+#: A graph may let its callers name the model.
+_MAX_MODELS = 50
 
 #: How the values of several processes become one. Others keep a label with the process's id.
 _SHARED_AS: dict[str, Any] = {
@@ -158,6 +163,15 @@ class Metrics:
             "run_wait_seconds", "Time from a run being due to its start.", buckets=_LONG, **own
         )
         self._restarts = Counter("run_restarts", "Attempts after a run's first.", **own)
+        self._tokens = cache(
+            Counter(
+                "model_tokens", "Tokens of model calls.", ["graph", "model", "kind"], **own
+            ).labels
+        )
+        self._unreported = Counter(
+            "model_unreported_calls", "Model calls whose tokens are not known.", ["graph"], **own
+        )
+        self._models: set[str] = set()
         self._write_seconds = Histogram(
             "database_write_seconds", "Time until a write is on disk.", buckets=_SHORT, **own
         )
@@ -176,6 +190,18 @@ class Metrics:
     def count_request(self, method: str, route: str, status: int, seconds: float) -> None:
         self._requests(method, route, status).inc()
         self._request_seconds(method, route).observe(seconds)
+
+    def count_tokens(self, call: ModelCall) -> None:
+        counts, graph = call.counts, call.spender.graph_id
+        if counts.unreported_calls > 0:
+            self._unreported.labels(graph).inc()
+        if not counts.total_tokens:  # so a name that no provider knows takes up no label
+            return
+        if len(self._models) < _MAX_MODELS:
+            self._models.add(call.model)
+        model = call.model if call.model in self._models else "other"
+        for kind in _TOKEN_KINDS:
+            self._tokens(graph, model, kind).inc(getattr(counts, f"{kind}_tokens"))
 
     async def render(self) -> bytes:
         """Return ours, and the default registry: the process's and those of a project's code."""

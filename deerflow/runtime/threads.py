@@ -2,7 +2,7 @@
 
 import uuid
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
-from contextlib import asynccontextmanager, suppress
+from contextlib import AbstractAsyncContextManager, asynccontextmanager, nullcontext, suppress
 from dataclasses import dataclass, field
 from datetime import timedelta
 from functools import partial
@@ -42,6 +42,8 @@ from deerflow.persistence.thread_meta.base import (
 from deerflow.persistence.thread_meta.rows import require_readable
 from deerflow.persistence.thread_meta.sql import SqlThreadMetaStore
 from deerflow.persistence.transaction import Transaction
+from deerflow.persistence.usage import Spender
+from deerflow.runtime.auth.users import current_user
 from deerflow.runtime.checkpoint_state import CheckpointStateAccessor, savers, thread_config
 from deerflow.runtime.checkpoint_state.editing import Edit, StatePatch, edit_state
 from deerflow.runtime.checkpoint_state.gate import Saver, read_metadata
@@ -55,6 +57,7 @@ from deerflow.runtime.graphs.context import for_edges
 from deerflow.runtime.graphs.factories import Factory, GraphCache, build_graph
 from deerflow.runtime.runs.launcher import callers_settings
 from deerflow.runtime.runs.manager import RunManager
+from deerflow.runtime.usage.ledger import Ledger
 
 logger = structlog.get_logger(__name__)
 
@@ -118,6 +121,7 @@ class ThreadService:
     runs: Callable[[], RunManager]
     lookup_assistant: Callable[[str], Awaitable[Assistant]] | None = None
     secrets: ContextSecrets = field(default_factory=ContextSecrets)
+    ledger: Ledger | None = None
 
     async def find(self, thread_id: str, record: ThreadRecord | None = None) -> Thread | None:
         """Return a thread by its row or its checkpoints. `record` is its row, if already read."""
@@ -241,9 +245,18 @@ class ThreadService:
         async with self.runs().hold(thread_id) as journal:
             thread = await self.get(thread_id)  # a run may have ended, or a delete won
             accessor = await self.writer(thread, saver_for(self.checkpointer, journal))
-            yield thread, accessor
+            async with self.metering(thread):  # a conditional edge may ask a model
+                yield thread, accessor
             if publish:
                 await self.publish(accessor, journal)
+
+    def metering(self, thread: Thread) -> AbstractAsyncContextManager[None]:
+        """Put the block's model calls down to the thread and the current user."""
+        if self.ledger is None:
+            return nullcontext()
+        user, names = current_user.get(), (thread.assistant_name or "", thread.graph_name or "")
+        spender = Spender(thread.thread_id, *names, user.identity if user else None)
+        return self.ledger.metering(spender)
 
     async def publish(self, accessor: CheckpointStateAccessor, journal: Journal) -> str | None:
         """Tell search and streams of a held thread's new state. Returns its checkpoint's id."""

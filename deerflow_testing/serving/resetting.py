@@ -20,6 +20,9 @@ SHARED_TABLES = (
     tables.deliveries,
     tables.deletions,
     tables.idempotency_keys,
+    tables.usage_calls,
+    tables.usage_hours,
+    tables.usage_users,
 )
 #: A run may start others as it is being cancelled.
 _ROUNDS = 5

@@ -43,6 +43,8 @@ READABLE = """
     mail_routes.target_id mail_routes.route_id mail_capabilities.digest mail.message_id
     mail.route_id mail.sender_id mail.state mail.reply_to mail.run_id encryption.phase
     encryption.done tenant_keys.context tenant_keys.wrapper tenant_keys.wrapped data_keys.wrapped
+    runs.models thread_usage.models usage_calls.assistant_id usage_calls.graph_id usage_calls.model
+    usage_hours.assistant_id usage_hours.graph_id usage_hours.model
 """
 
 

@@ -148,6 +148,8 @@ CALLS = {
     "POST /api/threads/{thread_id}/branches": Call({"message_id": "{answer_id}"}),
     "GET /api/threads/{thread_id}/events": Call(),
     "GET /api/events": Call(stranger=200, endless=True),
+    "GET /api/threads/{thread_id}/usage": Call(query={"run_id": "{run_id}"}),
+    "GET /api/usage": Call(query={"user": "alice", "group_by": "assistant_id"}, stranger=200),
     # The mailbox
     "POST /api/mailbox/pairs": Call({"thread_ids": ["{thread_id}", "{busy}"]}, shows=True),
     "DELETE /api/mailbox/routes/{route_id}": DELETE,

@@ -35,6 +35,10 @@ class Say:
     gate: threading.Event | None = None
     prompt_tokens: int | None = None
     finish_reason: str | None = None
+    #: Laid over the reply's `usage`.
+    usage: dict = field(default_factory=dict)
+    #: The name under which the model answers.
+    model: str = "scripted"
 
 
 @dataclass
@@ -172,14 +176,14 @@ class _Handler(BaseHTTPRequestHandler):
         message = {"role": "assistant", "content": step.text, "tool_calls": _calls(step) or None}
         choice = {"index": 0, "message": message, "finish_reason": _finish_reason(step)}
         body = _envelope("chat.completion") | {"choices": [choice], "usage": _usage(step, request)}
-        return self._json(200, body)
+        return self._json(200, body | {"model": step.model})
 
     def _stream(self, step, request):
         self.send_response(200)
         self.send_header("Content-Type", "text/event-stream")
         self.send_header("Transfer-Encoding", "chunked")
         self.end_headers()
-        envelope = _envelope("chat.completion.chunk")
+        envelope = _envelope("chat.completion.chunk") | {"model": step.model}
 
         def send(delta, reason=None):
             choice = {"index": 0, "delta": delta, "finish_reason": reason}
@@ -259,4 +263,8 @@ def _finish_reason(step):
 def _usage(step, request):
     asked = len(request.text) // 4 if step.prompt_tokens is None else step.prompt_tokens
     said = len(step.text.split()) + len(step.calls)
-    return {"prompt_tokens": asked, "completion_tokens": said, "total_tokens": asked + said}
+    return {
+        "prompt_tokens": asked,
+        "completion_tokens": said,
+        "total_tokens": asked + said,
+    } | step.usage

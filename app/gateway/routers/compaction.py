@@ -29,12 +29,16 @@ class Compact(Fields):
 async def compact(thread_id: Id, body: Compact, request: Request) -> Response:
     """Replace the older messages with a summary. The checkpoint from before stays as a snapshot."""
     service, settings = services.thread_service(request), services.runtime_of(request).config.model
-    graph = (await service.get(thread_id)).graph_name
+    thread = await service.get(thread_id)
+    graph = thread.graph_name
     if body.agent_name not in (None, graph):
         raise ImpossibleRequestError(f"agent_name: the thread's graph is {graph or 'not known'}")
     if body.model_name not in (None, settings.name):
         raise ImpossibleRequestError(f"model_name: the model is {settings.name or 'not set'}")
-    outcome = await compact_thread(service, thread_id, settings, keep=body.keep, force=body.force)
+    async with service.metering(thread):
+        outcome = await compact_thread(
+            service, thread_id, settings, keep=body.keep, force=body.force
+        )
     done = outcome.compaction.event() if outcome.compaction else {}
     return json_response(
         {

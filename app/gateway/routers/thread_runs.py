@@ -8,7 +8,7 @@ from deerflow.errors import ConflictError
 from deerflow.runtime.assembly import Runtime
 from deerflow.runtime.assistants import default_assistant_id
 from deerflow.runtime.ids import Id
-from deerflow.runtime.model import CancelAction, Run, run_payload
+from deerflow.runtime.model import CancelAction, Run
 from deerflow.runtime.runs import usage
 from deerflow.runtime.runs.following import Follower
 
@@ -135,10 +135,9 @@ def _stream(runtime: Runtime, follower: Follower, *, cancels: bool) -> Response:
 
 
 def _run(request: Request, run: Run) -> dict[str, Any]:
-    payload, counters = run_payload(run, runtime_of(request).secrets), run.usage or usage.count()
+    payload, counters = runtime_of(request).run_payload(run), usage.counters_of(run)
     payload["stop_reason"] = payload.pop("cancel_reason")
     if run.assistant_id == default_assistant_id(run.graph_id):
         payload["assistant_id"] = run.graph_id
-    # Only the thread's own messages are counted, and those are the lead agent's.
     shares = {"lead_agent_tokens": counters["total_tokens"], "subagent_tokens": 0}
     return payload | counters | shares | {"middleware_tokens": 0}

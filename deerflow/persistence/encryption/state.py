@@ -120,7 +120,13 @@ def add_first_key(transaction: Transaction, ring: "KeyRing") -> None:
 
 def _has_content(transaction: Transaction) -> bool:
     """A graph's own assistant has only what `langgraph.json` says."""
-    own = (tables.thread_keys, tables.store_items, tables.crons, tables.deliveries)
+    own = (
+        tables.thread_keys,
+        tables.store_items,
+        tables.crons,
+        tables.deliveries,
+        tables.usage_users,
+    )
     if any(transaction.execute(sa.select(sa.exists().select_from(t))).scalar() for t in own):
         return True
     transaction.execute(sa.delete(tables.idempotency_keys))  # whose runs are gone

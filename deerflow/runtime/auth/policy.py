@@ -32,6 +32,8 @@ _ACTIONS = {
     "crons": _USUAL,
     "store": ("put", "get", "search", "delete", "list_namespaces"),
 }
+#: It needs no handler, since a user then sees only their own.
+_USAGE = ("usage", "read")
 
 
 class Policy:
@@ -78,7 +80,7 @@ class Policy:
             which = "anything" if len(unguarded) == len(every) else ", ".join(unguarded)
             yield f"auth has no handler for {which}, so every user may do that to everyone's data"
         for key in self._handlers:
-            if not any(key in _precedence(*pair) for pair in every):
+            if not any(key in _precedence(*pair) for pair in (*every, _USAGE)):
                 yield f"auth has a handler for {'.'.join(key)}, which is never asked"
 
     def _handler(self, resource: str, action: str) -> Callable[..., Any] | None:

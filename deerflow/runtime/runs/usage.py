@@ -1,4 +1,4 @@
-"""What a run used, as told by the messages that it added to its thread."""
+"""The counters of a run under `/api/threads`, which know of the messages that it added."""
 
 from collections.abc import Iterable
 from typing import Any
@@ -6,13 +6,31 @@ from typing import Any
 from langchain_core.messages import AIMessage, BaseMessage
 from langgraph.types import StateSnapshot
 
+from deerflow.persistence.usage import Counts
 from deerflow.persistence.values.tracking import identical_prefix
 from deerflow.runtime.checkpoint_state import CheckpointStateAccessor
+from deerflow.runtime.model import Run
+from deerflow.runtime.usage.replies import is_from_cache
+
+
+def counters_of(run: Run) -> dict[str, int]:
+    """If the run has called no model through LangChain, its messages tell the tokens."""
+    counters = run.usage or count()
+    if not run.models:
+        return counters
+    counts = Counts.sum(run.models.values())
+    return counters | {
+        "total_input_tokens": counts.input_tokens,
+        "total_output_tokens": counts.output_tokens,
+        "total_tokens": counts.total_tokens,
+        "llm_call_count": counts.calls,
+    }
 
 
 def count(messages: Iterable[BaseMessage] = ()) -> dict[str, int]:
     messages = list(messages)
     replies = [message for message in messages if isinstance(message, AIMessage)]
+    replies = [reply for reply in replies if not is_from_cache(reply.usage_metadata)]
     reported = [reply.usage_metadata for reply in replies if reply.usage_metadata]
     return {
         "total_input_tokens": sum(usage["input_tokens"] for usage in reported),

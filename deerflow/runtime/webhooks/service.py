@@ -23,6 +23,7 @@ from deerflow.runtime.context_secrets import ContextSecrets
 from deerflow.runtime.model import Ending, Run, run_payload
 from deerflow.runtime.periodic import repeating
 from deerflow.runtime.runs.store.sql import SqlRunStore
+from deerflow.runtime.usage.pricing import NO_PRICES, Prices
 from deerflow.runtime.webhooks.sender import Sender
 from deerflow.runtime.webhooks.targets import RefusedTargetError, parse_target, resolve
 
@@ -43,6 +44,7 @@ class Webhooks:
         *,
         enabled: bool,
         secrets: ContextSecrets | None = None,
+        prices: Prices = NO_PRICES,
     ) -> None:
         #: The ASGI application that a webhook with a relative URL calls.
         self.own_app: Any = None
@@ -51,6 +53,7 @@ class Webhooks:
         self.changed = asyncio.Event()
         self._config = config
         self._secrets = secrets or ContextSecrets()
+        self._prices = prices
         self._enabled = enabled
         self._database = database
         self._store = DeliveryStore(database)
@@ -143,16 +146,19 @@ class Webhooks:
             values = values.get(ROOT_KEY, values)
         times = {"run_started_at": ending.started_at, "run_ended_at": run.updated_at}
         error = {"error": ending.error} if ending.error else {}
-        return jsonio.dumps(run_payload(run, self._secrets) | times | {"values": values} | error)
+        payload = run_payload(run, self._secrets, self._prices)
+        return jsonio.dumps(payload | times | {"values": values} | error)
 
 
 @asynccontextmanager
 async def open_webhooks(
-    project: Project, runs: SqlRunStore, secrets: ContextSecrets
+    project: Project, runs: SqlRunStore, secrets: ContextSecrets, prices: Prices
 ) -> AsyncIterator[Webhooks]:
     enabled = not project.http.disable_webhooks
     try:
-        webhooks = Webhooks(project.webhooks, runs.database, enabled=enabled, secrets=secrets)
+        webhooks = Webhooks(
+            project.webhooks, runs.database, enabled=enabled, secrets=secrets, prices=prices
+        )
     except ConfigError as error:
         raise ConfigError(f"{project.file}: {error}") from None
     if enabled:

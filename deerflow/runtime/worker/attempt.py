@@ -16,9 +16,12 @@ from deerflow.persistence.encryption.keys import Context, current_context
 from deerflow.persistence.retrying import until_stored
 from deerflow.persistence.thread_keys import require_thread
 from deerflow.persistence.transaction import Transaction
+from deerflow.persistence.usage import Spender
 from deerflow.runtime.auth.users import current_user, user_of
 from deerflow.runtime.model import Cancel, Ending, LateRollbackError, Run, error_of
 from deerflow.runtime.tracing import note_ending, run_span
+from deerflow.runtime.usage.ledger import Account
+from deerflow.runtime.usage.meter import current_meter
 from deerflow.runtime.worker.executor import GraphExecutor, WorkerServices
 from deerflow.runtime.worker.loops import GraphTask
 
@@ -34,6 +37,11 @@ class Attempt:
         self._run = run
         self._journal = services.runs.new_journal(run)
         self._executor = GraphExecutor(services, run, self._journal)
+        user = user_of(run.caller)
+        ids = run.thread_id, run.assistant_id, run.graph_id
+        spender = Spender(*ids, user.identity if user else None, run.run_id)
+        self._account = Account(services.ledger, spender)
+        self._journal.at_close(self._account.store_rest)
         self._cancel = run.cancel
         self._stopping = run.cancel is not None
         self._timed_out = False
@@ -51,6 +59,7 @@ class Attempt:
         run = self._run
         current_user.set(user_of(run.caller))  # not that of the request which woke the thread
         current_context.set(self._key_context)  # what its graph stores is its thread's tenant's
+        current_meter.set(self._account.meter)
         structlog.contextvars.bind_contextvars(thread_id=run.thread_id, run_id=run.run_id)
         with run_span(run), self._journal.sending():
             return await self._see_through()
@@ -80,6 +89,7 @@ class Attempt:
         await self._executor.conclude(ending, was_started=self._task is not None)
 
     async def _end(self, ending: Ending) -> bool:
+        self._account.meter.write_off()
         try:
             more = await until_stored(
                 lambda: self._services.runs.end(self._run, ending, self._journal)

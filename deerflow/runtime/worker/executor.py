@@ -38,6 +38,7 @@ from deerflow.runtime.graphs.registry import GraphRegistry
 from deerflow.runtime.model import SUSPECT_AFTER, Ending, Run, error_of
 from deerflow.runtime.runs.store.sql import SqlRunStore
 from deerflow.runtime.runs.usage import usage_of
+from deerflow.runtime.usage.ledger import Ledger
 from deerflow.runtime.worker.answers import Answering, Start
 from deerflow.runtime.worker.context import RunContext, current_attempt, current_sink
 from deerflow.runtime.worker.hooks import RunHooks
@@ -68,6 +69,7 @@ class WorkerServices:
     settings: ServerConfig
     loops: SharedLoop
     watchdog: Watchdog
+    ledger: Ledger
     hooks: type[RunHooks] = RunHooks
 
 

@@ -12,7 +12,7 @@ from deerflow.errors import NotFoundError
 from deerflow.runtime.assembly import Runtime
 from deerflow.runtime.auth.policy import as_uuid
 from deerflow.runtime.ids import Id
-from deerflow.runtime.model import CancelAction, Run, RunStatus, run_payload
+from deerflow.runtime.model import CancelAction, Run, RunStatus
 from deerflow.runtime.options import Fields, StreamMode
 from deerflow.runtime.runs.following import Follower
 
@@ -47,6 +47,7 @@ _FIELDS = (
     "kwargs",
     "multitask_strategy",
     "cancel_reason",
+    "usage",
 )
 
 
@@ -125,7 +126,7 @@ async def create_runs(
         asked = await run_request(request, item.thread_id, item, with_key=False)
         batch.append(await launcher.prepare(replace(asked, key=key and key.part(index))))
     await launcher.launch_all(batch)
-    return json_response([run_payload(prepared.run, launcher.secrets) for prepared in batch])
+    return json_response([runtime_of(request).run_payload(prepared.run) for prepared in batch])
 
 
 @router.post("/runs/cancel", status_code=204)
@@ -164,15 +165,13 @@ async def list_runs(
     runs = await runtime.runs.store.page(thread_id, limit=limit, offset=offset, status=status)
     if not runs:
         await runtime.threads.require(thread_id)
-    return json_response(
-        [selected(run_payload(run, runtime_of(request).secrets), fields) for run in runs]
-    )
+    return json_response([selected(runtime_of(request).run_payload(run), fields) for run in runs])
 
 
 @router.get("/threads/{thread_id}/runs/{run_id}")
 async def get_run(request: Request, thread_id: Id, run_id: Id) -> Response:
     run, _ = await runtime_of(request).runs.store.get(thread_id, run_id)
-    return json_response(run_payload(run, runtime_of(request).secrets))
+    return json_response(runtime_of(request).run_payload(run))
 
 
 @router.delete("/threads/{thread_id}/runs/{run_id}", status_code=204)
@@ -256,7 +255,7 @@ async def _create(request: Request, thread_id: str | None, body: CreateRun) -> R
     await launcher.launch(prepared)
     run = prepared.run
     return json_response(
-        run_payload(run, runtime_of(request).secrets), headers={"Content-Location": _path(run)}
+        runtime_of(request).run_payload(run), headers={"Content-Location": _path(run)}
     )
 
 

@@ -10,7 +10,7 @@ from pydantic import Field, field_validator
 
 from deerflow import jsonio
 from deerflow.config.app_config import get_app_config
-from deerflow.errors import InvalidInputError, NotFoundError, ThreadBusyError
+from deerflow.errors import NotFoundError, ThreadBusyError
 from deerflow.persistence.thread_meta.base import (
     ROOT_KEY,
     NewThread,
@@ -34,7 +34,7 @@ from ...auth.rules import (
     narrowed,
     reads_thread,
 )
-from ...fields import Ids, Limit, Offset, SortOrder, TtlBody, selected
+from ...fields import Ids, Limit, Modes, Offset, SortOrder, TtlBody, listed, selected
 from ...responses import json_response, page_response, read_response
 from ...routing import make_router
 
@@ -51,6 +51,7 @@ ThreadField = Literal[
     "status",
     "values",
     "interrupts",
+    "usage",
 ]
 
 
@@ -141,12 +142,19 @@ async def search_threads(request: Request, body: SearchThreads) -> Response:
     query.interrupts = "interrupts" in wanted
     page = await services.thread_service(request).threads.search(await narrowed(request, query))
     found, secrets = [], services.secrets_of(request)
+    ids = [record["thread_id"] for record in page.threads]
+    usage = (
+        await services.runtime_of(request).ledger.of_threads(ids)
+        if "usage" in (body.select or ())
+        else {}
+    )
     for record in page.threads:
         if secrets and "settings" in record:
             record["settings"] = secrets.masked_fields(record["settings"])
         thread = _thread(record)
         if body.select:
             thread |= {"context": {}, **record.get("settings", {})}
+            thread["usage"] = usage.get(record["thread_id"])
         extracted = {alias: extraction.extract(record, path) for alias, path in paths.items()}
         found.append(selected(thread, body.select) | ({"extracted": extracted} if paths else {}))
     return page_response(found, body.offset, more=page.has_more, total=page.total)
@@ -175,15 +183,17 @@ async def prune_threads(request: Request, body: PruneThreads) -> Response:
 
 
 @router.get("/{thread_id}")
-async def get_thread(request: Request, thread_id: Id, include: str = "") -> Response:
-    if include not in ("", "ttl"):
-        raise InvalidInputError(f"include: only ttl can be included, not {include!r}")
+async def get_thread(request: Request, thread_id: Id, include: Modes = None) -> Response:
+    included = listed("include", include, ("ttl", "usage"))
     accessor, thread = await services.read_thread(request, thread_id=thread_id)
     state = await accessor.aget_to_render(thread_config(thread_id))
     payload = _thread(thread.record) | {"interrupts": interrupts_of(state)}
     if state.created_at:
         payload["values"] = await accessor.arender(thread_id, state.values)
-    if include:
+    if "usage" in included:
+        ledger = services.runtime_of(request).ledger
+        payload["usage"] = (await ledger.of_threads([thread_id]))[thread_id]
+    if "ttl" in included:
         ttl, expires_at = thread.record.get("ttl"), thread.record.get("expires_at")
         payload["ttl"] = ttl and {**ttl, "ttl_minutes": ttl["ttl"], "expires_at": expires_at}
     return read_response(payload, accessor)

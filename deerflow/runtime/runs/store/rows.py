@@ -68,7 +68,7 @@ def decode(
     usual["keeps_pause"] = usual["options"].pop("keeps_pause", False)
     usual["options"] = RunOptions(**usual["options"], input=run_input, command=command)
     usual["task_request"] = more[0] if more else None
-    state = {name: row[name] for name in _STATE + _WHILE_LIVE}
+    state = {name: row[name] for name in (*_STATE, *_WHILE_LIVE, "models")}
     return Run(row["run_id"], thread.thread_id, **usual, **state, thread_key=thread.key)
 
 

@@ -50,10 +50,11 @@ _LIVE = sa.select(runs).where(
 )
 _ANY_LIVE = Prepared(_LIVE.with_only_columns(runs.c.attempt).limit(1))
 _others = runs.alias()
-#: How a run was asked to stop, whether its thread has another that is live, and the thread's row.
+#: A run's cancel and model calls, whether its thread has another that is live, and its row.
 _AT_END = Prepared(
     sa.select(
         runs.c.cancel,
+        runs.c.models,
         sa.exists().where(
             _others.c.thread_key == runs.c.thread_key,
             _others.c.due_at.is_not(None),
@@ -183,7 +184,9 @@ class Transitions:
         if ending.status == "pending":
             rows.update(transaction, run, status="pending", handbacks=run.handbacks)
             return True
-        ((cancel, has_more, *columns),) = transaction.fetch(_AT_END, {"run_id": run.run_id})
+        ((cancel, run.models, has_more, *columns),) = transaction.fetch(
+            _AT_END, {"run_id": run.run_id}
+        )
         if cancel and cancel["action"] == "rollback" and not ending.rolled_back:
             raise LateRollbackError
         if ending.rolled_back and run.survives_rollback:
