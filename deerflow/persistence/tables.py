@@ -421,7 +421,7 @@ thread_usage = Table(
 
 
 def _usage_columns(*, primary_key: bool) -> list[Column[Any]]:
-    dimensions = {
+    dimensions: dict[str, Any] = {
         "user_key": BigInteger(),
         "assistant_id": PackedName(),
         "graph_id": Name,

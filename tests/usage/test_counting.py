@@ -20,13 +20,14 @@ BROKEN = (1, 1, 1, 0, 0)
 
 @pytest.fixture(scope="module")
 def servers(tmp_path_factory, fake_model):
-    """The second is on Postgres if there is one, with isolated loops and the text protocol."""
-    other = {"DEERFLOW_SERVER_ISOLATED_LOOPS": "true", "DEERFLOW_MODEL_TOOL_PROTOCOL": "text"}
+    """The second is on Postgres if there is one, and has isolated loops."""
+    text = environment(fake_model, DEERFLOW_MODEL_TOOL_PROTOCOL="text")
+    isolated = environment(fake_model, DEERFLOW_SERVER_ISOLATED_LOOPS="true")
     with ExitStack() as stack:
         url = os.environ.get("POSTGRES_URL") and stack.enter_context(new_postgres_database())
         folder = tmp_path_factory.mktemp
-        first = Server("usage", folder("usage"), env=environment(fake_model))
-        second = Server("usage", folder("usage"), database=url, env=environment(fake_model) | other)
+        first = Server("usage", folder("usage"), env=text)
+        second = Server("usage", folder("usage"), database=url, env=isolated)
         yield stack.enter_context(first), stack.enter_context(second)
 
 
@@ -95,9 +96,16 @@ def test_the_kinds_of_tokens_and_their_money(spender):
     before = tokens(ann.server)
     run = ann.finish(ann.start())
     counts = {
-        **{"calls": 1, "failed_calls": 0, "unreported_calls": 0, "total_tokens": 103},
-        **{"input_tokens": 100, "cached_tokens": 70, "cache_write_tokens": 0},
-        **{"output_tokens": 3, "reasoning_tokens": 1, "cost": "0.0000043"},
+        "calls": 1,
+        "failed_calls": 0,
+        "unreported_calls": 0,
+        "total_tokens": 103,
+        "input_tokens": 100,
+        "cached_tokens": 70,
+        "cache_write_tokens": 0,
+        "output_tokens": 3,
+        "reasoning_tokens": 1,
+        "cost": "0.0000043",
     }
     money = {"priced_cost": "0.0000043", "currency": "USD", "unpriced_models": []}
     assert run["usage"] == counts | money | {"models": {"scripted": counts}}
@@ -152,8 +160,9 @@ def test_a_call_that_outlasts_its_run_is_corrected(anywhere):
     eventually(lambda: brief(ann("GET", run)["usage"]) == brief(ann.total()) == ONE)
 
 
-def test_the_lead_agent_and_the_servers_own_calls(anywhere):
-    ann = anywhere(Fail(503))
+def test_the_lead_agent_and_the_servers_own_calls(spender):
+    """With the text protocol, its model wraps another."""
+    ann = spender(Fail(503))
     assert brief(ann.spend(graph="lead_agent")) == (2, 1, 0, 100, 2)
     assert [*ann.spend(graph="lead_agent")["models"]] == ["scripted"]
     assert ann("POST", f"/api{ann.path}/compact", {})["compacted"]
@@ -194,7 +203,7 @@ def test_a_run_that_mail_wakes_counts_for_the_threads_owner(spender):
     ann.spend()
     sender = ann.thread()
     ann("POST", "/api/mailbox/pairs", {"thread_ids": [sender, ann.thread_id]})
-    token = ann("POST", f"/api/threads/{sender}/mailbox/capability")["capability"]
+    token = ann("POST", f"/api/threads/{sender}/mailbox/capability")["token"]
     (route,) = ann("GET", f"/api/threads/{sender}/mailbox/routes")["routes"]
     path, headers = (
         f"/api/mailbox/routes/{route['route_id']}/messages",

@@ -24,7 +24,8 @@ class Answer(BaseModel):
 
 def model(name="scripted", **settings):
     url = os.environ["DEERFLOW_MODEL_BASE_URL"]
-    settings = {"stream_usage": True, "max_retries": 0} | settings
+    close = {"Connection": "close"}  # a pooled connection would belong to one isolated loop
+    settings = {"stream_usage": True, "max_retries": 0, "default_headers": close} | settings
     return ChatOpenAI(model=name, base_url=url, api_key="none", **settings)
 
 
