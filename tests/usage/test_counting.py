@@ -55,7 +55,7 @@ def tokens(server):
     ("way", "steps", "expected"),
     [
         *((way, [], ONE) for way in ("plain", "subgraph", "tool", "thread", "astream")),
-        *((way, [], ONE) for way in ("nostream", "callbacks", "cached")),
+        *((way, [], ONE) for way in ("nostream", "callbacks", "cached", "wrapped")),
         ("batch", [], TWO),
         ("structured", [Say('{"word": "yes"}', prompt_tokens=100)], ONE),
         ("structured", [REPLY], (1, 1, 1, 0, 0)),
@@ -202,9 +202,9 @@ def test_a_run_that_mail_wakes_counts_for_the_threads_owner(spender):
     ann = spender()
     ann.spend()
     sender = ann.thread()
-    ann("POST", "/api/mailbox/pairs", {"thread_ids": [sender, ann.thread_id]})
+    routes = ann("POST", "/api/mailbox/pairs", {"thread_ids": [sender, ann.thread_id]})["routes"]
     token = ann("POST", f"/api/threads/{sender}/mailbox/capability")["token"]
-    (route,) = ann("GET", f"/api/threads/{sender}/mailbox/routes")["routes"]
+    route = routes[0]
     path, headers = (
         f"/api/mailbox/routes/{route['route_id']}/messages",
         {"authorization": f"Bearer {token}"},

@@ -19,10 +19,10 @@ from deerflow.runtime.usage.replies import BROKEN_OFF, counts_of, name_of
 
 @dataclass(slots=True)
 class _Call:
-    #: The model that was asked for, and the kind of its class.
+    #: The model that was asked for, and the name of its class.
     model: object
     kind: object
-    #: The call that was under way, in the same context, when this one began.
+    #: The call of another class that was under way, in the same context, when this one began.
     outer: "_Call | None"
     began: datetime = field(default_factory=now)
     inner: list["_Call"] = field(default_factory=list)
@@ -34,6 +34,8 @@ class _Call:
     def only_passes_on(self, counts: Counts) -> bool:
         """Whether its model only wraps others, whose calls are counted themselves."""
         made = [call.counts.total_tokens for call in self.inner if call.counts]
+        if counts.failed_calls and len(made) < len(self.inner):  # its reader has left
+            return True
         return bool(self.inner) and counts.total_tokens in (0, sum(made), *made)
 
 
@@ -57,10 +59,10 @@ class Meter(BaseCallbackHandler):
         self._ending = threading.Lock()
 
     def on_chat_model_start(self, serialized: Any, messages: Any, **call: Any) -> None:
-        self._start(call)
+        self._start(serialized, call)
 
     def on_llm_start(self, serialized: Any, prompts: Any, **call: Any) -> None:
-        self._start(call)
+        self._start(serialized, call)
 
     def on_llm_end(self, response: LLMResult, **call: Any) -> None:
         self._end(call["run_id"], response, None)
@@ -76,15 +78,15 @@ class Meter(BaseCallbackHandler):
                     call.is_written_off = True
                     self._record(call.began, name_of(call.model), BROKEN_OFF)
 
-    def _start(self, about: dict[str, Any]) -> None:
+    def _start(self, serialized: Any, about: dict[str, Any]) -> None:
         if current_meter.get() not in (self, None):  # a run that this one has started counts it
             return
         parameters = about.get("invocation_params") or {}
         model = (about.get("metadata") or {}).get("ls_model_name") or parameters.get("model")
-        kind, outer = parameters.get("_type"), _latest_call.get()
+        kind, outer = (serialized or {}).get("id"), _latest_call.get()
         while outer and (outer.counts is not None or outer.kind == kind):
             outer = outer.outer
-        call = self._open[about["run_id"]] = _Call(model or kind, kind, outer)
+        call = self._open[about["run_id"]] = _Call(model or parameters.get("_type"), kind, outer)
         if outer:
             outer.inner.append(call)
         _latest_call.set(call)

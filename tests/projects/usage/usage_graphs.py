@@ -8,6 +8,8 @@ from contextlib import suppress
 
 from langchain_core.caches import InMemoryCache
 from langchain_core.callbacks import BaseCallbackHandler
+from langchain_core.language_models import BaseChatModel
+from langchain_core.outputs import ChatGeneration, ChatResult
 from langchain_core.tools import tool
 from langchain_openai import ChatOpenAI
 from langgraph.graph import END, START, MessagesState, StateGraph
@@ -27,6 +29,15 @@ def model(name="scripted", **settings):
     close = {"Connection": "close"}  # a pooled connection would belong to one isolated loop
     settings = {"stream_usage": True, "max_retries": 0, "default_headers": close} | settings
     return ChatOpenAI(model=name, base_url=url, api_key="none", **settings)
+
+
+class Wrapper(BaseChatModel):
+    @property
+    def _llm_type(self):
+        return "openai-chat"
+
+    def _generate(self, messages, *_, **__):
+        return ChatResult(generations=[ChatGeneration(message=model().invoke(messages))])
 
 
 def one_node(node, **options):
@@ -70,6 +81,8 @@ async def call(state, config):
         case "astream":
             async for _ in model().astream(text):
                 pass
+        case "wrapped":
+            await Wrapper().ainvoke(text)
         case "batch":
             await model().abatch([text, text])
         case "cached":
