@@ -207,7 +207,7 @@ def test_a_run_that_mail_wakes_counts_for_the_threads_owner(spender):
     route = routes[0]
     path, headers = (
         f"/api/mailbox/routes/{route['route_id']}/messages",
-        {"authorization": f"Bearer {token}"},
+        {"X-Mailbox-Capability": token},
     )
     ann("POST", path, {"body": ann.prompt(), "idempotency_key": "first"}, headers)
     eventually(lambda: brief(ann.total()) == TWO)
