@@ -134,9 +134,16 @@ def store_call(transaction: Transaction, thread: ThreadKey | None, call: ModelCa
 
 
 def _with(models: ByModel | None, call: ModelCall) -> ByModel:
-    before = models or {}
-    counts = Counts.sum([before.get(call.model, Counts()), call.counts])
-    return {name: [*each] for name, each in {**before, call.model: counts}.items() if any(each)}
+    both = merged([models or {}, {call.model: call.counts}])
+    return {name: [*each] for name, each in both.items() if any(each)}
+
+
+def merged(parts: Iterable[ByModel]) -> ByModel:
+    found: dict[str, list[Sequence[int]]] = {}
+    for models in parts:
+        for name, counts in models.items():
+            found.setdefault(name, []).append(counts)
+    return {name: Counts.sum(each) for name, each in found.items()}
 
 
 def of_threads(transaction: Transaction, thread_ids: Collection[str]) -> dict[str, ByModel]:

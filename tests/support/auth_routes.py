@@ -148,7 +148,6 @@ CALLS = {
     "POST /api/threads/{thread_id}/branches": Call({"message_id": "{answer_id}"}),
     "GET /api/threads/{thread_id}/events": Call(),
     "GET /api/events": Call(stranger=200, endless=True),
-    "GET /api/threads/{thread_id}/usage": Call(query={"run_id": "{run_id}"}),
     "GET /api/usage": Call(query={"user": "alice", "group_by": "assistant_id"}, stranger=200),
     # The mailbox
     "POST /api/mailbox/pairs": Call({"thread_ids": ["{thread_id}", "{busy}"]}, shows=True),
@@ -173,6 +172,7 @@ CALLS = {
         {"patch": [{"op": "remove", "path": "/messages/0"}], "dry_run": True}, shows=True
     ),
     "GET /api/console/threads/{thread_id}/storage": Call(),
+    "GET /api/console/threads/{thread_id}/usage": Call(),
     # Other protocols
     "POST /mcp": Call(RPC | {"method": "tools/list"}, stranger=200, shows=True),
     "GET /mcp": Call(stranger=405, absent=True),

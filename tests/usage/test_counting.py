@@ -119,8 +119,6 @@ def test_the_kinds_of_tokens_and_their_money(spender):
     assert ann("GET", f"{ann.path}/runs", select="usage") == [{"usage": run["usage"]}]
     found = ann("POST", "/threads/search", {"ids": [ann.thread_id], "select": ["usage"]})
     assert found == [{"usage": run["usage"]}]
-    of_runs = ann("GET", f"/api{ann.path}/usage", run_id=[run["run_id"], "unknown"])
-    assert of_runs == {"total": run["usage"], "runs": {run["run_id"]: run["usage"]}}
 
 
 def test_a_model_without_a_price_is_not_free(spender):

@@ -8,6 +8,7 @@ from pydantic import Field
 
 from deerflow.console import growth, markdown
 from deerflow.console.threads import Catalogue, graph_choices
+from deerflow.console.usage import usage_of_turns
 from deerflow.persistence.thread_meta.base import ThreadQuery, ThreadStatus
 from deerflow.runtime.ids import Id
 from deerflow.runtime.options import Fields
@@ -65,7 +66,17 @@ async def find_threads(request: Request, body: FindThreads) -> Response:
 @router.get("/threads/{thread_id}")
 async def describe_thread(request: Request, thread_id: Id) -> Response:
     """Say what a thread is doing, and what keeps it from being read or run."""
-    return json_response(await _catalogue(request).overview(thread_id))
+    overview = await _catalogue(request).overview(thread_id)
+    usage = await services.runtime_of(request).ledger.of_threads([thread_id])
+    return json_response(overview | {"usage": usage[thread_id]})
+
+
+@router.get("/threads/{thread_id}/usage")
+async def list_usage(request: Request, thread_id: Id, oldest: Name = "") -> Response:
+    """Give the usage of each turn by the id of its prompt, back to the prompt `oldest`."""
+    runtime = services.runtime_of(request)
+    reader = MessageReader(runtime.threads, await runtime.threads.get(thread_id))
+    return json_response(await usage_of_turns(reader, runtime.ledger, oldest))
 
 
 @router.get("/threads/{thread_id}/prompt")

@@ -3,18 +3,17 @@
 import re
 from contextlib import suppress
 from datetime import datetime
-from typing import Annotated
 from zoneinfo import ZoneInfo
 
-from fastapi import Query, Request, Response
+from fastapi import Request, Response
 
 from deerflow.errors import InvalidInputError, NotFoundError
-from deerflow.runtime.ids import Id, Name
+from deerflow.runtime.ids import Name
 from deerflow.runtime.permissions.usage import usage_scope
 from deerflow.runtime.usage.reports import FIELDS, UsageQuery, report
 
 from ..auth.rules import access_of, checks_itself
-from ..fields import Ids, Limit, Modes, Offset, listed
+from ..fields import Limit, Modes, Offset, listed
 from ..responses import json_response
 from ..routing import make_router
 from ..services import runtime_of
@@ -54,18 +53,6 @@ async def get_usage(
     limit = limit or runtime.config.server.max_page_size
     query = UsageQuery(start, end, by, where, scope, limit, offset)
     return json_response(await report(runtime.ledger, query))
-
-
-@router.get("/threads/{thread_id}/usage")
-async def get_thread_usage(
-    request: Request, thread_id: Id, run_id: Annotated[Ids | None, Query()] = None
-) -> Response:
-    """Return the thread's sum, and the usage of each run that is named and has called a model."""
-    runtime = runtime_of(request)
-    await runtime.threads.require(thread_id)
-    total = (await runtime.ledger.of_threads([thread_id]))[thread_id]
-    runs = await runtime.ledger.of_runs(thread_id, run_id) if run_id else {}
-    return json_response({"total": total, "runs": runs})
 
 
 def _zone(name: str) -> ZoneInfo:

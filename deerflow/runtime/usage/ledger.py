@@ -17,7 +17,7 @@ from deerflow.persistence import usage
 from deerflow.persistence.database import Database, settled
 from deerflow.persistence.thread_keys import ThreadKey, lock_existing_thread
 from deerflow.persistence.transaction import Transaction
-from deerflow.persistence.usage import Counts, ModelCall, Spender
+from deerflow.persistence.usage import ByModel, Counts, ModelCall, Spender
 from deerflow.runtime.periodic import repeating
 from deerflow.runtime.usage.meter import Meter, current_meter
 from deerflow.runtime.usage.pricing import Prices
@@ -76,10 +76,9 @@ class Ledger:
         found = await self.database.aread(lambda t: usage.of_threads(t, thread_ids))
         return {each: self.prices.payload(found.get(each)) for each in thread_ids}
 
-    async def of_runs(self, thread_id: str, run_ids: Collection[str]) -> dict[str, dict[str, Any]]:
+    async def of_runs(self, thread_id: str, run_ids: Collection[str]) -> dict[str, ByModel]:
         """A run that has called no model is left out."""
-        found = await self.database.aread(lambda t: usage.of_runs(t, thread_id, run_ids))
-        return {run_id: self.prices.payload(models) for run_id, models in found.items()}
+        return await self.database.aread(lambda t: usage.of_runs(t, thread_id, run_ids))
 
     async def _catch_up(self) -> None:
         while self._backlog:

@@ -9,7 +9,7 @@ from typing import Any
 from deerflow.errors import InvalidInputError
 from deerflow.persistence import usage
 from deerflow.persistence.transaction import Transaction
-from deerflow.persistence.usage import ByModel, Counts
+from deerflow.persistence.usage import Counts
 from deerflow.runtime.usage.ledger import Ledger
 from deerflow.runtime.usage.pricing import Prices
 
@@ -64,7 +64,7 @@ def _report(prices: Prices, query: UsageQuery, transaction: Transaction) -> dict
     return {
         "since": query.since,
         "until": query.until,
-        "total": prices.payload(_merged([*groups.values()])),
+        "total": prices.payload(usage.merged(groups.values())),
         "groups": [
             label | prices.payload(groups[key]) for label, key in zip(labels, page, strict=True)
         ],
@@ -78,11 +78,3 @@ def _in_utc(moment: datetime) -> datetime:
 
 def _columns(values: Mapping[str, str]) -> dict[str, Any]:
     return {FIELDS[k]: usage.user_key_of(v) if k == "user" else v for k, v in values.items()}
-
-
-def _merged(groups: Sequence[ByModel]) -> ByModel:
-    parts: dict[str, list[Sequence[int]]] = {}
-    for models in groups:
-        for name, counts in models.items():
-            parts.setdefault(name, []).append(counts)
-    return {name: Counts.sum(each) for name, each in parts.items()}

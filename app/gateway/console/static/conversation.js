@@ -16,6 +16,7 @@ import { listen } from "./thread.js";
 import { perFrame, serial } from "./timing.js";
 import { isPrompt, resultsOf, Transcript } from "./transcript.js";
 import { showFailure } from "./trouble.js";
+import { turnUsage } from "./usage.js";
 
 /** Within this many pixels of the end, the view follows what is added. */
 const NEAR_THE_END = 60;
@@ -42,6 +43,7 @@ class Conversation {
   #prose = new Map();
   #opened = new Set();
   #followsEnd = true;
+  #withUsage;
 
   #log = h("div", { class: "log", role: "log", "aria-label": "Conversation" });
   #progress = h("p", { class: "progress", role: "status" });
@@ -61,6 +63,7 @@ class Conversation {
     ];
     const form = composer(thread, signal, (send, text) => this.#send(() => send(thread), text));
     this.element = h("div", { class: "conversation" }, this.#scroller, form);
+    this.#withUsage = turnUsage(thread, signal, () => this.#draw());
     this.#keepToTheEnd();
     listen(thread, "facts", () => this.#sync(), signal);
     listen(
@@ -207,7 +210,7 @@ class Conversation {
         this.#made("empty", null, () => empty("Nothing here yet", "Write below to begin.")),
       );
     }
-    arrange(this.#log, elements);
+    arrange(this.#log, this.#withUsage(shown, elements));
     this.#log.ariaBusy = isLive;
     this.#earlier.hidden = !this.#transcript.before;
     const progress = isLive ? this.#turn?.notice || "Running" : "";

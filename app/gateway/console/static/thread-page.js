@@ -12,6 +12,7 @@ import { storageView } from "./storage.js";
 import { createThread, listen, news, Thread, tell } from "./thread.js";
 import { statusMark } from "./thread-list.js";
 import { conflict, degraded } from "./trouble.js";
+import { threadUsage } from "./usage.js";
 
 const VIEWS = new Map([
   ["conversation", { name: "Conversation", make: conversation }],
@@ -69,6 +70,7 @@ export function threadPage(id, menu, signal) {
       facts,
       statusMark(status),
       [graph, `${mode} mode`, bytes(size)].map((fact) => fact && h("span", {}, fact)),
+      threadUsage(thread.facts),
     );
     show(banner, thread.facts.degraded && degraded(thread));
     if (tabs.hasChildNodes()) return;
