@@ -24,3 +24,9 @@ model:
     max_delay_ms: 30000
     jitter: 0.2
     stream_timeout_s: 120
+
+# Prices for a million tokens, with which usage is also given as money. See docs/usage.md.
+usage:
+  currency: USD
+  # prices:
+  #   my-model: { input: 2.50, output: 10, cached: 0.25 }

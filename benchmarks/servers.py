@@ -100,6 +100,11 @@ class Server(ABC):
         """Return the CPU time so far. That of Postgres is not part of it."""
         return sum(sum(process.cpu_times()[:2]) for process in self._tree()) * 1000
 
+    def exact_cpu_ms(self) -> float:
+        """Like `cpu_ms`, which counts in steps of 10 ms, but of the living threads only."""
+        files = (f for p in self._tree() for f in Path(f"/proc/{p.pid}/task").glob("*/schedstat"))
+        return sum(int(file.read_text().split()[0]) for file in files) / 1e6
+
     def peak_mb(self) -> float:
         """Return the kernel's high-water mark of resident memory, which no sampling can miss."""
         status = "".join(Path(f"/proc/{p.pid}/status").read_text() for p in self._tree())

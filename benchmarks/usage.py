@@ -23,7 +23,6 @@ from deerflow.persistence.statements import Prepared
 from deerflow.persistence.transaction import Transaction
 from deerflow.runtime.assistants import default_assistant_id
 
-_ROUNDS = 30
 _START, _DAYS, _USERS = datetime(2020, 1, 1, tzinfo=UTC), 100, 100
 _CALLS_AT_ONCE = 10_000
 _INSERT = Prepared(sa.insert(tables.usage_calls))
@@ -35,26 +34,25 @@ _QUERIES = {
 }
 
 
-async def cpu_of(http: Http, graph: str, turns: int, tokens: int) -> float:
-    talks = [await http.open(graph, "usage") for _ in range(turns)]
-    before = http.cpu_ms()
-    for talk in talks:
-        await http.tokens(talk, tokens)
-    spent = http.cpu_ms() - before
-    found, _ = await http.call("GET", f"/threads/{talks[0].thread_id}?include=usage")
+async def cpu_of(http: Http, graph: str, tokens: int) -> float:
+    talk = await http.open(graph, "usage")
+    before = http.server.exact_cpu_ms()
+    await http.tokens(talk, tokens)
+    spent = http.server.exact_cpu_ms() - before
+    found, _ = await http.call("GET", f"/threads/{talk.thread_id}?include=usage")
     expect(found["usage"]["calls"] == (graph == "counted"), f"{graph} has {found['usage']}")
-    return spent / turns
+    return spent
 
 
 async def print_costs(http: Http) -> None:
-    for name, turns, tokens in ("5,000 tokens", 1, 5000), ("20 tokens", 30, 20):
+    for tokens, pairs in (2000, 100), (20, 500):
         rounds = [
-            {graph: await cpu_of(http, graph, turns, tokens) for graph in order}
-            for order in [("counted", "uncounted"), ("uncounted", "counted")] * (_ROUNDS // 2)
+            {graph: await cpu_of(http, graph, tokens) for graph in order}
+            for order in [("counted", "uncounted"), ("uncounted", "counted")] * (pairs // 2)
         ]
         ratio = statistics.median(each["counted"] / each["uncounted"] for each in rounds)
         base = statistics.median(each["uncounted"] for each in rounds)
-        print(f"| A turn of {name} | {ratio:.3f}x of {base:.1f} ms of CPU |", flush=True)
+        print(f"| A turn of {tokens:,} tokens | {ratio:.3f}x of {base:.1f} ms of CPU |", flush=True)
 
 
 def add_calls(first: int, count: int, transaction: Transaction) -> None:
