@@ -196,7 +196,7 @@ runs = Table(
     _content("record", LargeBinary, required=True),
     # A hash of the user whose limits it counts against. Null once it has ended.
     Column("user_key", BigInteger),
-    # The counts of its model calls, by model.
+    # The counts of its model calls, by model. Null for a run of format 0001 or of another server.
     Column("models", Document),
     Index(
         "df_runs_by_user",

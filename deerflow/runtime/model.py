@@ -77,7 +77,7 @@ class Run:
     error: RunError | None = None
     #: The messages that it added, and their tokens. Only a run that starts with counters has them.
     usage: dict[str, int] | None = None
-    #: The counts of its model calls, as they were when it was read or ended.
+    #: The counts of its model calls when it was read or ended. None if nothing has counted them.
     models: ByModel | None = None
     #: Its user, secrets and request id, for as long as it is live.
     caller: Caller | None = field(default=None, repr=False)
@@ -172,7 +172,7 @@ def run_payload(run: Run, secrets: ContextSecrets, prices: Prices = NO_PRICES) -
         "metadata": options.metadata,
         "multitask_strategy": options.multitask_strategy,
         "cancel_reason": run.cancel and run.cancel["reason"],
-        "usage": prices.payload(run.models),
+        "usage": None if run.models is None else prices.payload(run.models),
         "kwargs": {
             "input": options.input,
             "command": options.command and options.command.model_dump(exclude_defaults=True),

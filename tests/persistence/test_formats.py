@@ -34,6 +34,7 @@ def restored(version, url):
             part["words"] = 90
         if "run_id" in part and "kwargs" in part:  # a run shows one more of its options
             part["kwargs"].setdefault("feedback_keys", None)
+            part.setdefault("usage", None)  # nothing has counted its model calls
         return part
 
     return json.loads(json.dumps(restore(version, url)), object_hook=today)

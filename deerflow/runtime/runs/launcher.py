@@ -175,6 +175,7 @@ class RunLauncher:
             caller=caller,
             survives_rollback=request.is_accounted,
             usage=usage.count() if request.is_accounted else None,
+            models={},
             traceparent=current_traceparent(),
             context_keys=[key for key in context_keys if key in options.context],
         )

@@ -50,6 +50,7 @@ class Meter(BaseCallbackHandler):
     """It is called on any thread. It does not look at tokens, and so makes no model stream."""
 
     run_inline = True
+    ignore_llm = False  # LangChain asks at each token, and this is quicker than its property
     ignore_chain = ignore_agent = ignore_retriever = ignore_retry = ignore_custom_event = True
 
     def __init__(self, record: Callable[[datetime, str, Counts], None]) -> None:

@@ -27,7 +27,17 @@ _THIS = runs.c.run_id == sa.bindparam("this")
 _UPDATE = Prepared(sa.update(runs).where(_THIS))
 _DELETE = Prepared(sa.delete(runs).where(_THIS))
 _FIELDS = ("assistant_id", "graph_id", "stateless", "survives_rollback")
-_STATE = ("status", "created_at", "updated_at", "attempt", "first_seq", "cancel", "error", "usage")
+_STATE = (
+    "status",
+    "created_at",
+    "updated_at",
+    "attempt",
+    "first_seq",
+    "cancel",
+    "error",
+    "usage",
+    "models",
+)
 _WHILE_LIVE = ("started_at", "handbacks", "traceparent", "caller", "user_key")
 
 
@@ -68,7 +78,7 @@ def decode(
     usual["keeps_pause"] = usual["options"].pop("keeps_pause", False)
     usual["options"] = RunOptions(**usual["options"], input=run_input, command=command)
     usual["task_request"] = more[0] if more else None
-    state = {name: row[name] for name in (*_STATE, *_WHILE_LIVE, "models")}
+    state = {name: row[name] for name in _STATE + _WHILE_LIVE}
     return Run(row["run_id"], thread.thread_id, **usual, **state, thread_key=thread.key)
 
 
