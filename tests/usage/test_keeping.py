@@ -49,6 +49,7 @@ def test_a_crash_and_then_encryption_and_a_move(serve, fake_model, postgres_url,
 def test_an_outage_and_a_timeout(serve, fake_model, postgres_url):
     env = environment(fake_model, DEERFLOW_SERVER_MAX_RUN_SECONDS="2")
     server, gate = serve("usage", database=postgres_url, env=env), threading.Event()
+    Spender(server, fake_model).spend()  # the first call imports much, and may use up its time
     reply = Say("two words", prompt_tokens=100, gate=gate)
     ann = Spender(server, fake_model, reply, Fail(then="stall"))
     run = ann.start("twice")
