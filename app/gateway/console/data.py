@@ -10,7 +10,7 @@ from deerflow.console import growth, markdown
 from deerflow.console.threads import Catalogue, graph_choices
 from deerflow.console.usage import usage_of_turns
 from deerflow.persistence.thread_meta.base import ThreadQuery, ThreadStatus
-from deerflow.runtime.ids import Id
+from deerflow.runtime.ids import Id, Name
 from deerflow.runtime.options import Fields
 from deerflow.turns.reading import MessageReader
 
