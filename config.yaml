@@ -25,3 +25,9 @@ model:
     jitter: 0.2
     stream_timeout_s: 120
     keep_alive_timeout_s: 900
+
+# Prices for a million tokens, with which usage is also given as money. See docs/usage.md.
+usage:
+  currency: USD
+  # prices:
+  #   my-model: { input: 2.50, output: 10, cached: 0.25 }

@@ -330,7 +330,8 @@ def test_storage_is_plotted_and_a_long_history_is_paged(tab, server):
     thread = new_thread(server.sdk, *(uuid.uuid4().hex * 10 for _ in range(18)))
     page = tab.open(thread, "storage")
     last = server.http.get(f"/api/console/threads/{thread}/storage").json()["points"][-1]
-    sizes = [f"{last[key] / 1000:.3g} kB" for key in ("stored", "snapshots")]
+    # Half a byte more, since JavaScript rounds a tie up.
+    sizes = [f"{(last[key] + 0.5) / 1000:.3g} kB" for key in ("stored", "snapshots")]
     expect(page.get_by_role("definition")).to_contain_text([*sizes, "×", "54"])
     expect(page.locator(".trace")).to_have_count(2)
     page.get_by_role("img", name="Bytes by step").press("ArrowLeft")

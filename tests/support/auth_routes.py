@@ -148,6 +148,7 @@ CALLS = {
     "POST /api/threads/{thread_id}/branches": Call({"message_id": "{answer_id}"}),
     "GET /api/threads/{thread_id}/events": Call(),
     "GET /api/events": Call(stranger=200, endless=True),
+    "GET /api/usage": Call(query={"user": "alice", "group_by": "assistant_id"}, stranger=200),
     # The mailbox
     "POST /api/mailbox/pairs": Call({"thread_ids": ["{thread_id}", "{busy}"]}, shows=True),
     "DELETE /api/mailbox/routes/{route_id}": DELETE,
@@ -171,6 +172,7 @@ CALLS = {
         {"patch": [{"op": "remove", "path": "/messages/0"}], "dry_run": True}, shows=True
     ),
     "GET /api/console/threads/{thread_id}/storage": Call(),
+    "GET /api/console/threads/{thread_id}/usage": Call(),
     # Other protocols
     "POST /mcp": Call(RPC | {"method": "tools/list"}, stranger=200, shows=True),
     "GET /mcp": Call(stranger=405, absent=True),
