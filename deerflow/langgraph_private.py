@@ -33,7 +33,7 @@ from langgraph.graph import add_messages
 from langgraph.pregel import Pregel
 from langgraph.runtime import Runtime
 from langgraph.store.base import BaseStore
-from langgraph.types import PregelTask
+from langgraph.types import Interrupt, PregelTask
 from langgraph_sdk import Auth, get_client
 from packaging.version import Version
 
@@ -225,6 +225,11 @@ RUNTIME_KEY: str = _load(f"{_CONSTANTS}:CONFIG_KEY_RUNTIME")
 STRICT_RESUME_KEY: str = _load(
     f"{_CONSTANTS}:CONFIG_KEY_STRICT_RESUME", "langgraph 1.2.20", "__strict_resume"
 )
+NO_WRITES: str = _load(f"{_CONSTANTS}:NO_WRITES")
+PREVIOUS: str = _load(f"{_CONSTANTS}:PREVIOUS")
+PUSH: str = _load(f"{_CONSTANTS}:PUSH")
+_PULL: str = _load(f"{_CONSTANTS}:PULL")
+_task_path_str = _load("langgraph.pregel._algo:task_path_str")
 MISSING: Any = _load("langgraph._internal._typing:MISSING")
 task_path_str = _load("langgraph.pregel._algo:task_path_str")
 empty_checkpoint = _load("langgraph.pregel._checkpoint:empty_checkpoint")
@@ -273,6 +278,16 @@ MODEL_FIELDS = 2
 def writes_sort_key(task_path: str, task_id: str, index: int) -> tuple[str, str, int]:
     """Sort a step's writes as LangGraph applies them."""
     return task_path, task_id, index
+
+
+def task_path(start: int | str) -> str:
+    """Return the stored path of a task, from the index of its `Send` or else its node's name."""
+    return str(_task_path_str((PUSH, start, False) if isinstance(start, int) else (_PULL, start)))
+
+
+def interrupt_id(namespace: str, answered: int) -> str:
+    """Return the id of a task's next interrupt. Older versions give each the id of the first."""
+    return Interrupt.from_ns(None, f"{namespace}|{answered}" if answered else namespace).id
 
 
 def stock_saver_sorts_writes(dialect: str) -> bool:
@@ -365,6 +380,11 @@ def holds_messages(channel: object) -> bool:
 def is_control_channel(name: str) -> bool:
     """Whether LangGraph has added the channel to steer the graph, so that it holds no state."""
     return name.startswith(("__", "branch:", "join:", "start:"))
+
+
+def branch_channel(node: str) -> str:
+    """Return the channel that an edge writes to start a node."""
+    return f"branch:to:{node}"
 
 
 def has_scheduled_node(channel_values: Mapping[str, Any]) -> bool:

@@ -76,15 +76,19 @@ class Batch:
     def _report(self, thread_id: str, outcome: Outcome) -> None:
         if outcome.changed:
             self.changed.append(outcome)
-            say(
-                f"{self.done} {thread_id}: {count(outcome.checkpoints, 'checkpoint')}, "
-                f"{size(outcome.bytes_before)} -> {size(outcome.bytes_after)}"
-                + (f"; {outcome.note}" if outcome.note else "")
-            )
+            say(outcome_line(self.done, thread_id, outcome))
         else:
             self.unchanged += 1
             if self.named:
                 say(f"unchanged {thread_id}: {outcome.note}")
+
+
+def outcome_line(done: str, thread_id: str, outcome: Outcome) -> str:
+    return (
+        f"{done} {thread_id}: {count(outcome.checkpoints, 'checkpoint')}, "
+        f"{size(outcome.bytes_before)} -> {size(outcome.bytes_after)}"
+        + (f"; {outcome.note}" if outcome.note else "")
+    )
 
 
 def before_and_after(before: int, after: int) -> str:

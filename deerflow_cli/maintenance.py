@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 import typer
 
+from deerflow_cli.headers import headers_of
 from deerflow_cli.options import MODES, ConfigFile, DatabaseUrl, ProjectFile, one_of
 
 if TYPE_CHECKING:
@@ -49,6 +50,9 @@ def add_commands(cli: typer.Typer) -> None:
     for view in (show, history, diff):
         threads.command()(view)
     cli.add_typer(threads, name="threads")
+    crons = typer.Typer(no_args_is_help=True, help="Change crons.")
+    crons.command()(enable)
+    cli.add_typer(crons, name="crons")
 
 
 def convert(
@@ -71,11 +75,34 @@ def convert(
 def import_(
     source: Annotated[
         str,
-        typer.Option("--from", metavar="URL", help="A stock saver's database, or one of ours."),
+        typer.Option(
+            "--from",
+            metavar="URL",
+            help="A running Agent Server, or a database: Aegra's, a stock saver's or one of ours.",
+        ),
     ],
     threads: Threads = None,
     graph: Annotated[
-        str | None, typer.Option(metavar="ID", help="The graph of a stock saver's threads.")
+        str | None, typer.Option(metavar="ID", help="The graph of threads that name none.")
+    ] = None,
+    header: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="'NAME: VALUE'|@FILE",
+            help="A header for the server, or a file of them. An API key may be in "
+            "DEERFLOW_SOURCE_API_KEY.",
+        ),
+    ] = None,
+    owner_key: Annotated[
+        str | None,
+        typer.Option(
+            metavar="KEY",
+            help="Put Aegra's owners in this key of the metadata, and ask no handler.",
+        ),
+    ] = None,
+    without: Annotated[
+        list[str] | None,
+        typer.Option(help="Leave these out.", **one_of("assistants", "store", "crons")),
     ] = None,
     dry_run: DryRun = False,
     config: ConfigFile = None,
@@ -83,16 +110,33 @@ def import_(
     database: DatabaseUrl = None,
     tenant: KeyContext = "{}",
 ) -> None:
-    """Bring in all threads of another database, or those named. The source is only read."""
-    given = _json_object(tenant)
+    """Bring in all that a server or a database has, or the threads named. It is only read."""
+    given, headers = _json_object(tenant), headers_of(header or [])
     context = _context(config, project, database)
     from deerflow.maintenance.encrypting import Tenants
     from deerflow.persistence.encryption import key_context
-    from deerflow_cli import jobs
+    from deerflow_cli import importing
 
     context.check_tenants(Tenants(given))
+    place = {"--config": config, "--project": project, "--database": database}
+    options = importing.Options(
+        threads or [], graph, headers, owner_key, without or [], place, dry_run
+    )
     with key_context(given):
-        jobs.import_from(context, source, threads or [], graph, dry_run=dry_run)
+        importing.import_from(context, source, options)
+
+
+def enable(
+    crons: Annotated[list[str], typer.Argument(metavar="CRON")],
+    config: ConfigFile = None,
+    project: ProjectFile = None,
+    database: DatabaseUrl = None,
+) -> None:
+    """Enable crons, such as those that `import` has brought, also beside a server."""
+    context = _context(config, project, database)
+    from deerflow_cli import importing
+
+    importing.enable(context, crons)
 
 
 def export(

@@ -1,18 +1,19 @@
 """Changing one thread beside a running server."""
 
 from collections.abc import Callable
-from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar, cast
 
 import sqlalchemy as sa
 
 from deerflow.errors import ThreadBusyError
 from deerflow.maintenance.history import History
 from deerflow.persistence import tables
-from deerflow.persistence.database import Database
+from deerflow.persistence.database import Database, Work
 from deerflow.persistence.thread_keys import ThreadKey, find_thread, lock_thread, require_thread
 from deerflow.persistence.transaction import Transaction
+
+T = TypeVar("T")
 
 #: Something that differs whenever a thread's checkpoints do. None for a thread with no data.
 Stamp = tuple[Any, ...] | None
@@ -80,12 +81,21 @@ async def commit(
         if (None if is_new and current and not any(current[2:]) else current) != stamp:
             raise ThreadBusyError(thread_id)
         change(transaction, thread)
-        if dry_run:
-            raise _DryRunError
         transaction.on_commit(lambda: database.spaces.discard(thread_id))
 
-    with suppress(_DryRunError):
-        await database.awrite(work)
+    await write_or_rehearse(database, work, dry_run=dry_run)
+
+
+async def write_or_rehearse(database: Database, work: Work[T], *, dry_run: bool) -> T:
+    """A dry run does the work too, and rolls it back."""
+
+    def rehearse(transaction: Transaction) -> T:
+        raise _DryRunError(work(transaction))
+
+    try:
+        return await database.awrite(rehearse if dry_run else work)
+    except _DryRunError as rolled_back:
+        return cast(T, rolled_back.args[0])
 
 
 def stored_bytes(transaction: Transaction, thread: ThreadKey) -> int:

@@ -45,6 +45,7 @@ async def import_thread(
     graph_id: str | None,
     dry_run: bool,
     keys: Sequence[bytes] = (),
+    default_graph_id: str | None = None,
 ) -> Outcome:
     """Bring in a thread, or what the source has added to it since it was last brought in.
 
@@ -60,21 +61,22 @@ async def import_thread(
             raise NotFoundError("Thread", thread_id)
         if not (is_ahead(offered, present, thread_id) or (changes_graph and offered == present)):
             return Outcome(False, note="it is here already")
-        history, size = _read(stock, History(thread_id, database.serde)), stock.size()
+        history, size = read_stock(stock, History(thread_id, database.serde)), stock.size()
 
     keeps_graph = own_graph and not changes_graph
-    new = NewThread(thread_id) if keeps_graph else _new_thread(history, graph_id)
+    new = NewThread(thread_id) if keeps_graph else _new_thread(history, graph_id, default_graph_id)
     made_up = {"thread_id": thread_id, "metadata": new.metadata, "assistant_id": None}
     reader = await service.reader(Thread(cast(ThreadRecord, here if keeps_graph else made_up)))
     graph = reader.graph if reader.has_graph else None
-    await _materialize(history, graph)
+    await materialize(history, graph)
     summary = await describe_latest(history, graph)
-    outcome = Outcome(True, len(history.saved), size, note=_note(history, summary, graph))
+    notes = [notes_on(history, summary, graph)]
+    if not (keeps_graph or new.graph_id):
+        notes.append("it names no graph: import it again with --graph")
+    outcome = Outcome(True, len(history.saved), size, note="; ".join(filter(None, notes)))
 
     def write(transaction: Transaction, thread: ThreadKey) -> None:
-        for table in (tables.checkpoints, tables.writes):
-            transaction.execute(sa.delete(table).filter_by(thread_key=thread.key))
-        insert_rows(transaction, thread, history.space, history.rows())
+        replace_checkpoints(transaction, thread, history)
         _write_row(transaction, thread, history, new, summary)
         if stamp:
             collect_garbage(transaction, thread)
@@ -83,6 +85,12 @@ async def import_thread(
 
     await commit(database, thread_id, stamp, write, dry_run=dry_run)
     return outcome
+
+
+def replace_checkpoints(transaction: Transaction, thread: ThreadKey, history: History) -> None:
+    for table in (tables.checkpoints, tables.writes):
+        transaction.execute(sa.delete(table).filter_by(thread_key=thread.key))
+    insert_rows(transaction, thread, history.space, history.rows())
 
 
 def inventory_of(
@@ -106,7 +114,7 @@ def is_ahead(offered: Inventory, present: Inventory, thread_id: str) -> bool:
     return True
 
 
-def _read(stock: StockThread, history: History) -> History:
+def read_stock(stock: StockThread, history: History) -> History:
     """Read every checkpoint, and check that it reads from nodes as it does from the source."""
     for place, rows in history.paced(stock.outline().items()):
         original = stock.read(place)
@@ -184,7 +192,7 @@ def _tie_writes(history: History) -> None:
         inherit(history, record, [name for name in absent if (record.place.ns, name) in replayed])
 
 
-async def _materialize(history: History, graph: Graph | None) -> None:
+async def materialize(history: History, graph: Graph | None) -> None:
     if (latest := history.latest()) and _is_delta(history):
         history.mark(latest, delta=True)  # the gate goes by the latest, which may be a snapshot
         # A source may hold other graphs' threads, and what a wrong reducer merges would stay.
@@ -200,10 +208,10 @@ def _is_delta(history: History) -> bool:
     )
 
 
-def _new_thread(history: History, graph_id: str | None) -> NewThread:
+def _new_thread(history: History, graph_id: str | None, default: str | None) -> NewThread:
     latest = history.latest()
     named = latest.record.metadata(history.serde).get("graph_id") if latest else None
-    if not (graph_id := graph_id or (named if isinstance(named, str) else None)):
+    if not (graph_id := graph_id or (named if isinstance(named, str) else default)):
         return NewThread(history.thread_id)
     assistant_id = default_assistant_id(graph_id)
     metadata = {"graph_id": graph_id, "assistant_id": assistant_id}
@@ -226,7 +234,7 @@ def _write_row(
     thread_rows.update(transaction, row, changes, touch=False)
 
 
-def _note(history: History, summary: Summary, graph: Graph | None) -> str:
+def notes_on(history: History, summary: Summary, graph: Graph | None) -> str:
     notes, latest = [], history.latest()
     if graph and latest and not fits(graph, latest.record):
         notes.append("its graph lacks keys or nodes that it has used: check --graph")

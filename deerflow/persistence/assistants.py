@@ -142,15 +142,7 @@ class AssistantStore:
 
     async def versions(self, assistant_id: str) -> list[Assistant]:
         """Return every version, newest first."""
-        v = versions.c
-        query = (
-            sa.select(v.assistant_id, v.version, v.created_at, v.created_at, v.definition)
-            .where(v.assistant_id == assistant_id)
-            .order_by(v.version.desc())
-        )
-        return await self._database.aread(
-            lambda t: [_assistant(t, r) for r in t.execute(query).all()]
-        )
+        return await self._database.aread(lambda transaction: _versions(transaction, assistant_id))
 
     async def delete(self, assistant_id: str) -> None:
         def work(transaction: Transaction) -> None:
@@ -158,6 +150,23 @@ class AssistantStore:
                 transaction.execute(sa.delete(table).filter_by(assistant_id=assistant_id))
 
         await self._database.awrite(work)
+
+
+def with_versions(
+    transaction: Transaction, assistant_id: str
+) -> tuple[Assistant | None, list[Assistant]]:
+    return _get(transaction, assistant_id), _versions(transaction, assistant_id)
+
+
+def restore(transaction: Transaction, current: Assistant, history: Sequence[Assistant]) -> None:
+    """Store an assistant with these versions and times, in the place of any with its id."""
+    for table in (assistants, versions):
+        transaction.execute(sa.delete(table).filter_by(assistant_id=current.assistant_id))
+    transaction.execute(
+        sa.insert(assistants), {c.name: getattr(current, c.name) for c in assistants.c}
+    )
+    for each in history:
+        _add_version(transaction, each.assistant_id, each.version, each.definition, each.created_at)
 
 
 def stored_version(cipher: Cipher, row: dict[str, Any]) -> dict[str, Any]:
@@ -182,14 +191,28 @@ def _get(transaction: Transaction, assistant_id: str) -> Assistant | None:
     return _assistant(transaction, rows[0]) if rows else None
 
 
+def _versions(transaction: Transaction, assistant_id: str) -> list[Assistant]:
+    v = versions.c
+    query = (
+        sa.select(v.assistant_id, v.version, v.created_at, v.created_at, v.definition)
+        .where(v.assistant_id == assistant_id)
+        .order_by(v.version.desc())
+    )
+    return [_assistant(transaction, row) for row in transaction.execute(query).all()]
+
+
 def _touch(transaction: Transaction, assistant_id: str, **changes: int) -> None:
     update = sa.update(assistants).filter_by(assistant_id=assistant_id)
     transaction.execute(update.values(updated_at=now(), **changes))
 
 
 def _add_version(
-    transaction: Transaction, assistant_id: str, version: int, definition: Definition
+    transaction: Transaction,
+    assistant_id: str,
+    version: int,
+    definition: Definition,
+    at: datetime | None = None,
 ) -> None:
-    row = {"assistant_id": assistant_id, "version": version, "created_at": now()}
+    row = {"assistant_id": assistant_id, "version": version, "created_at": at or now()}
     row["definition"] = asdict(definition)
     transaction.execute(sa.insert(versions), stored_version(shared_cipher(transaction), row))

@@ -150,6 +150,19 @@ def advance(transaction: Transaction, cron: Cron, to: datetime | None) -> bool:
     return transaction.execute(unchanged.values(next_run_date=to)).rowcount == 1
 
 
+def find(transaction: Transaction, cron_id: str) -> Cron | None:
+    try:
+        return _get(transaction, cron_id)
+    except NotFoundError:
+        return None
+
+
+def restore(transaction: Transaction, cron: Cron) -> None:
+    """Store a cron with its times, in the place of any with its id."""
+    transaction.execute(sa.delete(crons).filter_by(cron_id=cron.cron_id))
+    transaction.execute(sa.insert(crons), _stored(transaction, cron))
+
+
 def _stored(transaction: Transaction, cron: Cron) -> dict[str, Any]:
     row = {column.name: getattr(cron, column.name) for column in crons.c}
     return shared_cipher(transaction, cron.key_context).seal_row(crons, row)

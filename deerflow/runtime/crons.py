@@ -137,7 +137,7 @@ class CronService:
         self._launcher = launcher
 
     async def create(self, cron: Cron, *, create_thread: bool = False) -> Cron:
-        cron.next_run_date = _following(cron, is_new=True)
+        cron.next_run_date = following_tick(cron, is_new=True)
         prepared = await self._check(cron, create_thread=create_thread)
         cron.assistant_id = prepared.run.assistant_id
         if cron.thread_id is None:
@@ -160,7 +160,7 @@ class CronService:
                 getattr(new, name) != getattr(old, name)
                 for name in ("schedule", "timezone", "end_time", "enabled")
             ):
-                new.next_run_date = _following(new, is_new=new.schedule != old.schedule)
+                new.next_run_date = following_tick(new, is_new=new.schedule != old.schedule)
             return new
 
         # A cron whose graph is broken can still be disabled.
@@ -187,7 +187,7 @@ class CronService:
                 raise _TickTakenError
 
         try:
-            following = _following(cron)  # from now on, so that missed ticks make one run
+            following = following_tick(cron)  # from now on, so that missed ticks make one run
             if cron.end_time and now() - _GRACE > cron.end_time:
                 raise TimeoutError("The cron ended while no server was running")
             if cron.problem:
@@ -235,7 +235,7 @@ def settings_of(cron: Cron) -> dict[str, Any]:
     return {**(configurable or {}), **(cron.options.get("context") or {})}
 
 
-def _following(cron: Cron, *, is_new: bool = False) -> datetime | None:
+def following_tick(cron: Cron, *, is_new: bool = False) -> datetime | None:
     """A schedule with a year comes to an end, but a new one must have a tick."""
     try:
         tick = next_tick(cron.schedule, cron.timezone, now(), cron.cron_id)

@@ -40,7 +40,7 @@ async def open_store(
     ttl = project.store.ttl
     store = SqlStore(
         database,
-        index=_index(project),
+        index=semantic_index(project),
         ttl=TTLConfig(default_ttl=ttl.default_ttl, refresh_on_read=ttl.refresh_on_read),
     )
     async with repeating(store.sweep_ttl, interval(ttl.sweep_interval_minutes, sweep_seconds)):
@@ -96,7 +96,7 @@ def _matches(namespace: Iterable[str], prefix: Iterable[str]) -> bool:
     return all(wanted in ("*", label) for label, wanted in zip(namespace, prefix, strict=False))
 
 
-def _index(project: Project) -> SemanticIndex | None:
+def semantic_index(project: Project) -> SemanticIndex | None:
     if (index := project.store.index) is None:
         return None
     return SemanticIndex(_model(project, index.embed), index.dims, index.fields)

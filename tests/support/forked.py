@@ -27,6 +27,7 @@ _context.set_forkserver_preload(
         "deerflow_cli.main",
         "deerflow_cli.serve",
         "deerflow_cli.jobs",
+        "deerflow_cli.importing",
         "deerflow_cli.doctor",
         "alembic.command",
         "langchain.agents",

@@ -102,6 +102,12 @@ class Batch:
         return row
 
 
+def checked_put(op: PutOp, index: SemanticIndex | None) -> _Put:
+    """Return what a batch would store for `op`, or raise what it would raise."""
+    _check_labels(op)
+    return _put(op, index)
+
+
 def _put(op: PutOp, index: SemanticIndex | None) -> _Put:
     if op.value is None:
         return _Put(None, None, [])

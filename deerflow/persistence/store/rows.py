@@ -70,9 +70,22 @@ def to_search_item(row: Row, score: float | None) -> SearchItem:
     return SearchItem(**_fields(row), score=score)
 
 
-def get(transaction: Transaction, address: Address) -> Row | None:
-    stored = transaction.execute(_GET, _this(address)).first()
+def get(transaction: Transaction, address: Address, *, even_expired: bool = False) -> Row | None:
+    query = _ITEMS.where(_THIS) if even_expired else _GET
+    stored = transaction.execute(query, _this(address)).first()
     return _opened(shared_cipher(transaction), stored) if stored else None
+
+
+def expiry(transaction: Transaction, address: Address) -> datetime | None:
+    return transaction.execute(sa.select(_c.expires_at).where(_THIS), _this(address)).scalar()
+
+
+def addresses(transaction: Transaction) -> Iterator[tuple[Address, str]]:
+    """Yield each item's address, also as a person would write it."""
+    query = sa.select(_c.namespace, _c.key).where(_ALIVE).execution_options(yield_per=_CHUNK)
+    with transaction.execute(query) as found:
+        for namespace, key in found:
+            yield (namespace, key), f"{'.'.join(_unpacked(namespace))}/{key.decode()}"
 
 
 def put(
@@ -84,18 +97,17 @@ def put(
 ) -> None:
     at, lifetime = now(), None if ttl is None else timedelta(minutes=ttl)
     transaction.execute(_DELETE_EXPIRED, _this(address))  # or its `created_at` would live on
-    row = {
-        "namespace": address[0],
-        "key": address[1],
-        "created_at": at,
-        "updated_at": at,
-        "lifetime": None if lifetime is None else lifetime // timedelta(microseconds=1),
-        "expires_at": None if lifetime is None else at + lifetime,
-        "dims": len(vectors[0]) // 4 if vectors else None,
-        "vectors": b"".join(vectors) or None,
-        "value": value,
-    }
-    transaction.execute(_PUT, shared_cipher(transaction).seal_row(items, row))
+    microseconds = None if lifetime is None else lifetime // timedelta(microseconds=1)
+    row = Row(*address, at, at, microseconds, value)
+    _write(transaction, row, None if lifetime is None else at + lifetime, vectors)
+
+
+def restore(
+    transaction: Transaction, row: Row, expires_at: datetime | None, vectors: list[bytes]
+) -> None:
+    """Store an item with its times, in the place of any at its address."""
+    delete(transaction, (row.namespace, row.key))
+    _write(transaction, row, expires_at, vectors)
 
 
 def delete(transaction: Transaction, address: Address) -> None:
@@ -170,6 +182,17 @@ def namespaces(transaction: Transaction, op: ListNamespacesOp) -> list[tuple[str
             if all(meets(namespace, condition) for condition in conditions):
                 listed[namespace[: op.max_depth]] = None
     return list(listed)[op.offset :]
+
+
+def _write(
+    transaction: Transaction, row: Row, expires_at: datetime | None, vectors: list[bytes]
+) -> None:
+    columns = row._asdict() | {
+        "expires_at": expires_at,
+        "dims": len(vectors[0]) // 4 if vectors else None,
+        "vectors": b"".join(vectors) or None,
+    }
+    transaction.execute(_PUT, shared_cipher(transaction).seal_row(items, columns))
 
 
 def _opened(cipher: Cipher, stored: _Stored) -> Row:

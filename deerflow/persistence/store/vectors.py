@@ -50,8 +50,16 @@ class SemanticIndex:
             )
         if not np.isfinite(matrix).all():
             raise ValueError("it returned a number that is not finite")
-        lengths = np.linalg.norm(matrix, axis=1, keepdims=True)
-        return [row.tobytes() for row in (matrix / np.where(lengths, lengths, 1)).astype(_FLOAT)]
+        return normalized(vectors)
+
+
+def normalized(vectors: list[list[float]]) -> list[bytes]:
+    """Return embeddings as they are stored."""
+    import numpy as np
+
+    matrix = np.asarray(vectors, dtype=float)
+    lengths = np.linalg.norm(matrix, axis=1, keepdims=True)
+    return [row.tobytes() for row in (matrix / np.where(lengths, lengths, 1)).astype(_FLOAT)]
 
 
 def similarities(query: bytes, items: Sequence[bytes]) -> list[float]:

@@ -48,9 +48,10 @@ class ScopedStore(BaseStore):
         return self._store.batch(scoped)
 
     async def _scoped(self, ops: list[Op]) -> list[Op]:
-        return [await self._scope(self.user, op) for op in ops] if self.user else ops
+        return [await self.scope(self.user, op) for op in ops] if self.user else ops
 
-    async def _scope(self, user: User, op: Op) -> Op:
+    async def scope(self, user: User, op: Op) -> Op:
+        """Return the operation as the handler leaves it for this user."""
         action, value = _described(op)
         asked = value["namespace"] or ()
         # A catch-all is written with requests in mind. It may move a graph's items, not bar them.

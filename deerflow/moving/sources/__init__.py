@@ -1,0 +1,1 @@
+"""The two sources: a `database`, and a running `server`."""

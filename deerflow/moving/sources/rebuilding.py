@@ -1,0 +1,341 @@
+"""Checkpoints made from the states that an API shows, each read back through the project's graph."""
+
+import copy
+import dataclasses
+from collections import Counter, deque
+from datetime import datetime
+from typing import Any, NamedTuple, cast
+
+from langgraph.checkpoint.base import Checkpoint
+from langgraph.checkpoint.serde.types import ERROR, INTERRUPT, RESUME
+from langgraph.pregel import Pregel
+from langgraph.types import Interrupt, StateSnapshot
+
+from deerflow.checkpoint.drafts import Draft
+from deerflow.checkpoint.records import CheckpointRecord, Place, Saved, WriteBatch
+from deerflow.errors import DamagedDataError, DeerflowError, GraphUnavailableError, describe
+from deerflow.langgraph_private import (
+    CURRENT_FORMAT,
+    NO_WRITES,
+    PLACEHOLDER_STEP,
+    PREVIOUS,
+    PUSH,
+    interrupt_id,
+    task_path,
+)
+from deerflow.maintenance.history import History, HistorySaver
+from deerflow.moving.records import SourceChangedError, SourceRun, ThreadGraph
+from deerflow.moving.report import CHECKPOINT, PENDING_STEP, Omission
+from deerflow.moving.sources.reviving import Reviver
+from deerflow.moving.sources.scheduling import Scheduler, Step, Task, UnknownStepError, versions_of
+from deerflow.persistence.values.nodes import Ref
+from deerflow.runtime.checkpoint_mode import without_marker
+from deerflow.runtime.checkpoint_state import thread_config
+from deerflow.runtime.checkpoint_state.channels import Graph
+from deerflow.runtime.checkpoint_state.replaying import gate_for
+from deerflow.runtime.options import RunCommand
+
+Json = dict[str, Any]
+
+_INTERRUPT_FIELDS = {field.name for field in dataclasses.fields(Interrupt)}
+_DIFFERS = "the project's graph reads another state from it than the source shows"
+
+
+class _Level(NamedTuple):
+    """The root graph, or one call of a subgraph."""
+
+    graph: Graph
+    reviver: Reviver
+    #: Newest first.
+    steps: list[Step]
+
+
+class Rebuilder:
+    """Takes the states of each namespace, newest first, and then fills the history."""
+
+    def __init__(
+        self, history: History, graph: ThreadGraph, runs: list[SourceRun], latest: Json
+    ) -> None:
+        """`latest` is the thread's state, which also has the results of its finished tasks."""
+        self._history, self._root, self._runs, self._latest = history, graph, runs, latest
+        self._reader = copy.copy(graph.reader.graph)
+        self._reader.checkpointer = gate_for(self._reader, HistorySaver(history), "delta")
+        self._revivers: dict[int, Reviver] = {}
+        self._levels: dict[str, _Level] = {}
+        self._wanted, self._known = deque([""]), {""}
+        self._dropped: Counter[str] = Counter()
+        self.omissions: list[Omission] = []
+        self.notes: list[str] = []
+
+    def next_namespace(self) -> str | None:
+        """Return a namespace whose states are still wanted."""
+        while self._wanted:
+            namespace = self._wanted.popleft()
+            if graph := self._graph_of(namespace):
+                if id(graph) not in self._revivers:
+                    self._revivers[id(graph)] = Reviver(graph)
+                self._levels[namespace] = _Level(graph, self._revivers[id(graph)], [])
+                return namespace
+            self._dropped["they are a subgraph's that the project's graph does not have"] += 1
+        return None
+
+    def take(self, state: Json, namespace: str) -> None:
+        level = self._levels[namespace]
+        if (state["metadata"] or {}).get("step") == PLACEHOLDER_STEP:
+            return
+        level.steps.append(step := self._step(level, state, is_head=not level.steps))
+        for task in step.tasks:
+            if task.subgraph and (inner := self._stored_under(task.subgraph)) not in self._known:
+                self._known.add(inner)
+                self._wanted.append(inner)
+
+    def forget(self, namespace: str) -> None:
+        del self._levels[namespace]
+
+    async def finish(self) -> None:
+        """Subgraphs come first: whether an interrupt can be answered depends on theirs."""
+        steps = self._levels[""].steps
+        if not steps or steps[0].checkpoint_id != self._latest["checkpoint"]["checkpoint_id"]:
+            raise SourceChangedError(self._history.thread_id)
+        for namespace, level in reversed(self._levels.items()):
+            await self._rebuild(namespace, level)
+        self.omissions += [Omission(CHECKPOINT, *each) for each in self._dropped.items()]
+        if misfits := sorted({key for each in self._revivers.values() for key in each.misfits}):
+            self.notes.append(f"{', '.join(misfits)} does not fit its type, and stays plain JSON")
+
+    # Reading states
+
+    def _graph_of(self, namespace: str) -> Graph | None:
+        if not namespace:
+            return self._reader
+        path = "|".join(part.partition(":")[0] for part in namespace.split("|"))
+        found = self._reader.get_subgraphs(namespace=path, recurse=True)
+        return next((graph for _, graph in found if isinstance(graph, Pregel)), None)
+
+    def _stored_under(self, namespace: str) -> str:
+        """A subgraph with `checkpointer=True` has one namespace for all its calls."""
+        graph = self._graph_of(namespace)
+        if graph is None or graph.checkpointer is not True:
+            return namespace
+        return "|".join(part.partition(":")[0] for part in namespace.split("|"))
+
+    def _step(self, level: _Level, state: Json, *, is_head: bool) -> Step:
+        values = {
+            key: level.reviver.revived(key, value)
+            for key, value in _by_channel(level.graph, state["values"]).items()
+        }
+        return Step(
+            state["checkpoint"]["checkpoint_id"],
+            (state.get("parent_checkpoint") or {}).get("checkpoint_id"),
+            state["created_at"],
+            without_marker(state["metadata"] or {}),
+            {key: self._encode(value, key) for key, value in values.items()},
+            {key: level.reviver.digest(key, value) for key, value in values.items()},
+            [self._task(level, task, is_head=is_head) for task in state["tasks"]],
+        )
+
+    def _task(self, level: _Level, task: Json, *, is_head: bool) -> Task:
+        result, interrupts = task.get("result"), task.get("interrupts") or []
+        if is_head and result == {} and (interrupts or task.get("error")):
+            result = None  # an older LangGraph takes an answer that a task has got for a result
+        writes = []
+        for key, value in _by_channel(level.graph, result).items():
+            is_several = isinstance(value, dict) and value.keys() == {"$writes"}
+            for each in value["$writes"] if is_several else [value]:
+                writes.append(
+                    (key, self._encode(level.reviver.revived(key, each, is_update=True), key))
+                )
+        return Task(
+            task["id"],
+            task["name"],
+            (task.get("path") or [None])[0] == PUSH,
+            None if result is None else writes,
+            interrupts,
+            task.get("error"),
+            (task.get("checkpoint") or {}).get("checkpoint_ns"),
+        )
+
+    def _encode(self, value: Any, channel: str) -> Ref:
+        return self._history.encoder.encode(value, channel)
+
+    # Making checkpoints
+
+    async def _rebuild(self, namespace: str, level: _Level) -> None:
+        history, steps = self._history, {step.checkpoint_id: step for step in level.steps}
+        scheduler = Scheduler(level.graph, self._root, history.serde)
+        #: For each step, its own record, or else that of its nearest ancestor that has one.
+        records: dict[str | None, CheckpointRecord | None] = {}
+        for step in history.paced(reversed(level.steps)):
+            place = Place(history.thread_id, namespace, step.checkpoint_id)
+            parent, base = steps.get(step.parent_id or ""), records.get(step.parent_id)
+            is_head, reported = step is level.steps[0], len(self.omissions)
+            try:
+                steering = await scheduler.channels_of(step, parent)
+                saved = self._saved(place, step, steering, base, parent, level.graph)
+                history.add(saved)
+                if is_head:
+                    await self._add_pending(saved, step, scheduler)
+                await self._check(place, step, level, is_latest=is_head and not namespace)
+            except UnknownStepError as error:
+                history.saved.pop(place, None)
+                del self.omissions[reported:]
+                if not is_head:
+                    self._dropped[str(error)] += 1
+                elif namespace:  # or it would go on from an earlier step
+                    self._dropped[str(error)] += len(level.steps)
+                    for each in level.steps:
+                        history.saved.pop(place.at(each.checkpoint_id), None)
+                else:
+                    await self._keep_values(place, level, base, error)
+            records[step.checkpoint_id] = (
+                history.saved[place].record if place in history.saved else base
+            )
+
+    def _saved(
+        self,
+        place: Place,
+        step: Step,
+        steering: Json,
+        base: CheckpointRecord | None,
+        parent: Step | None,
+        graph: Graph,
+    ) -> Saved:
+        values = step.values | {name: self._encode(value, name) for name, value in steering.items()}
+        if PREVIOUS in graph.channels and step.values:  # an entrypoint saves what it returns
+            values[PREVIOUS] = next(iter(step.values.values()))
+        known = base.versions if base else {}
+        seen = dict(base.fields["versions_seen"]) if base else {}
+        # From these LangGraph tells which node ran last, when an update does not name one.
+        for task in parent.tasks if parent and step.follows(parent) else ():
+            triggers = graph.nodes[task.name].triggers if task.name in graph.nodes else ()
+            seen[task.name] = {t: known[t] for t in triggers if t in known and not task.is_sent}
+        checkpoint = {
+            "v": CURRENT_FORMAT,
+            "id": step.checkpoint_id,
+            "ts": step.created_at,
+            "channel_values": {},
+            "channel_versions": versions_of(step, values, base.values if base else {}, known),
+            "versions_seen": seen,
+            "updated_channels": None,
+        }
+        parent_place = place.at(base.place.checkpoint_id if base else None)
+        draft = Draft(parent_place, cast(Checkpoint, checkpoint), step.metadata, {}, {}, {})
+        record = dataclasses.replace(
+            draft.complete(self._history.encoder, None, list), values=values
+        )
+        batches = []
+        for index, task in enumerate(step.tasks):
+            path = task_path(index if task.is_sent else task.name)
+            outcomes: list[tuple[str, Any]] = []
+            if task.interrupts:
+                outcomes.append((INTERRUPT, [*map(_interrupt, task.interrupts)]))
+            if task.error:
+                outcomes.append((ERROR, task.error))
+            if outcomes:
+                batches.append(
+                    WriteBatch.encode(self._history.encoder, outcomes, task.task_id, path)
+                )
+            if task.result is not None:
+                batches.append(
+                    WriteBatch(task.task_id, path, [*task.result] or [(NO_WRITES, None)])
+                )
+        return Saved(record, batches)
+
+    async def _add_pending(self, saved: Saved, step: Step, scheduler: Scheduler) -> None:
+        """Add what the latest step needs to go on: where finished tasks lead, and earlier answers."""
+        last = {batch.task_id: batch for batch in saved.batches}
+        waiting = [task for task in step.tasks if task.result is None and task.interrupts]
+        for task in step.tasks:
+            if task.result is not None:
+                edges = await scheduler.edges_of(step, task.name, task.result)
+                last[task.task_id].writes.extend((k, self._encode(v, k)) for k, v in edges)
+                if scheduler.may_have_commanded(task):
+                    self._omit(f"the API does not show where the `Command` of {task.name} leads")
+        for task in waiting:
+            if task.subgraph and self._history.latest(self._stored_under(task.subgraph)):
+                continue
+            own = f"{task.name}:{task.task_id}"
+            namespace = f"{saved.record.place.ns}|{own}".removeprefix("|")
+            answers = self._answers(step, namespace, is_alone=len(waiting) == 1)
+            expected = interrupt_id(namespace, 0), interrupt_id(namespace, len(answers))
+            if task.interrupts[0].get("id") not in expected:
+                self._omit(
+                    f"the API does not show how far {task.name} had got before its interrupt, so "
+                    "it starts over when that is answered"
+                )
+            elif answers:
+                last[task.task_id].writes.append((RESUME, self._encode(answers, RESUME)))
+        if step.tasks and scheduler.has_waiting_channels and not step.is_traced:
+            self._omit(
+                "its history has gaps, so what a join or a deferred node waits for is unknown"
+            )
+
+    def _answers(self, step: Step, namespace: str, *, is_alone: bool) -> list[Any]:
+        """Return the answers that a waiting task has got. Only the runs that gave them show them."""
+        answers: list[Any] = []
+        since = datetime.fromisoformat(step.created_at)
+        for run in self._runs:
+            if run.created_at < since or run.status != "success" or not run.options.get("command"):
+                continue
+            command = RunCommand(resume=run.options["command"].get("resume"))
+            ids = interrupt_id(namespace, len(answers)), interrupt_id(namespace, 0)
+            if command.answered_ids:
+                answers += [command.resume[each] for each in ids if each in command.resume][:1]
+            elif is_alone and command.resume is not None:
+                answers.append(command.resume)
+        return answers
+
+    async def _keep_values(
+        self, place: Place, level: _Level, base: CheckpointRecord | None, cause: UnknownStepError
+    ) -> None:
+        """Store the latest values with nothing to run next, so that the thread takes new input."""
+        step = self._step(level, self._latest | {"tasks": []}, is_head=True)
+        self._history.add(self._saved(place, step, {}, base, None, level.graph))
+        try:
+            await self._check(place, step, level, is_latest=False)
+        except UnknownStepError:
+            raise DamagedDataError(f"Its latest state cannot be rebuilt: {_DIFFERS}") from None
+        self._omit(f"{cause}. The thread has its values, and waits for nothing")
+
+    def _omit(self, reason: str) -> None:
+        self.omissions.append(Omission(PENDING_STEP, reason))
+
+    # Comparing them with the source
+
+    async def _check(self, place: Place, step: Step, level: _Level, *, is_latest: bool) -> None:
+        reviver, state = level.reviver, await self._read(place)
+        values = _by_channel(level.graph, state.values)
+        digests = {key: reviver.digest(key, values[key]) for key in step.digests if key in values}
+        is_same = digests == step.digests
+        is_same &= sorted(task.id for task in state.tasks) == sorted(t.task_id for t in step.tasks)
+        if is_same and is_latest and any(task.result for task in step.tasks):
+            ours = _by_channel(level.graph, (await self._read(place.at(None))).values)
+            theirs = _by_channel(level.graph, self._latest["values"])
+            is_same = all(reviver.covers(key, ours.get(key), theirs[key]) for key in theirs)
+        if not is_same:
+            raise UnknownStepError(_DIFFERS)
+
+    async def _read(self, place: Place) -> StateSnapshot:
+        try:
+            return await self._reader.aget_state(
+                thread_config(place.thread_id, place.checkpoint_id, place.ns)
+            )
+        except DeerflowError:
+            raise
+        except Exception as error:  # from the graph's own reducers and models
+            raise UnknownStepError(
+                f"the project's graph cannot read it: {describe(error)}"
+            ) from error
+
+
+def _by_channel(graph: Graph, values: Any) -> Json:
+    """A state that is not a mapping is the value of the graph's one channel."""
+    if isinstance(channel := graph.stream_channels_asis, str):
+        return {} if values is None else {channel: values}
+    if values and not isinstance(values, dict):
+        raise GraphUnavailableError("Its state is not that of the project's graph")
+    return values or {}
+
+
+def _interrupt(given: Json) -> Interrupt:
+    return Interrupt(**{name: given[name] for name in given.keys() & _INTERRUPT_FIELDS})

@@ -1,0 +1,245 @@
+"""A running Agent Server, or any server with its API."""
+
+from collections.abc import AsyncIterator, Mapping, Sequence
+from datetime import UTC, datetime
+from functools import partial
+from operator import itemgetter
+from typing import Any
+from urllib.parse import quote
+
+from deerflow.errors import ConfigError, GraphUnavailableError, NotFoundError
+from deerflow.maintenance.history import History
+from deerflow.moving.records import (
+    Checkpoints,
+    SourceAssistant,
+    SourceChangedError,
+    SourceCron,
+    SourceItem,
+    SourceRun,
+    SourceThread,
+    SourceUnavailableError,
+    ThreadContents,
+    ThreadGraph,
+)
+from deerflow.moving.report import CHECKPOINT, THREAD, Omission, Report
+from deerflow.moving.sources.client import Client, Limit, RefusedError
+from deerflow.moving.sources.rebuilding import Rebuilder
+from deerflow.persistence.assistants import Assistant, Definition
+from deerflow.persistence.crons import Cron
+from deerflow.persistence.thread_meta.base import Ttl
+from deerflow.runtime.auth.users import User
+
+Json = dict[str, Any]
+
+_OLDEST_FIRST = {"sort_by": "created_at", "sort_order": "asc"}
+#: Without the values, which would make the list as large as all the threads.
+_THREAD_FIELDS = ["thread_id", "created_at", "updated_at", "metadata", "status"]
+_STATES_AT_ONCE = 25
+
+
+class ServerSource:
+    concurrency = 4
+
+    def __init__(self, url: str, headers: Mapping[str, str]) -> None:
+        self._client = Client(url, headers)
+        self.name = self._client.name
+        self._listed = 0
+
+    async def check(self) -> None:
+        """Refuse a source that cannot be read, before anything is made here."""
+        try:
+            await self.count_threads()
+        except (RefusedError, SourceUnavailableError) as error:
+            raise ConfigError(
+                f"--from: {error}. Check the URL, and give credentials with "
+                "DEERFLOW_SOURCE_API_KEY or --header."
+            ) from None
+
+    async def count_threads(self) -> int:
+        total = await self._client.request("POST", "/threads/count", {})
+        if not isinstance(total, int):
+            raise RefusedError("what answers is not an Agent Server", 200)
+        return total
+
+    async def threads(self) -> AsyncIterator[SourceThread]:
+        fields = _OLDEST_FIRST | {"select": _THREAD_FIELDS}
+        async for row in self._rows("POST", "/threads/search", fields, "thread_id"):
+            self._listed += 1
+            yield self._thread(row)
+
+    async def thread(self, thread_id: str) -> SourceThread:
+        return self._thread(await self._of_thread(thread_id, "GET", "", {}))
+
+    async def assistants(self) -> AsyncIterator[SourceAssistant]:
+        async def versions(assistant_id: str) -> list[Assistant]:
+            path = f"/assistants/{quote(assistant_id, safe='')}/versions"
+            return [_assistant(row) async for row in self._rows("POST", path, {}, "version")]
+
+        async for row in self._rows("POST", "/assistants/search", _OLDEST_FIRST, "assistant_id"):
+            yield SourceAssistant(_assistant(row), partial(versions, row["assistant_id"]))
+
+    async def items(self) -> AsyncIterator[Sequence[SourceItem]]:
+        fields = {"namespace_prefix": [], "refresh_ttl": False}  # or reading would change them
+        pages = self._client.pages(
+            "POST", "/store/items/search", fields, lambda r: (*r["namespace"], r["key"]), "items"
+        )
+        async for page in pages:
+            yield [
+                SourceItem(tuple(row["namespace"]), row["key"], row["value"], *_times(row))
+                for row in page
+            ]
+
+    async def crons(self) -> AsyncIterator[SourceCron]:
+        async for row in self._rows("POST", "/runs/crons/search", _OLDEST_FIRST, "cron_id"):
+            payload = row.get("payload") or {}
+            created_at, updated_at = _times(row)
+            cron = Cron(
+                row["cron_id"],
+                row.get("assistant_id") or payload["assistant_id"],
+                row.get("thread_id"),
+                row["schedule"],
+                payload | {"metadata": row.get("metadata") or payload.get("metadata")},
+                timezone=row.get("timezone"),
+                end_time=_moment(row["end_time"]) if row.get("end_time") else None,
+                on_run_completed=row.get("on_run_completed"),
+                enabled=row.get("enabled", True),
+                created_at=created_at,
+                updated_at=updated_at,
+            )
+            named = User.of(row["user_id"]) if row.get("user_id") else None
+            yield SourceCron(cron, creator=_user_of(payload) or named)
+
+    async def report_rest(self, report: Report) -> None:
+        if (unlisted := await self.count_threads() - self._listed) > 0:
+            reason = "the source counts more threads than it has listed: import again"
+            report.fail(THREAD, "", reason, unlisted)
+
+    async def aclose(self) -> None:
+        await self._client.aclose()
+
+    async def _rows(self, method: str, path: str, fields: Json, key: str) -> AsyncIterator[Json]:
+        async for page in self._client.pages(method, path, fields, itemgetter(key)):
+            for row in page:
+                yield row
+
+    async def _of_thread(
+        self, thread_id: str, method: str, path: str, fields: Json, limit: Limit | None = None
+    ) -> Any:
+        try:
+            return await self._client.request(method, _path(thread_id) + path, fields, limit)
+        except RefusedError as error:
+            if error.status == 404 and not path:
+                raise NotFoundError("Thread", thread_id) from None
+            if error.status == 404:  # which may also be said of its graph
+                await self.thread(thread_id)
+            raise
+
+    def _thread(self, row: Json) -> SourceThread:
+        created_at, updated_at = _times(row)
+        return SourceThread(
+            row["thread_id"],
+            row["metadata"] or {},
+            row["status"],
+            created_at,
+            updated_at,
+            partial(self._contents, row),
+        )
+
+    async def _contents(self, listed: Json) -> ThreadContents:
+        thread_id = listed["thread_id"]
+        row = await self._of_thread(thread_id, "GET", "", {"include": "ttl"})
+        if any(row[name] != listed[name] for name in _THREAD_FIELDS):
+            raise SourceChangedError(thread_id)
+        found = [run async for run in self._rows("GET", f"{_path(thread_id)}/runs", {}, "run_id")]
+        runs = sorted(map(_run, found), key=lambda run: run.created_at)
+        error = row.get("error") if isinstance(row.get("error"), dict) else None
+        if error and runs and runs[-1].status == "error":
+            runs[-1].error = error
+        contents = ThreadContents(runs, partial(self._checkpoints, runs), error)
+        if row.get("state_updated_at"):
+            contents.state_updated_at = _moment(row["state_updated_at"])
+        if ttl := row.get("ttl"):
+            contents.ttl = Ttl(ttl=ttl["ttl_minutes"], strategy=ttl["strategy"])
+            contents.expires_at = _moment(ttl["expires_at"]) if ttl.get("expires_at") else None
+        # The API does not say who has made a thread. Its metadata and its first run together do.
+        if runs and (user := _user_of(runs[0].options)):
+            is_named = user.identity in (row["metadata"] or {}).values()
+            contents.creator = user if is_named else None
+        return contents
+
+    async def _checkpoints(
+        self, runs: list[SourceRun], history: History, graph: ThreadGraph
+    ) -> Checkpoints:
+        thread_id, limit = history.thread_id, Limit(_STATES_AT_ONCE)
+        latest = await self._of_thread(thread_id, "GET", "/state", {})
+        if not (latest.get("checkpoint") or {}).get("checkpoint_id"):
+            return Checkpoints(0, are_rebuilt=True)
+        if not graph.reader.has_graph:
+            problem = graph.reader.problem
+            raise GraphUnavailableError(f"Its states cannot be rebuilt without a graph. {problem}")
+        rebuilder, omissions = Rebuilder(history, graph, runs, latest), []
+        while (namespace := rebuilder.next_namespace()) is not None:
+            try:
+                async for state in self._states(thread_id, namespace, limit):
+                    rebuilder.take(state, namespace)
+            except RefusedError as error:
+                if not namespace:
+                    raise
+                rebuilder.forget(namespace)
+                omissions.append(Omission(CHECKPOINT, f"those of a subgraph: {error}"))
+        if (await self._of_thread(thread_id, "GET", "/state", {})) != latest:
+            raise SourceChangedError(thread_id)
+        await rebuilder.finish()
+        return Checkpoints(limit.received, True, omissions + rebuilder.omissions, rebuilder.notes)
+
+    async def _states(self, thread_id: str, namespace: str, limit: Limit) -> AsyncIterator[Json]:
+        """Yield the states of one namespace, newest first."""
+        fields: Json = {"checkpoint": {"checkpoint_ns": namespace}} if namespace else {}
+        while page := await self._of_thread(thread_id, "POST", "/history", fields, limit):
+            # `langgraph dev` takes `before` in this form only.
+            before = {"configurable": {"checkpoint_id": page[-1]["checkpoint"]["checkpoint_id"]}}
+            if before == fields.get("before"):
+                raise RefusedError("the source gives the same states for every page", 200)
+            for state in page:
+                yield state
+            if len(page) < limit.asked:
+                return
+            fields = fields | {"before": before}
+
+
+def _path(thread_id: str) -> str:
+    return f"/threads/{quote(thread_id, safe='')}"
+
+
+def _moment(text: str) -> datetime:
+    moment = datetime.fromisoformat(text)
+    return moment.astimezone(UTC) if moment.tzinfo else moment.replace(tzinfo=UTC)
+
+
+def _times(row: Json) -> tuple[datetime, datetime]:
+    return _moment(row["created_at"]), _moment(row.get("updated_at") or row["created_at"])
+
+
+def _user_of(options: Json) -> User | None:
+    settings = (options.get("config") or {}).get("configurable") or {}
+    fields = settings.get("langgraph_auth_user")
+    return User.of(fields) if isinstance(fields, dict) and fields.get("identity") else None
+
+
+def _assistant(row: Json) -> Assistant:
+    documents = (row.get(name) or {} for name in ("config", "context", "metadata"))
+    definition = Definition(
+        row["graph_id"], row.get("name") or "Untitled", row.get("description"), *documents
+    )
+    return Assistant(row["assistant_id"], row["version"], *_times(row), definition)
+
+
+def _run(row: Json) -> SourceRun:
+    given = row.get("kwargs") or {}
+    options = given | {name: row.get(name) for name in ("metadata", "multitask_strategy")}
+    options["stream_subgraphs"] = given.get("subgraphs")
+    options["stream_resumable"] = given.get("resumable")
+    graph_id = ((given.get("config") or {}).get("configurable") or {}).get("graph_id")
+    return SourceRun(
+        row["run_id"], row["assistant_id"], graph_id, row["status"], *_times(row), options
+    )
