@@ -8,7 +8,7 @@ INSTALL := VIRTUAL_ENV=.venv $(PIP) install --constraint constraints.txt
 JS_TOOLS := @biomejs/biome@2.6.12 typescript@7.1.2
 JS_BIN := .venv/js/node_modules/.bin
 
-.PHONY: run test coverage soak bench chaos images lint format constraints
+.PHONY: run test coverage soak moving bench chaos images lint format constraints
 
 run: .venv/run-installed ## Serve the example project. Add flags with ARGS="--port 8000".
 	$(BIN)/deerflow serve $(ARGS)
@@ -28,6 +28,10 @@ soak: .venv/dev-installed ## Search at length for wrong state and server errors.
 	VALUES_SEQUENCES=1000 VALUES_SEED=$(SEED) \
 	$(BIN)/python -m pytest --numprocesses 2 --timeout 0 $(ARGS) \
 		tests/runtime/test_modes_machine.py tests/gateway/test_fuzzing.py tests/checkpoint/test_exactness.py
+
+moving: .venv/dev-installed ## Test moving in from the real Aegra and `langgraph dev`, and record them anew.
+	$(if $(POSTGRES_URL),,$(error Aegra needs Postgres: set POSTGRES_URL))
+	RECORD_PEERS=1 $(BIN)/python -m pytest --timeout 0 tests/moving/test_peers.py $(ARGS)
 
 bench: .venv/dev-installed ## Measure this server and its peers. See benchmarks/README.md.
 	$(BIN)/python -m benchmarks $(ARGS)

@@ -101,6 +101,8 @@ def _from_server(context: CommandContext, url: str, options: Options) -> None:
                 report = runner.run(_move(_target(context, database, options), source, options))
         finally:
             runner.run(source.aclose())
+    if context.project.auth and not options.threads:
+        say("That is all that the source shows to these credentials. They should be an admin's.")
     _conclude(report, options)
 
 

@@ -97,7 +97,7 @@ def import_(
         str | None,
         typer.Option(
             metavar="KEY",
-            help="Put Aegra's owners in this key of the metadata, and ask no handler.",
+            help="The key of the metadata for Aegra's owners, if no handler can tell.",
         ),
     ] = None,
     without: Annotated[

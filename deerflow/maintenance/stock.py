@@ -1,7 +1,7 @@
 """The database of a stock `SqliteSaver` or `PostgresSaver`, read and written by that saver."""
 
 import sqlite3
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any, NamedTuple, cast
 
@@ -16,6 +16,7 @@ from deerflow.langgraph_private import PLACEHOLDER_STEP, stock_saver_sorts_write
 from deerflow.maintenance.databases import disk_bytes, postgres_engine
 from deerflow.maintenance.decrypting import Decrypting
 from deerflow.maintenance.history import Inventory, answers, holds_answers
+from deerflow.maintenance.renaming import Renaming
 from deerflow.maintenance.verbatim import Verbatim
 from deerflow.persistence import sqlite
 from deerflow.persistence.schemas import creation_schema, ensure_schema
@@ -63,8 +64,12 @@ class StockThread:
         thread_id: str,
         serde: SerializerProtocol,
         keys: Sequence[bytes] = (),
+        modules: Mapping[str, str] | None = None,
     ) -> None:
-        """`keys` are tried on each value that the saver has encrypted."""
+        """`keys` are tried on each value that the saver has encrypted.
+
+        `modules` has today's name for each module that had another when its objects were stored.
+        """
         self._transaction = transaction
         self._dialect = transaction.connection.dialect.name
         self.is_sqlite = self._dialect == "sqlite"
@@ -74,7 +79,7 @@ class StockThread:
         self.keeps_order = stock_saver_sorts_writes(self._dialect)
         self._has_paths = not self.is_sqlite or _has_task_paths(transaction)
         self.saver: Saver
-        decrypting = Decrypting(self.serde, keys)
+        decrypting = Decrypting(Renaming(self.serde, modules or {}), keys)
         driver: Any = transaction.connection.connection.driver_connection
         if self.is_sqlite:
             if self.keeps_order and not self._has_paths:  # an older file than the saver

@@ -84,7 +84,9 @@ class ItemMover:
             raise DamagedDataError("its value is not a JSON object")
         if (namespace := await target.owners.namespace_of(item)) is None:
             namespace = item.namespace
-            note = "no handler of the project moves it, so its owner must ask for this namespace"
+            note = "it keeps Aegra's namespace, which no handler of the project turns into another"
+        elif target.owners.policy and not (item.owner or item.is_scoped):
+            note = "it has no owner, so a handler that moves namespaces hides it from every user"
         ttl, expires_at = item.ttl_minutes, item.expires_at
         if not item.has_ttl and target.project and (ttl := target.project.store.ttl.default_ttl):
             expires_at = now() + timedelta(minutes=ttl)

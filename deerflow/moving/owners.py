@@ -46,7 +46,7 @@ class Owners:
             value = named | {"metadata": deepcopy(metadata), "if_exists": "raise"}
             return claimed(await access.ask("threads", "create", value), value)
 
-        search = {"values": {}, "status": None, "ids": None}
+        search: Metadata = {"values": {}, "status": None, "ids": None}
         return await self._owned(owner, "threads", named, search, metadata, create)
 
     async def of_assistant(
@@ -71,27 +71,37 @@ class Owners:
         return await self._owned(owner, "crons", named, search, cron.metadata, create)
 
     async def namespace_of(self, item: SourceItem) -> tuple[str, ...] | None:
-        """Return where its owner will look for an item, or None if it is not private there."""
-        owner, asked = item.owner, item.asked
-        if owner is None:
-            return item.namespace if asked is None else asked
+        """Return where its owner will look for an item, or None if no handler says where."""
+        if item.owner is None:
+            return item.namespace if item.asked is None else item.asked
         if self.policy is None:
-            return item.namespace if asked is None else None
-        store = ScopedStore(InMemoryStore(), self.policy, in_graph=asked is None)
+            return item.namespace if item.asked is None else None
+        try:
+            return await self._scoped(self.policy, item.owner, item)
+        except _REFUSALS as error:
+            if self.key:
+                return None
+            raise ForbiddenError(
+                f"The project's auth refuses its owner: {error}. With --owner-key it keeps its "
+                "namespace."
+            ) from None
+
+    async def _scoped(
+        self, policy: Policy, owner: User, item: SourceItem
+    ) -> tuple[str, ...] | None:
+        store = ScopedStore(InMemoryStore(), policy, in_graph=item.asked is None)
 
         async def scoped(namespace: tuple[str, ...]) -> tuple[str, ...]:
             return cast(GetOp, await store.scope(owner, GetOp(namespace, item.key))).namespace
 
-        if asked is None:
+        if item.asked is None:
             return await scoped(item.namespace) if self.scopes_graphs else item.namespace
-        for namespace in (asked, item.namespace):  # a client may have sent either
-            with suppress(ForbiddenError):
-                found = await scoped(namespace)
-                if found != namespace or (namespace is asked and owner.identity in found):
-                    return found
-                if namespace is item.namespace:
-                    return None
-        raise ForbiddenError("The project's handler for the store refuses it to its owner")
+        # Without the source's prefix, it must still be apart from other users' items.
+        with suppress(ForbiddenError):
+            if (found := await scoped(item.asked)) != item.asked or owner.identity in found:
+                return found
+        found = await scoped(item.namespace)  # a client may have sent the prefix itself
+        return None if found == item.namespace else found
 
     async def _owned(
         self,

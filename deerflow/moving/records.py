@@ -58,6 +58,8 @@ class ThreadGraph:
     reader: CheckpointStateAccessor
     #: Adds to a config what the conditional edges of a graph or a subgraph get.
     for_edges: Callable[[RunnableConfig, Graph], RunnableConfig]
+    #: The name of the module of each of the project's graphs.
+    modules: dict[str, str]
 
 
 @dataclass(slots=True)
@@ -71,6 +73,8 @@ class ThreadContents:
     state_updated_at: datetime | None = None
     #: Who made it, in a source that keeps the owner in the metadata already.
     creator: User | None = None
+    #: Whether it is known to have been made without `auth`.
+    is_anonymous: bool = False
 
 
 @dataclass(slots=True)
@@ -120,6 +124,8 @@ class SourceItem:
     owner: User | None = None
     #: The namespace that the owner's client asks for. None for an item that a graph has put.
     asked: tuple[str, ...] | None = None
+    #: Whether the namespace is as the handlers of the source's `auth` have left it.
+    is_scoped: bool = False
 
     @property
     def name(self) -> str:

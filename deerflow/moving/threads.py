@@ -47,6 +47,7 @@ from deerflow.runtime.threads import Thread
 
 #: Where a thread's `settings` have its `_Receipt`. Its first run here replaces them.
 _RECEIPT = "imported"
+_NO_OWNER = "it has no owner, so the project's auth may hide it from every user"
 _UNCHANGED = "it is here already"
 
 
@@ -116,6 +117,8 @@ async def move_thread(target: Target, offered: SourceThread | BareThread) -> Out
         notes = [outcome.note, *checkpoints.notes]
         if graph_id and target.lacks_graph(graph_id):
             notes.append(f"the project has no graph {graph_id}, so it can only be read")
+        if contents.is_anonymous and target.owners.policy:
+            notes.append(_NO_OWNER)
         outcome.note = "; ".join(filter(None, notes))
         target.report.imported[RUN] += len({run.run_id for run in runs} - here.run_ids)
     for omission in omissions:
@@ -135,8 +138,7 @@ async def _move_bare(target: Target, offered: BareThread) -> Outcome:
         default_graph_id=target.graphs.default_id,
     )
     if outcome.changed and target.owners.policy:
-        note = "it has no owner, so the project's auth may hide it from every user"
-        outcome.note = "; ".join(filter(None, [outcome.note, note]))
+        outcome.note = "; ".join(filter(None, [outcome.note, _NO_OWNER]))
     return outcome
 
 
@@ -193,6 +195,7 @@ async def _build_graph(target: Target, thread_id: str, columns: Mapping[str, Any
     return ThreadGraph(
         await target.service.reader(Thread(record)),
         lambda config, graph: for_edges(config, graph, record, columns["settings"]),
+        target.modules,
     )
 
 
@@ -206,7 +209,7 @@ def _merge(
     """Add to `columns` what was done here. Returns whether the source has anything new."""
     thread_id, row, present = here.thread_id, here.row, here.inventory
     if checkpoints.are_rebuilt:
-        offered, present = ({at for at in each if len(at) == 2} for each in (offered, present))
+        offered, present = _without_writes(offered), _without_writes(present)
     has_more = is_ahead(offered, present, thread_id)
     if row is None:  # another program has written it with `SqlSaver`
         return present <= offered
@@ -225,6 +228,10 @@ def _merge(
     if row["ttl"] and not is_later:
         columns |= {"ttl": row["ttl"], "expires_at": row["expires_at"]}
     return has_more or has_runs or columns["metadata"] != ours
+
+
+def _without_writes(inventory: Inventory) -> Inventory:
+    return {at for at in inventory if not at[2:]}
 
 
 async def _write(

@@ -39,15 +39,18 @@ def _keep_app_apart() -> None:
 def import_object(project: Project, path: str) -> Any:
     """Return the object that `./file.py:name` or `package.module:name` names."""
     location, name = split_import_path(path)
+    if not hasattr(module := import_location(project, location), name):
+        raise ImportError(f"{location} has no variable {name}")
+    return getattr(module, name)
+
+
+def import_location(project: Project, location: str) -> ModuleType:
+    """Return the module that `./file.py` or `package.module` names."""
     if location.endswith((".js", ".mjs", ".cjs", ".ts", ".mts", ".cts")):
         raise ImportError(f"{location} is JavaScript, and this server runs only Python")
     if is_file_location(location):
-        module = _import_file(project, project.locate(location).resolve())
-    else:
-        module = importlib.import_module(location)
-    if not hasattr(module, name):
-        raise ImportError(f"{location} has no variable {name}")
-    return getattr(module, name)
+        return _import_file(project, project.locate(location).resolve())
+    return importlib.import_module(location)
 
 
 async def open_object(project: Project, path: str, kind: type[T], stack: AsyncExitStack) -> T:

@@ -1,16 +1,108 @@
-"""The real Aegra and `langgraph dev`, serving the project `moving`, and what users do on them."""
+"""Aegra and `langgraph dev` with the project `moving`, as they were recorded after `fill`.
+
+With RECORD_PEERS=1 the real ones are started and filled, and the recordings are made anew.
+"""
 
 import asyncio
+import gzip
+import json
+import os
 import shutil
+import subprocess
 from contextlib import contextmanager
+from dataclasses import dataclass
 from types import SimpleNamespace
 
+import httpx
 from langgraph_sdk import get_sync_client
 
 from benchmarks.servers import Aegra, LanggraphDev
-from support.servers import PROJECTS
+from support.clusters import sql
+from support.databases import new_postgres_database
+from support.proxies import Proxy, forwarding
+from support.servers import PROJECTS, ROOT
 
 PROJECT = PROJECTS / "moving"
+RECORDINGS = ROOT / "tests/moving/recordings"
+IS_REAL = bool(os.environ.get("RECORD_PEERS"))
+
+
+@dataclass
+class Peer:
+    name: str
+    #: What `--from` takes.
+    url: str
+    #: What `shown_to` gave for Alice.
+    shown: dict
+    #: The requests that it has got, if it is a server.
+    requests: list | None = None
+
+
+@contextmanager
+def aegra(folder):
+    with new_postgres_database() as database:
+        if IS_REAL:
+            with running(folder, database) as url:
+                fill(url)
+                shown = shown_to(url, "alice")
+            _save("aegra", {"shown": shown, "sql": _dump(database)})
+        else:
+            recorded = _load("aegra")
+            shown = recorded["shown"]
+            sql(database, recorded["sql"])
+        yield Peer("aegra", database, shown)
+
+
+@contextmanager
+def langgraph_dev(folder):
+    if not IS_REAL:
+        recorded = _load("langgraph-dev")
+        unknown = 400, {"detail": "This request was not recorded. Run `make moving`."}
+        with Proxy(lambda request: recorded["answers"].get(request.key, unknown)) as proxy:
+            yield Peer("langgraph-dev", proxy.url, recorded["shown"], proxy.requests)
+        return
+    answers = {}
+    with running(folder) as url, forwarding(url) as forward:
+
+        def record(request):
+            answers[request.key] = forward(request)
+            return answers[request.key]
+
+        fill(url)
+        shown = shown_to(url, "alice")
+        with Proxy(record) as proxy:
+            yield Peer("langgraph-dev", proxy.url, shown, proxy.requests)
+        assert shown_to(url, "alice") == shown, "an import has changed the source"
+    _save("langgraph-dev", {"shown": shown, "answers": answers})
+
+
+def shown_to(url, name):
+    """Return all that a user can read through the API, with the threads by their `case`."""
+    headers = headers_of(name) | {"connection": "close"}  # a 500 drops its connection
+    with httpx.Client(base_url=url, headers=headers, trust_env=False) as http:
+
+        def found(path, **fields):
+            return http.post(path, json={"limit": 100, **fields}).raise_for_status().json()
+
+        threads = {}
+        for thread in found("/threads/search"):
+            at = f"/threads/{thread['thread_id']}"
+            state = http.get(f"{at}/state", params={"subgraphs": True})
+            threads[thread["metadata"].get("case")] = {
+                "thread": thread,
+                # `langgraph dev` answers 500 for the state of the case `parallel`.
+                "state": state.json() if state.is_success else None,
+                "history": found(f"{at}/history"),
+                "runs": http.get(f"{at}/runs").json(),
+            }
+        (assistant,) = found("/assistants/search", metadata={"stage": "draft"})
+        return {
+            "threads": threads,
+            "assistant": assistant,
+            "versions": found(f"/assistants/{assistant['assistant_id']}/versions"),
+            "items": found("/store/items/search", namespace_prefix=["notes"])["items"],
+            "crons": {cron["metadata"]["case"]: cron for cron in found("/runs/crons/search")},
+        }
 
 
 def headers_of(name):
@@ -70,6 +162,7 @@ def fill(url):
         thread("nested", "nested", "one")
         thread("parallel", "parallel", {"input": {"jobs": ["a", "b?"]}})
         thread("direct", "parallel", {"input": {"jobs": ["direct?"]}})
+        thread("exit", "parallel", {"input": {"jobs": ["a", "b"]}, "durability": "exit"})
         thread("typed", "typed", {"input": {"notes": {"text": "é\n"}}})
         forked = thread("forked", "chat", "one", "two")
         first_reply = alice.threads.get_history(forked)[3]["checkpoint"]
@@ -84,3 +177,19 @@ def fill(url):
         cron = alice.crons.create(warm, metadata={"case": "on"}, timezone="Asia/Tokyo", **yearly)
         alice.crons.update(cron["cron_id"], enabled=True)
         alice.crons.create_for_thread(talk, "chat", metadata={"case": "off"}, **yearly)
+
+
+def _dump(database):
+    options = ["--no-owner", "--no-privileges", "--no-comments", "--inserts"]
+    lines = subprocess.check_output(["pg_dump", *options, database], text=True).splitlines()
+    return "\n".join(line for line in lines if line and not line.startswith(("--", "\\")))
+
+
+def _save(name, recording):
+    RECORDINGS.mkdir(exist_ok=True)
+    data = json.dumps(recording, indent=1).encode()
+    (RECORDINGS / f"{name}.json.gz").write_bytes(gzip.compress(data, mtime=0))
+
+
+def _load(name):
+    return json.loads(gzip.decompress((RECORDINGS / f"{name}.json.gz").read_bytes()))

@@ -1,5 +1,6 @@
 """The tables that Aegra has beside those of the stock saver and store."""
 
+import re
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import cached_property, lru_cache, partial
@@ -99,9 +100,7 @@ class Aegra:
     def with_owner(self, item: SourceItem) -> SourceItem:
         """An item that a graph has put is taken for a user's if its namespace names just one."""
         match item.namespace:
-            case (first, identity, *asked) if first == _USERS and (
-                identity in self._identities or identity == _ANONYMOUS or asked
-            ):
+            case (first, identity, *asked) if first == _USERS:
                 owner = self._user(identity)
                 return replace(item, owner=owner, asked=tuple(asked) or item.namespace)
         named = self._identities.intersection(item.namespace)
@@ -130,18 +129,19 @@ class Aegra:
             row["status"],
             row["created_at"],
             row["updated_at"],
-            partial(self._contents, row["thread_id"]),
+            partial(self._contents, row["thread_id"], row["user_id"]),
             [row["checkpoints"], row["writes"], row["runs"]],
             self._user(row["user_id"]),
         )
 
-    async def _contents(self, thread_id: str) -> ThreadContents:
+    async def _contents(self, thread_id: str, identity: str) -> ThreadContents:
         # Each run has the whole state as its `output`, which the checkpoints hold too.
         query = """
             SELECT created_at, updated_at, to_jsonb(runs) - 'output' AS fields
             FROM runs WHERE thread_id = :id ORDER BY created_at"""
         runs = [*map(_run, self._tables.select(query, id=thread_id))]
         contents = ThreadContents(runs, self._checkpoints, runs[-1].error if runs else None)
+        contents.is_anonymous = identity == _ANONYMOUS
         if self._tables.has("thread_ttl"):
             query = "SELECT * FROM thread_ttl WHERE thread_id = :id"
             for row in self._tables.select(query, id=thread_id):
@@ -150,10 +150,18 @@ class Aegra:
         return contents
 
     async def _checkpoints(self, history: History, graph: ThreadGraph) -> Checkpoints:
+        """Aegra imports each graph's file under a name of its own, which its classes then bear."""
+        modules = {
+            f"aegra_graphs.{re.sub('[./-]', '_', graph_id)}": module
+            for graph_id, module in graph.modules.items()
+        }
         with self._tables.database.snapshot() as transaction:
-            stock = StockThread(transaction, history.thread_id, history.serde, self._keys)
+            stock = StockThread(transaction, history.thread_id, history.serde, self._keys, modules)
             read_stock(stock, history)
-            return Checkpoints(stock.size())
+            found = Checkpoints(stock.size())
+        if history.saved and not modules:
+            found.notes.append("without the project, classes in a graph's own file load as dicts")
+        return found
 
 
 def _assistant(row: Row) -> Assistant:
@@ -161,7 +169,7 @@ def _assistant(row: Row) -> Assistant:
     definition = Definition(
         row["graph_id"], row["name"] or "Untitled", row["description"], *documents
     )
-    times = row["created_at"], row.get("updated_at", row["created_at"])
+    times = row["created_at"], row.get("updated_at") or row["created_at"]
     return Assistant(row["assistant_id"], row.get("version", 1), *times, definition)
 
 

@@ -1,6 +1,7 @@
 """Reading another server's API: in pages, with retries, and without showing its credentials."""
 
 import asyncio
+import base64
 import random
 from collections.abc import AsyncIterator, Callable, Hashable, Mapping
 from dataclasses import dataclass
@@ -12,7 +13,7 @@ from deerflow import jsonio
 from deerflow.errors import ConfigError, DeerflowError, InvalidInputError
 from deerflow.moving.records import SourceUnavailableError
 
-_ATTEMPTS = 6
+_ATTEMPTS, _ATTEMPTS_AT_A_FAULT = 7, 3
 _FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 0.25, 60
 _TIMEOUT = httpx.Timeout(120, connect=10)
 #: After a larger answer, pages are made shorter.
@@ -54,11 +55,11 @@ class Client:
         if not parsed.host or parsed.query or parsed.fragment:
             raise ConfigError("--from: expected a server's URL, such as https://example.com")
         self.name = str(parsed.copy_with(userinfo=b"")).rstrip("/")
-        auth = (parsed.username, parsed.password) if parsed.userinfo else None
+        if parsed.userinfo:
+            basic = base64.b64encode(f"{parsed.username}:{parsed.password}".encode()).decode()
+            headers = {"authorization": f"Basic {basic}", **headers}
         # A redirect is not followed, as it would take the headers along.
-        self._http = httpx.AsyncClient(
-            base_url=self.name, headers=headers, auth=auth, timeout=_TIMEOUT
-        )
+        self._http = httpx.AsyncClient(base_url=self.name, headers=headers, timeout=_TIMEOUT)
         values = [*headers.values(), parsed.password]
         words = {*values, *(value.rpartition(" ")[2] for value in values)}
         self._secrets = sorted(filter(None, words), key=len, reverse=True)
@@ -93,7 +94,9 @@ class Client:
                     raise problem
                 if (told := response.headers.get("retry-after", "")).isdecimal():
                     pause = min(int(told), _LONGEST_PAUSE_SECONDS)
-            if (attempt := attempt + 1) == _ATTEMPTS:
+            # A 500 is more often a fault that stays, and each thread may have it.
+            is_fault = isinstance(problem, RefusedError) and problem.status == 500
+            if (attempt := attempt + 1) >= (_ATTEMPTS_AT_A_FAULT if is_fault else _ATTEMPTS):
                 raise problem
             await asyncio.sleep(pause)
 

@@ -1,4 +1,4 @@
-"""Checkpoints made from the states that an API shows, each read back through the project's graph."""
+"""Checkpoints made from the states that an API shows, and read back through the graph."""
 
 import copy
 import dataclasses
@@ -53,11 +53,9 @@ class _Level(NamedTuple):
 class Rebuilder:
     """Takes the states of each namespace, newest first, and then fills the history."""
 
-    def __init__(
-        self, history: History, graph: ThreadGraph, runs: list[SourceRun], latest: Json
-    ) -> None:
-        """`latest` is the thread's state, which also has the results of its finished tasks."""
-        self._history, self._root, self._runs, self._latest = history, graph, runs, latest
+    def __init__(self, history: History, graph: ThreadGraph, runs: list[SourceRun]) -> None:
+        self._history, self._root, self._runs = history, graph, runs
+        self._latest: Json | None = None
         self._reader = copy.copy(graph.reader.graph)
         self._reader.checkpointer = gate_for(self._reader, HistorySaver(history), "delta")
         self._revivers: dict[int, Reviver] = {}
@@ -92,14 +90,21 @@ class Rebuilder:
     def forget(self, namespace: str) -> None:
         del self._levels[namespace]
 
-    async def finish(self) -> None:
-        """Subgraphs come first: whether an interrupt can be answered depends on theirs."""
-        steps = self._levels[""].steps
-        if not steps or steps[0].checkpoint_id != self._latest["checkpoint"]["checkpoint_id"]:
-            raise SourceChangedError(self._history.thread_id)
+    async def finish(self, latest: Json | None) -> None:
+        """`latest` is the thread's state, in which the results of finished tasks are merged."""
+        self._latest, root = latest, self._levels[""]
+        if latest and root.steps:
+            step = self._step(root, latest, is_head=True)
+            if _progress(step) != _progress(root.steps[0]):
+                raise SourceChangedError(self._history.thread_id)
+        # Subgraphs come first: whether an interrupt can be answered depends on theirs.
         for namespace, level in reversed(self._levels.items()):
             await self._rebuild(namespace, level)
         self.omissions += [Omission(CHECKPOINT, *each) for each in self._dropped.items()]
+        if PREVIOUS in root.graph.channels and root.steps:
+            self.notes.append(
+                "the API shows no `entrypoint.final`, so `previous` is its last result"
+            )
         if misfits := sorted({key for each in self._revivers.values() for key in each.misfits}):
             self.notes.append(f"{', '.join(misfits)} does not fit its type, and stays plain JSON")
 
@@ -242,7 +247,7 @@ class Rebuilder:
         return Saved(record, batches)
 
     async def _add_pending(self, saved: Saved, step: Step, scheduler: Scheduler) -> None:
-        """Add what the latest step needs to go on: where finished tasks lead, and earlier answers."""
+        """Add what the latest step needs: where finished tasks lead, and earlier answers."""
         last = {batch.task_id: batch for batch in saved.batches}
         waiting = [task for task in step.tasks if task.result is None and task.interrupts]
         for task in step.tasks:
@@ -271,7 +276,7 @@ class Rebuilder:
             )
 
     def _answers(self, step: Step, namespace: str, *, is_alone: bool) -> list[Any]:
-        """Return the answers that a waiting task has got. Only the runs that gave them show them."""
+        """Return the answers that a waiting task has got, which only the runs show."""
         answers: list[Any] = []
         since = datetime.fromisoformat(step.created_at)
         for run in self._runs:
@@ -289,7 +294,8 @@ class Rebuilder:
         self, place: Place, level: _Level, base: CheckpointRecord | None, cause: UnknownStepError
     ) -> None:
         """Store the latest values with nothing to run next, so that the thread takes new input."""
-        step = self._step(level, self._latest | {"tasks": []}, is_head=True)
+        step = self._step(level, self._latest, is_head=True) if self._latest else level.steps[0]
+        step.tasks = []
         self._history.add(self._saved(place, step, {}, base, None, level.graph))
         try:
             await self._check(place, step, level, is_latest=False)
@@ -308,7 +314,7 @@ class Rebuilder:
         digests = {key: reviver.digest(key, values[key]) for key in step.digests if key in values}
         is_same = digests == step.digests
         is_same &= sorted(task.id for task in state.tasks) == sorted(t.task_id for t in step.tasks)
-        if is_same and is_latest and any(task.result for task in step.tasks):
+        if is_same and is_latest and self._latest:
             ours = _by_channel(level.graph, (await self._read(place.at(None))).values)
             theirs = _by_channel(level.graph, self._latest["values"])
             is_same = all(reviver.covers(key, ours.get(key), theirs[key]) for key in theirs)
@@ -335,6 +341,10 @@ def _by_channel(graph: Graph, values: Any) -> Json:
     if values and not isinstance(values, dict):
         raise GraphUnavailableError("Its state is not that of the project's graph")
     return values or {}
+
+
+def _progress(step: Step) -> tuple[str, list[tuple[str, bool]]]:
+    return step.checkpoint_id, [(task.task_id, task.result is None) for task in step.tasks]
 
 
 def _interrupt(given: Json) -> Interrupt:

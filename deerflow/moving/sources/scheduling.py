@@ -89,7 +89,6 @@ class Scheduler:
 
     async def channels_of(self, step: Step, parent: Step | None) -> dict[str, Any]:
         """Return the stored form of the channels that make the graph run the step's tasks."""
-        specs = self._graph.channels
         channels = await self._advance(step, parent)
         for task in step.tasks:
             if task.name not in self._graph.nodes or not self._builder:
@@ -101,7 +100,7 @@ class Scheduler:
                 channel.finish()
             if not any(channel.is_available() for channel in triggers):
                 name = START if task.name == START else branch_channel(task.name)
-                channels[name] = specs[name].from_checkpoint(MISSING)
+                channels[name] = self._channel(name, MISSING)
                 channels[name].update([self._input_of(task) if task.name == START else None])
                 channels[name].finish()
         stored = {name: channel.checkpoint() for name, channel in channels.items()}
@@ -140,7 +139,7 @@ class Scheduler:
         """Return the waiting channels, as the step from `parent` has left them."""
         before = parent.waiting if parent else {}
         channels = {
-            name: self._graph.channels[name].from_checkpoint(_copied(before.get(name, MISSING)))
+            name: self._channel(name, before.get(name, MISSING))
             for name in (*self._joins, *self._deferred)
         }
         source = step.metadata.get("source")
@@ -181,9 +180,13 @@ class Scheduler:
         fitting = [sends for sends in candidates if [send.node for send in sends] == names]
         if not fitting or any(sends != fitting[0] for sends in fitting):
             raise UnknownStepError(
-                "the API does not show the input of a `Send`, and no conditional edge gives it again"
+                "the API does not show a `Send`'s input, and no conditional edge gives it again"
             )
         return fitting[0]
+
+    def _channel(self, name: str, stored: Any) -> Any:
+        spec: Any = self._graph.channels[name]
+        return spec.from_checkpoint(_copied(stored))
 
     def _input_of(self, task: Task) -> dict[str, Any]:
         return dict(self._built(task.result or ()))

@@ -27,7 +27,7 @@ from deerflow.moving.sources.rebuilding import Rebuilder
 from deerflow.persistence.assistants import Assistant, Definition
 from deerflow.persistence.crons import Cron
 from deerflow.persistence.thread_meta.base import Ttl
-from deerflow.runtime.auth.users import User
+from deerflow.runtime.auth.users import User, without_secrets
 
 Json = dict[str, Any]
 
@@ -44,6 +44,8 @@ class ServerSource:
         self._client = Client(url, headers)
         self.name = self._client.name
         self._listed = 0
+        #: Only runs show a user's permissions, which their crons need too.
+        self._users: dict[str, User] = {}
 
     async def check(self) -> None:
         """Refuse a source that cannot be read, before anything is made here."""
@@ -85,8 +87,8 @@ class ServerSource:
         )
         async for page in pages:
             yield [
-                SourceItem(tuple(row["namespace"]), row["key"], row["value"], *_times(row))
-                for row in page
+                SourceItem(tuple(r["namespace"]), r["key"], r["value"], *_times(r), is_scoped=True)
+                for r in page
             ]
 
     async def crons(self) -> AsyncIterator[SourceCron]:
@@ -106,7 +108,8 @@ class ServerSource:
                 created_at=created_at,
                 updated_at=updated_at,
             )
-            named = User.of(row["user_id"]) if row.get("user_id") else None
+            identity = row.get("user_id")
+            named = self._users.get(identity) or User.of(identity) if identity else None
             yield SourceCron(cron, creator=_user_of(payload) or named)
 
     async def report_rest(self, report: Report) -> None:
@@ -163,21 +166,22 @@ class ServerSource:
             contents.expires_at = _moment(ttl["expires_at"]) if ttl.get("expires_at") else None
         # The API does not say who has made a thread. Its metadata and its first run together do.
         if runs and (user := _user_of(runs[0].options)):
+            self._users[user.identity] = User(without_secrets(user))
             is_named = user.identity in (row["metadata"] or {}).values()
             contents.creator = user if is_named else None
+        contents.is_anonymous = (row["metadata"] or {}).keys() <= {"graph_id", "assistant_id"}
         return contents
 
     async def _checkpoints(
         self, runs: list[SourceRun], history: History, graph: ThreadGraph
     ) -> Checkpoints:
         thread_id, limit = history.thread_id, Limit(_STATES_AT_ONCE)
-        latest = await self._of_thread(thread_id, "GET", "/state", {})
-        if not (latest.get("checkpoint") or {}).get("checkpoint_id"):
-            return Checkpoints(0, are_rebuilt=True)
         if not graph.reader.has_graph:
+            if not await self._of_thread(thread_id, "POST", "/history", {"limit": 1}):
+                return Checkpoints(0, are_rebuilt=True)
             problem = graph.reader.problem
             raise GraphUnavailableError(f"Its states cannot be rebuilt without a graph. {problem}")
-        rebuilder, omissions = Rebuilder(history, graph, runs, latest), []
+        rebuilder, omissions = Rebuilder(history, graph, runs), []
         while (namespace := rebuilder.next_namespace()) is not None:
             try:
                 async for state in self._states(thread_id, namespace, limit):
@@ -187,9 +191,16 @@ class ServerSource:
                     raise
                 rebuilder.forget(namespace)
                 omissions.append(Omission(CHECKPOINT, f"those of a subgraph: {error}"))
-        if (await self._of_thread(thread_id, "GET", "/state", {})) != latest:
-            raise SourceChangedError(thread_id)
-        await rebuilder.finish()
+        try:
+            latest = await self._of_thread(thread_id, "GET", "/state", {})
+        except RefusedError as error:
+            if error.status != 500:  # which `langgraph dev` answers for some waiting joins
+                raise
+            latest = None
+            rebuilder.notes.append(
+                "the source fails on its state, so only its history was compared"
+            )
+        await rebuilder.finish(latest if latest and latest.get("checkpoint") else None)
         return Checkpoints(limit.received, True, omissions + rebuilder.omissions, rebuilder.notes)
 
     async def _states(self, thread_id: str, namespace: str, limit: Limit) -> AsyncIterator[Json]:

@@ -96,7 +96,7 @@ class Shipment(BaseModel):
 def ship(state):
     if state.parcel is None:
         sent = datetime(2025, 1, 1, tzinfo=UTC)
-        return {"parcel": Parcel(sent=sent, label=b"\xff\x00"), "due": sent}
+        return {"parcel": Parcel(sent=sent, label=b"ab"), "due": sent}
     return {"due": state.due + timedelta(days=len(state.parcel.label))}
 
 

@@ -1,0 +1,74 @@
+"""Graphs whose checkpoints are hard to make again from what an API shows."""
+
+import enum
+import operator
+from dataclasses import dataclass
+from typing import Annotated
+
+from langchain.agents import create_agent
+from langchain_core.documents import Document
+from langchain_core.language_models import BaseChatModel
+from langchain_core.messages import AIMessage
+from langchain_core.outputs import ChatGeneration, ChatResult
+from langgraph.func import entrypoint
+from langgraph.graph import START, MessagesState, StateGraph
+from langgraph.types import interrupt
+from moving_graphs import inner, replying
+from typing_extensions import TypedDict
+
+
+class Scripted(BaseChatModel):
+    _llm_type = "scripted"
+
+    def bind_tools(self, tools, **_):
+        return self
+
+    def _generate(self, messages, *_, **__):
+        calls = [
+            {"name": "pay", "args": {"sum": int(word)}, "id": f"call-{len(messages)}-{word}"}
+            for word in (messages[-1].content.split() if messages[-1].type == "human" else ())
+        ]
+        reply = AIMessage("" if calls else "Paid", tool_calls=calls)
+        return ChatResult(generations=[ChatGeneration(message=reply)])
+
+
+def pay(sum: int) -> str:
+    """Pay a sum. A large one needs approval."""
+    return f"{sum}: {interrupt(sum) if sum > 100 else 'paid'}"
+
+
+agent = create_agent(Scripted(), [pay])
+remembering = replying(MessagesState, inner.compile(checkpointer=True))
+hidden = replying(MessagesState, lambda state: globals()["_unseen"].invoke(state))
+_unseen = inner.compile()
+
+
+@entrypoint()
+def function(number, *, previous):
+    return {"sum": number["add"] + (previous or {"sum": 0})["sum"]}
+
+
+class Colour(enum.Enum):
+    RED = "red"
+
+
+@dataclass
+class Spot:
+    colour: Colour
+
+
+class Rich(TypedDict):
+    spots: Annotated[list[Spot], operator.add]
+    tags: set[str]
+    found: list
+    kinds: list[str]
+
+
+def collect(state):
+    old = [*state["spots"][:1], *(spot.colour for spot in state["spots"][:1])]
+    kinds = [type(each).__name__ for each in (*old, state.get("tags"), *state.get("found", ()))]
+    found = [Document("text"), {"type": "human", "content": "data"}]
+    return {"spots": [Spot(Colour.RED)], "tags": {*"abcdefgh"}, "found": found, "kinds": kinds}
+
+
+rich = StateGraph(Rich).add_node(collect).add_edge(START, "collect").compile()
