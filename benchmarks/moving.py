@@ -51,7 +51,7 @@ async def fill(folder: Path, database: Postgres, threads: int) -> None:
 
 
 def measure(source: str, file: Path, expected: str) -> str:
-    """Import, and return the time and the peak memory as cells of a table."""
+    """Import, and return the time, the CPU time and the peak memory as cells of a table."""
     command = [sys.executable, "-P", "-m", "deerflow_cli", "import", "--from", source]
     command += ["--project", str(PROJECT), "--database", f"sqlite:///{file}"]
     with tempfile.TemporaryFile("w+") as log:
@@ -62,7 +62,8 @@ def measure(source: str, file: Path, expected: str) -> str:
         log.seek(0)
         printed = log.read()
     expect(expected in printed and " 0 failed" in printed, printed[-1000:])
-    return f"{seconds:,.0f} s | {usage.ru_maxrss * 1024 / 1e6:,.0f} MB"
+    cpu, peak = usage.ru_utime + usage.ru_stime, usage.ru_maxrss * 1024 / 1e6
+    return f"{seconds:,.0f} s | {cpu:,.0f} s | {peak:,.0f} MB"
 
 
 def print_row(name: str, source: str, file: Path, threads: int) -> None:
@@ -76,8 +77,8 @@ def main() -> None:
     parser.add_argument("--threads", type=int, nargs="+", default=[1000, 10_000])
     parser.add_argument("--postgres", metavar="URL", help="Default: a temporary cluster.")
     options = parser.parse_args()
-    print("| Source | Threads | First import | Peak memory | Second import | Peak memory |")
-    print("|---|---|---|---|---|---|")
+    print("| Source | Threads | First import | CPU | Memory | Second import | CPU | Memory |")
+    print("|---" * 8 + "|")
     given = nullcontext(Postgres(options.postgres)) if options.postgres else None
     with given or throwaway_cluster(Path(tempfile.gettempdir())) as postgres:
         for threads in options.threads:
