@@ -151,7 +151,7 @@ def _look(target: Target, transaction: Transaction, thread_id: str) -> _Here:
 
 
 def _graph_of(target: Target, offered: SourceThread, contents: ThreadContents) -> str | None:
-    names = (*(run.graph_id for run in contents.runs[-1:]), offered.metadata.get("graph_id"))
+    names = (offered.metadata.get("graph_id"), *(run.graph_id for run in contents.runs[-1:]))
     return next((name for name in names if name and isinstance(name, str)), target.graph_id)
 
 
