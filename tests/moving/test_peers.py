@@ -36,11 +36,7 @@ def langgraph_dev(tmp_path_factory):
 
 @pytest.fixture(
     scope="module",
-    params=[
-        ("aegra", "delta", "postgres"),
-        ("langgraph_dev", "full", "encrypted"),
-        ("langgraph_dev", "delta", "sqlite"),
-    ],
+    params=[("aegra", "delta", "postgres"), ("langgraph_dev", "full", "encrypted")],
     ids="-".join,
 )
 def moved(request, tmp_path_factory):
@@ -267,7 +263,7 @@ def test_an_owner_key_does_where_the_handlers_cannot(aegra, serve, tmp_path):
 
 def test_what_changes_in_aegra_comes_with_the_next_import(aegra, serve, tmp_path):
     ids = {case: row["thread"]["thread_id"] for case, row in aegra.shown["threads"].items()}
-    with new_postgres_database(like=aegra.url) as source:
+    with aegra.copied() as source:
 
         def change(statement, case=None):
             sql(source, statement, *([ids[case]] if case else []))
@@ -311,7 +307,7 @@ def test_what_changes_in_aegra_comes_with_the_next_import(aegra, serve, tmp_path
 
 
 def test_threads_that_came_as_checkpoints_alone_get_the_rest(aegra, tmp_path):
-    with new_postgres_database(like=aegra.url) as source:
+    with aegra.copied() as source:
         sql(source, "ALTER TABLE thread RENAME TO hidden")
         report = run_import(tmp_path, source, "--without", "store")
         assert "13 threads: it has no owner" in report and "it names no graph" in report

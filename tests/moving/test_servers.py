@@ -17,8 +17,8 @@ SHAPES = PROJECT / "shapes.json"
 @pytest.fixture(scope="module")
 def servers(tmp_path_factory):
     with (
-        Server(SHAPES, tmp_path_factory.mktemp("source"), mode="delta") as source,
-        Server(SHAPES, tmp_path_factory.mktemp("target")) as target,
+        Server(SHAPES, tmp_path_factory.mktemp("source")) as source,
+        Server(SHAPES, tmp_path_factory.mktemp("target"), mode="delta") as target,
     ):
         yield source, target
 
@@ -85,7 +85,12 @@ def test_odd_graphs_go_on_here_as_they_do_there(move):
         (move.thread("rich", {"input": {"spots": []}}), "rich", {"input": {"spots": []}}),
     ]
 
+    finished = move.thread("chat", "one")
+
     assert "0 failed: nothing was left behind" in move.run()
+
+    move.here.threads.update_state(finished, prompt("as the node that ran last"))
+    assert move.here.threads.get_state(finished)["next"] == []
 
     for thread_id, graph, given in cases:
         if graph != "rich":  # whose set has no order
@@ -97,7 +102,6 @@ def test_odd_graphs_go_on_here_as_they_do_there(move):
             assert ours == theirs
         else:
             assert texts(ours) == texts(theirs) and "__interrupt__" not in ours
-    move.here.threads.update_state(thrice, prompt("names no node"))
 
 
 def test_what_the_api_does_not_show_is_reported(move, tmp_path):

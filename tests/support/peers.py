@@ -36,6 +36,15 @@ class Peer:
     shown: dict
     #: The requests that it has got, if it is a server.
     requests: list | None = None
+    #: Its dump, if it is a database.
+    sql: str | None = None
+
+    @contextmanager
+    def copied(self):
+        """Yield the URL of a copy of the database, for a test to change."""
+        with new_postgres_database() as database:
+            sql(database, self.sql)
+            yield database
 
 
 @contextmanager
@@ -45,12 +54,12 @@ def aegra(folder):
             with running(folder, database) as url:
                 fill(url)
                 shown = shown_to(url, "alice")
-            _save("aegra", {"shown": shown, "sql": _dump(database)})
+            recorded = {"shown": shown, "sql": _dump(database)}
+            _save("aegra", recorded)
         else:
             recorded = _load("aegra")
-            shown = recorded["shown"]
             sql(database, recorded["sql"])
-        yield Peer("aegra", database, shown)
+        yield Peer("aegra", database, recorded["shown"], sql=recorded["sql"])
 
 
 @contextmanager
