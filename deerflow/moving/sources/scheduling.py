@@ -146,9 +146,7 @@ class Scheduler:
         if parent is None:
             step.is_traced = source != "loop"
             return channels
-        step.is_traced = source == "input" or (
-            parent.is_traced and (source != "loop" or step.follows(parent))
-        )
+        step.is_traced = False  # as it stays if an edge fails
         pulled = [task.name for task in step.tasks if not task.is_sent]
         for name, channel in channels.items():
             if source == "loop" or self._graph.trigger_to_nodes[name][0] not in pulled:
@@ -161,6 +159,9 @@ class Scheduler:
                 for name, value in await self.edges_of(parent, task.name, task.result or ()):
                     if name in self._deferred:
                         channels[name].update([value])
+        step.is_traced = source == "input" or (
+            parent.is_traced and (source != "loop" or step.follows(parent))
+        )
         return channels
 
     async def _sends(self, names: Sequence[str], step: Step, parent: Step | None) -> list[Send]:
