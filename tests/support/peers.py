@@ -169,7 +169,8 @@ def fill(url):
         thread("failed", "chat", "one", "fail")
         thread("delta", "delta", "one", "two", "ready?")
         thread("nested", "nested", "one")
-        thread("parallel", "parallel", {"input": {"jobs": ["a", "b?"]}})
+        # Otherwise LangGraph may add to a join's set before the checkpoint that has it is stored.
+        thread("parallel", "parallel", {"input": {"jobs": ["a", "b?"]}, "durability": "sync"})
         thread("direct", "parallel", {"input": {"jobs": ["direct?"]}})
         thread("exit", "parallel", {"input": {"jobs": ["a", "b"]}, "durability": "exit"})
         thread("typed", "typed", {"input": {"notes": {"text": "é\n"}}})
