@@ -16,6 +16,7 @@ from langchain_core.outputs import ChatGenerationChunk
 from langchain_openai import ChatOpenAI
 
 from deerflow.agents.failures import ResponseError
+from deerflow.agents.loops import on_client_loop
 from deerflow.agents.masking import masking_keys
 from deerflow.turns.messages import marked, marks_of
 
@@ -37,7 +38,7 @@ class MaskingChatOpenAI(ChatOpenAI):
     async def _astream(self, *arguments: Any, **options: Any) -> AsyncIterator[ChatGenerationChunk]:
         reply = _Reply(self._host)
         with masking_keys(self), self._raising_listed_errors():
-            async for chunk in super()._astream(*arguments, **options):
+            async for chunk in on_client_loop(super()._astream(*arguments, **options)):
                 yield reply.add(chunk)
         for chunk in reply.finish():
             yield chunk

@@ -15,6 +15,7 @@ from langchain_core.utils.function_calling import convert_to_openai_tool
 from pydantic import SecretStr, ValidationError
 
 from deerflow.agents.finish_reasons import finish_reason
+from deerflow.agents.loops import on_client_loop
 from deerflow.agents.masking import masking_keys
 from deerflow.config.model import ModelConfig
 from deerflow.errors import ImpossibleRequestError
@@ -120,7 +121,7 @@ class PackageModel(BaseChatModel):
         self, messages: list[BaseMessage], stop: Any = None, run_manager: Any = None, **more: Any
     ) -> AsyncIterator[ChatGenerationChunk]:
         reason = None
-        chunks = self._bound(**more).astream(messages, _UNHEARD, stop=stop)
+        chunks = on_client_loop(self._bound(**more).astream(messages, _UNHEARD, stop=stop))
         with masking_keys(self, self.model):
             async with aclosing(cast(AsyncGenerator[AIMessage], chunks)):
                 while (chunk := await self._next(chunks)) is not None:

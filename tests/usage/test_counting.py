@@ -158,9 +158,9 @@ def test_a_call_that_outlasts_its_run_is_corrected(anywhere):
     eventually(lambda: brief(ann("GET", run)["usage"]) == brief(ann.total()) == ONE)
 
 
-def test_the_lead_agent_and_the_servers_own_calls(spender):
-    """With the text protocol, its model wraps another."""
-    ann = spender(Fail(503))
+def test_the_lead_agent_and_the_servers_own_calls(anywhere):
+    """With the text protocol its model wraps another, and with isolated loops it serves several."""
+    ann = anywhere(Fail(503))
     assert brief(ann.spend(graph="lead_agent")) == (2, 1, 0, 100, 2)
     assert [*ann.spend(graph="lead_agent")["models"]] == ["scripted"]
     assert ann("POST", f"/api{ann.path}/compact", {})["compacted"]
