@@ -1,7 +1,8 @@
 """What a transaction's function is given, and how a driver's failures reach callers."""
 
 import sqlite3
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Any, cast
 
 import sqlalchemy as sa
@@ -54,6 +55,21 @@ class Transaction:
         if isinstance(statement, Upsert):
             statement = statement.by_dialect[self.connection.dialect.name]
         return self.connection.execute(statement, parameters)
+
+    @contextmanager
+    def chunks(self, query: sa.Executable, size: int) -> Iterator[Iterator[Sequence[Any]]]:
+        """Read a long result bit by bit. Other queries may be made between two chunks."""
+
+        def read() -> Sequence[Any]:
+            _ = self.connection  # on Postgres, a `fetch` has left it in pipeline mode
+            return result.fetchmany(size)
+
+        result = self.execute(query.execution_options(yield_per=size))
+        try:
+            yield iter(read, [])
+        finally:
+            _ = self.connection
+            result.close()
 
     def fetch(self, query: Prepared, parameters: Mapping[str, Any]) -> list[Any]:
         """Return the rows of `query`, each a sequence of its columns."""

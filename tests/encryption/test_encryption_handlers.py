@@ -225,6 +225,15 @@ def test_every_way_to_a_new_thread_has_its_tenant(serve, kms):
     assert found == [{"tenant": each, "region": "eu"} for each in ["acme"] * 5 + ["bolt"] * 5]
 
 
+@pytest.mark.parametrize("asked", [{"query": "any"}, {"filter": {"text": "a"}}])
+def test_a_search_of_the_store_finds_its_keys_on_the_way(serve, postgres_url, kms, asked):
+    server = serve(HANDLERS, database=postgres_url, env=environment(kms))
+    ann = Tenant(server, "acme.ann")
+    ann("PUT", "/store/items", {"namespace": ["n"], "key": "k", "value": {"text": "a"}})
+    server.restart()
+    assert len(ann("POST", "/store/items/search", {"namespace_prefix": [], **asked})["items"]) == 1
+
+
 def test_the_header_reaches_the_handlers(serve, kms):
     server = serve(HANDLERS, env=environment(kms))
     ann, context = Tenant(server, "acme.ann"), {"tenant": "bolt", "region": "eu"}

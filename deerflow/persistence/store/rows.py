@@ -133,7 +133,8 @@ def search(transaction: Transaction, op: SearchOp, test: Test | None) -> list[Ro
     opened = partial(_opened, shared_cipher(transaction))
     if test is None:
         return [*map(opened, transaction.execute(query.limit(op.limit).offset(op.offset)).all())]
-    with transaction.execute(query.execution_options(yield_per=_CHUNK)) as found:
+    with transaction.chunks(query, _CHUNK) as chunks:
+        found = chain.from_iterable(chunks)
         passing = (row for row in map(opened, found) if test(json.loads(row.value)))
         return list(islice(passing, op.offset, op.offset + op.limit))
 
@@ -159,10 +160,10 @@ def nearest(
             ((row.namespace, row.key), next(scores) if row.vectors else None) for row in passing
         )
 
-    with transaction.execute(query.execution_options(yield_per=_CHUNK)) as found:
+    with transaction.chunks(query, _CHUNK) as chunks:
         best = heapq.nsmallest(
             op.offset + op.limit,
-            chain.from_iterable(map(scored, found.partitions())),
+            chain.from_iterable(map(scored, chunks)),
             key=lambda pair: (pair[1] is None, -(pair[1] or 0), pair[0]),
         )
     page = ((get(transaction, address), score) for address, score in best[op.offset :])
