@@ -44,7 +44,7 @@ def _entry(value: Any) -> Any:
 class Project(Section):
     unsupported = {
         "disable_persistence": "threads are always stored in the server's database",
-        "priority": "runs start in the order in which they come",
+        "priority": "runs have no priorities here",
     }
 
     #: The path of `langgraph.json`.
