@@ -183,6 +183,86 @@ def test_an_answer_that_comes_too_late_is_refused(server):
     assert thread.run()["heard"] == thread.acts() == ["pay:yes"]
 
 
+@pytest.mark.parametrize("graph", ["plain", "two_steps"])
+def test_answers_that_python_holds_equal_are_different(server, graph):
+    thread = Asked(server, graph)
+    thread.fail("pay", True)
+    thread.fail("pay", 1)
+    thread.fail("pay", 0)
+    assert thread.answer(False)["heard"] == ["pay:False"]
+    assert thread.failures == ["True", "1", "0"]
+
+
+@pytest.mark.parametrize("durability", ["async", "exit"])
+def test_a_node_that_has_asked_and_acted_does_not_act_again(server, durability):
+    thread = Asked(server, "pay_then_tell", durability=durability)
+    thread.fail("tell", "yes")
+    assert thread.answer({"a" * 32: "no"})["__error__"]["error"] == "UnknownInterruptError"
+    assert thread.answer(thread.by_id(pay="yes"))["heard"] == thread.acts() == ["pay:yes"]
+
+
+def test_a_new_answer_does_not_repeat_a_parallel_node(server):
+    thread = Asked(server, "parallel_then_tell")
+    thread.answer(thread.by_id(a="yes"))
+    thread.fail("tell", thread.by_id(b="yes"))
+    assert "has been acted on" in thread.answer(thread.by_id(b="no"))["__error__"]["message"]
+    heard = thread.answer(thread.by_id(a="yes", b="yes"))["heard"]
+    assert sorted(heard) == thread.acts() == ["a:yes", "b:yes"]
+
+
+@pytest.mark.parametrize("is_stopped", [False, True])
+def test_a_new_answer_counts_in_a_copy_of_the_thread(server, is_stopped):
+    thread = Asked(server, "two_steps")
+    thread.stop("yes") if is_stopped else thread.fail("pay", "yes")
+    thread.id = server.sdk.threads.copy(thread.id)["thread_id"]
+    assert thread.answer("no")["heard"] == thread.acts() == ["pay:no"]
+
+
+def test_a_new_answer_counts_after_a_retry_from_the_checkpoint(server):
+    thread = Asked(server, "two_steps")
+    thread.fail("pay", "yes")
+    with thread.switch("pay.fail"):
+        thread.run(checkpoint_id=thread.state()["checkpoint"]["checkpoint_id"])
+    assert thread.answer("no")["heard"] == thread.acts() == ["pay:no"]
+
+
+@pytest.mark.parametrize("is_stopped", [False, True])
+def test_an_answer_that_followed_an_edit_is_replaced(server, is_stopped):
+    thread = Asked(server, "plain")
+    server.sdk.threads.update_state(thread.id, {"heard": ["edit"]})
+    thread.stop("yes") if is_stopped else thread.fail("pay", "yes")
+    assert thread.answer("no")["heard"] == ["edit", "pay:no"]
+
+
+@pytest.mark.parametrize(
+    ("graph", "failing", "next_question"),
+    [("several", "between", "second"), ("nested_twice", "pay", "mail")],
+)
+def test_an_answer_that_followed_an_edit_is_given_once(server, graph, failing, next_question):
+    thread = Asked(server, graph)
+    server.sdk.threads.update_state(thread.id, {"heard": ["edit"]})
+    thread.fail(failing, "yes")
+    thread.run()
+    assert thread.questions() == [next_question]
+
+
+def test_an_answer_that_an_edit_keeps_from_counting_is_refused(server):
+    before, after = Asked(server, "nested"), Asked(server, "two_steps")
+    after.fail("pay", "yes")
+    for thread in before, after:
+        server.sdk.threads.update_state(thread.id, {"heard": ["edit"]})
+    before.fail("pay", "yes")
+    for thread in before, after:
+        assert thread.answer("no")["__error__"]["error"] == "UnknownInterruptError"
+        assert thread.acts() == []
+
+
+def test_a_resume_that_passed_a_breakpoint_was_no_answer(server):
+    thread = Asked(server, "paused")
+    thread.fail("tell", "go")
+    assert thread.answer("again") == {"heard": ["prepared", "prepared"]}
+
+
 @pytest.mark.parametrize("graph", ["plain", "nested_twice"])
 def test_a_double_click_approves_once(server, graph):
     thread = Asked(server, graph)

@@ -231,7 +231,8 @@ class GraphExecutor:
             resuming = not given.update
         start = Start(None, "")
         if not resuming:
-            start = await Answering(self._saver, run, self._services.runs).prepare(given)
+            answering = Answering(self._saver, self._accessor, run, self._services.runs)
+            start = await answering.prepare(given)
         unheard = run.awaited and not options.stream_resumable
         self._hooks.on_start(self._accessor.graph, self._translator)
         events = stream_graph(self._accessor.graph, run, start, self._translator)

@@ -60,6 +60,10 @@ async def only_act(state):
     return await act("pay", state["answer"])
 
 
+async def prepare(state):
+    return {"heard": ["prepared"]}
+
+
 async def tell(state):
     await act("tell")
 
@@ -84,6 +88,8 @@ async def call_inside(state):
 plain = line(asking("pay"))
 two_steps = line(only_ask, only_act)
 three_steps = line(only_ask, only_act, tell)
+pay_then_tell = line(asking("pay"), tell)
+paused = line(prepare, prepare, tell, interrupt_before=["step1"])
 several = line(three_questions)
 nested = line(line(asking("pay")))
 hidden = line(call_inside)
@@ -95,6 +101,9 @@ nested_twice = line(line(asking("pay"), asking("mail")))
 both = StateGraph(State).add_node("a", asking("a")).add_node("b", asking("b"))
 parallel = both.add_edge(START, "a").add_edge(START, "b").compile()
 nested_parallel = line(parallel)
+joined = StateGraph(State).add_node("a", asking("a")).add_node("b", asking("b")).add_node(tell)
+joined.add_edge(START, "a").add_edge(START, "b").add_edge(["a", "b"], "tell")
+parallel_then_tell = joined.compile()
 
 
 @task
