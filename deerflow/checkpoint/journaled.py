@@ -179,8 +179,8 @@ class JournaledSaver(SqlSaver):
 
     async def step(self, config: RunnableConfig) -> Step:
         """Return the interrupts at a checkpoint of the root graph, and what has become of them."""
-        space, place = self._journal.space, Place.of(config)
-        return await self.database.aread(lambda t: Step(t, space, self.serde, place))
+        spaces, place = self.database.spaces, Place.of(config)
+        return await self.database.aread(lambda t: Step(t, spaces, self.serde, place))
 
     async def undo(self, undoing: Undoing) -> None:
         await self._change(undoing.delete)

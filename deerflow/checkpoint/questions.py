@@ -22,7 +22,7 @@ from deerflow.persistence.transaction import Transaction
 from deerflow.persistence.values.decoding import build
 from deerflow.persistence.values.nodes import Node
 from deerflow.persistence.values.objects import load
-from deerflow.persistence.values.space import Space, SpaceCache
+from deerflow.persistence.values.space import SpaceCache
 
 _c, _w = checkpoints.c, writes.c
 
@@ -138,10 +138,10 @@ class Step:
     """A checkpoint of the root graph, with the subgraphs that its tasks have run."""
 
     def __init__(
-        self, transaction: Transaction, space: Space, serde: SerializerProtocol, place: Place
+        self, transaction: Transaction, spaces: SpaceCache, serde: SerializerProtocol, place: Place
     ) -> None:
         self._place = place
-        reader = _Reader(transaction, space, serde, place)
+        reader = _Reader(transaction, spaces, serde, place)
         own = reader.writes("", _w.checkpoint_id == place.checkpoint_id).get(place, [])
         last = {row.task_id: row for row in own if row.is_pause}
         #: False if a task's rows have been merged, as by an import, so that their order is lost.
@@ -158,6 +158,7 @@ class Step:
             self._runs |= {Place(place.thread_id, ns, at): run for at, run in self._inner[ns]}
             self._add_pauses(reader.writes(ns, _w.checkpoint_id > place.checkpoint_id))
         for question in self.questions.values():
+            self._move_to_edit(question, reader)
             question.is_passed = bool(self._later(question.pauses[-1].place))
         given = [row for row in own if row.task_id == NULL_TASK_ID and RESUME in row.channels]
         #: The stored answer without an id, or None. LangGraph gives it to any task that asks.
@@ -196,6 +197,17 @@ class Step:
             pause.place, (r for r in pause.since if r.answers and len(r.answers) < longest)
         )
 
+    def _move_to_edit(self, question: Question, reader: "_Reader") -> None:
+        """A subgraph that was edited while it waited goes on from that edit, which must stay."""
+        for level, (place, write, _) in enumerate(question.pauses):
+            edits = (at for at in reversed(self._later(place)) if reader.is_edit(place.at(at)))
+            if edit := next(edits, None):
+                found = reader.writes(place.ns, _w.checkpoint_id == edit).get(place.at(edit), [])
+                task_id = next((r.task_id for r in found if r.path == write.path), write.task_id)
+                start = write._replace(position=-1, task_id=task_id, answers=None)
+                question.pauses[level:] = [_Pause(place.at(edit), start, found)]
+                return
+
     def _later(self, place: Place) -> list[str]:
         return [at for at, _ in self._inner.get(place.ns, ()) if at > str(place.checkpoint_id)]
 
@@ -215,14 +227,22 @@ class Step:
 
 class _Reader:
     def __init__(
-        self, transaction: Transaction, space: Space, serde: SerializerProtocol, root: Place
+        self, transaction: Transaction, spaces: SpaceCache, serde: SerializerProtocol, root: Place
     ) -> None:
-        self._transaction, self._space, self._serde, self._root = transaction, space, serde, root
+        self._transaction, self._serde, self._root = transaction, serde, root
+        self._spaces, self._space = spaces, spaces[root.thread_id]
         self._thread = require_thread(transaction, root.thread_id)
 
     def run_of_root(self) -> str | None:
         at = {"thread_key": self._thread.key, "ns": "", "checkpoint_id": self._root.checkpoint_id}
         return self._transaction.execute(sa.select(_c.run_id).filter_by(**at)).scalar()
+
+    def is_edit(self, place: Place) -> bool:
+        """Whether a state update has made a subgraph's checkpoint, within this step."""
+        found = rows.find(self._transaction, self._spaces, place)
+        metadata = found.record.step_metadata if found else {}
+        is_ours = (metadata.get("parents") or {}).get("") in (None, self._root.checkpoint_id)
+        return is_ours and metadata.get("source") == "update"
 
     def checkpoints(self, task_ids: set[str]) -> dict[str, list[tuple[str, str | None]]]:
         """A namespace has the id of the root's task, unless its subgraph keeps its own history."""

@@ -173,6 +173,16 @@ def test_the_same_answer_again_repeats_nothing_that_has_succeeded(server, graph,
     assert thread.answer("yes")["heard"] == thread.acts() == ["pay:yes"]
 
 
+@pytest.mark.parametrize("graph", ["nested", "nested_steps"])
+def test_an_edit_of_the_waiting_subgraph_stays(server, graph):
+    thread = Asked(server, graph)
+    inner = thread.state(subgraphs=True)["tasks"][0]["state"]["checkpoint"]
+    edit = {"values": {"heard": ["edit"]}, "checkpoint": inner, "as_node": "__start__"}
+    server.sdk.threads.update_state(thread.id, **edit)
+    thread.fail("pay", "yes")
+    assert thread.answer("no")["heard"] == ["edit", "pay:no"]
+
+
 def test_an_answer_that_comes_too_late_is_refused(server):
     thread = Asked(server, "parallel")
     thread.fail("b", thread.by_id(a="yes", b="yes"))
