@@ -208,7 +208,8 @@ class CronService:
         except Exception as error:  # noqa: BLE001 - one cron must not hold up the others
             with suppress(_TickTakenError):
                 await self.store.database.awrite(claim)
-                logger.warning("cron skips a tick", cron_id=cron.cron_id, cause=error)
+                kind = type(error).__name__
+                logger.warning("cron skips a tick", cron_id=cron.cron_id, error=kind, cause=error)
 
     async def _check(self, cron: Cron, *, create_thread: bool = False) -> PreparedRun:
         if cron.thread_id is not None and cron.on_run_completed == "delete":
