@@ -93,7 +93,7 @@ def test_images_and_reasoning_show_and_an_edit_keeps_the_images(tab, server, mod
     expect(rows(page).first.get_by_role("img")).to_have_js_property("naturalWidth", 1)
     expect(page.get_by_role("log").get_by_role("link")).to_have_attribute("href", elsewhere)
     page.get_by_text("Reasoning").click()
-    expect(page.get_by_text(MARKUP)).to_be_visible()
+    expect(page.get_by_role("log").get_by_text(MARKUP)).to_be_visible()
 
     button(page, "Edit and resend").click()
     page.get_by_label("Prompt").fill("And this?")
