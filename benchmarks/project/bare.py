@@ -49,7 +49,8 @@ def _load_graphs() -> dict[str, Any]:
         for name, target in json.loads(file.read_text())["graphs"].items():
             module, attribute = target.removeprefix("./").split(".py:")
             graph = getattr(importlib.import_module(module), attribute)
-            graphs[name] = graph.copy({"checkpointer": saver})
+            if not callable(graph):  # it calls no factory
+                graphs[name] = graph.copy({"checkpointer": saver})
     return graphs
 
 
