@@ -6,10 +6,9 @@ from contextlib import aclosing
 from typing import Any, cast
 
 from langchain.chat_models import init_chat_model
-from langchain_core.language_models import BaseChatModel, LangSmithParams, LanguageModelInput
-from langchain_core.language_models.chat_models import agenerate_from_stream, generate_from_stream
+from langchain_core.language_models import BaseChatModel, LanguageModelInput
 from langchain_core.messages import AIMessage, AIMessageChunk, BaseMessage
-from langchain_core.outputs import ChatGenerationChunk, ChatResult
+from langchain_core.outputs import ChatGenerationChunk
 from langchain_core.runnables import Runnable, RunnableConfig
 from langchain_core.utils.function_calling import convert_to_openai_tool
 from pydantic import SecretStr, ValidationError
@@ -17,6 +16,7 @@ from pydantic import SecretStr, ValidationError
 from deerflow.agents.finish_reasons import finish_reason
 from deerflow.agents.loops import on_client_loop
 from deerflow.agents.masking import masking_keys
+from deerflow.agents.wrapping import StreamingWrapper
 from deerflow.config.model import ModelConfig
 from deerflow.errors import ImpossibleRequestError
 
@@ -78,10 +78,9 @@ def _init(name: str, options: dict[str, Any]) -> BaseChatModel:
     raise ImpossibleRequestError(f"The model {name} cannot be used. {problem}")
 
 
-class PackageModel(BaseChatModel):
+class PackageModel(StreamingWrapper):
     """Gives any model what the agent needs: it streams, in bounded time, and quotes no key."""
 
-    model: BaseChatModel
     api_key: SecretStr | None
     chunk_timeout_s: float
 
@@ -89,23 +88,10 @@ class PackageModel(BaseChatModel):
     def _llm_type(self) -> str:
         return self.model._llm_type
 
-    def _get_ls_params(self, stop: list[str] | None = None, **more: Any) -> LangSmithParams:
-        return self.model._get_ls_params(stop, **more)
-
     def bind_tools(
         self, tools: Sequence[Any], **settings: Any
     ) -> Runnable[LanguageModelInput, AIMessage]:
         return self.bind(tools=[convert_to_openai_tool(tool) for tool in tools], **settings)
-
-    def _generate(
-        self, messages: list[BaseMessage], stop: Any = None, run_manager: Any = None, **more: Any
-    ) -> ChatResult:
-        return generate_from_stream(self._stream(messages, stop, **more))
-
-    async def _agenerate(
-        self, messages: list[BaseMessage], stop: Any = None, run_manager: Any = None, **more: Any
-    ) -> ChatResult:
-        return await agenerate_from_stream(self._astream(messages, stop, **more))
 
     def _stream(
         self, messages: list[BaseMessage], stop: Any = None, run_manager: Any = None, **more: Any

@@ -5,8 +5,7 @@ import uuid
 from collections.abc import AsyncIterator, Iterator, Sequence
 from typing import Any
 
-from langchain_core.language_models import BaseChatModel, LangSmithParams, LanguageModelInput
-from langchain_core.language_models.chat_models import agenerate_from_stream, generate_from_stream
+from langchain_core.language_models import LanguageModelInput
 from langchain_core.messages import (
     AIMessage,
     AIMessageChunk,
@@ -17,11 +16,12 @@ from langchain_core.messages import (
     merge_message_runs,
 )
 from langchain_core.messages.tool import tool_call_chunk
-from langchain_core.outputs import ChatGenerationChunk, ChatResult
+from langchain_core.outputs import ChatGenerationChunk
 from langchain_core.runnables import Runnable
 from langchain_core.utils.function_calling import convert_to_openai_tool
 
 from deerflow.agents.retrying import own_retries
+from deerflow.agents.wrapping import StreamingWrapper
 from deerflow.turns.text_protocol import (
     CALL_OPEN,
     RESULT_OPEN,
@@ -47,13 +47,11 @@ _NO_JSON = "malformed"
 _NATIVE_CALLS = ("function_call", "tool_calls")
 
 
-class TextToolsModel(BaseChatModel):
+class TextToolsModel(StreamingWrapper):
     """Wraps `model`, which then reads and writes calls and results as plain text.
 
     Its callers see ordinary tool calls, so a thread can change between the protocols.
     """
-
-    model: BaseChatModel
 
     @property
     def max_retries(self) -> int:
@@ -63,25 +61,12 @@ class TextToolsModel(BaseChatModel):
     def _llm_type(self) -> str:
         return "text-tools"
 
-    def _get_ls_params(self, stop: list[str] | None = None, **more: Any) -> LangSmithParams:
-        return self.model._get_ls_params(stop, **more)
-
     def bind_tools(
         self, tools: Sequence[Any], *, tool_choice: str | None = None, **settings: Any
     ) -> Runnable[LanguageModelInput, AIMessage]:
         if tool_choice not in (None, "auto"):
             raise ValueError("The text protocol cannot force a model to call a tool")
         return self.bind(tools=[convert_to_openai_tool(tool) for tool in tools], **settings)
-
-    def _generate(
-        self, messages: list[BaseMessage], stop: Any = None, run_manager: Any = None, **more: Any
-    ) -> ChatResult:
-        return generate_from_stream(self._stream(messages, stop, **more))
-
-    async def _agenerate(
-        self, messages: list[BaseMessage], stop: Any = None, run_manager: Any = None, **more: Any
-    ) -> ChatResult:
-        return await agenerate_from_stream(self._astream(messages, stop, **more))
 
     def _stream(
         self, messages: list[BaseMessage], stop: Any = None, run_manager: Any = None, **more: Any
