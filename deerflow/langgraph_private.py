@@ -229,7 +229,6 @@ NO_WRITES: str = _load(f"{_CONSTANTS}:NO_WRITES")
 PREVIOUS: str = _load(f"{_CONSTANTS}:PREVIOUS")
 PUSH: str = _load(f"{_CONSTANTS}:PUSH")
 _PULL: str = _load(f"{_CONSTANTS}:PULL")
-_task_path_str = _load("langgraph.pregel._algo:task_path_str")
 MISSING: Any = _load("langgraph._internal._typing:MISSING")
 task_path_str = _load("langgraph.pregel._algo:task_path_str")
 empty_checkpoint = _load("langgraph.pregel._checkpoint:empty_checkpoint")
@@ -282,7 +281,7 @@ def writes_sort_key(task_path: str, task_id: str, index: int) -> tuple[str, str,
 
 def task_path(start: int | str) -> str:
     """Return the stored path of a task, from the index of its `Send` or else its node's name."""
-    return str(_task_path_str((PUSH, start, False) if isinstance(start, int) else (_PULL, start)))
+    return str(task_path_str((PUSH, start, False) if isinstance(start, int) else (_PULL, start)))
 
 
 def interrupt_id(namespace: str, answered: int) -> str:

@@ -17,7 +17,6 @@ from deerflow.persistence.contents import (
     SHARED,
     Row,
     contents_of,
-    context_of,
     opened_row,
     pages_of,
     replace_contents,
@@ -114,8 +113,12 @@ def _opened(
     transaction: Transaction, table: sa.Table, found: Iterable[sa.RowMapping]
 ) -> list[_Copy]:
     cipher = shared_cipher(transaction) if table.info["content"] else PLAIN
-    rows = [dict(row) for row in found]
-    return [_Copy(opened_row(cipher, table, r), context_of(cipher, table, r) or None) for r in rows]
+    copies = []
+    for stored in map(dict, found):
+        row = opened_row(cipher, table, stored)  # the very same, if it is stored in the clear
+        sealed = None if row is stored else stored[table.info["content"][0].name]
+        copies.append(_Copy(row, (cipher.context_of(sealed) or None) if sealed else None))
+    return copies
 
 
 def _rows_at(transaction: Transaction, table: sa.Table, key: Row) -> list[Row]:

@@ -10,7 +10,6 @@ from deerflow.errors import DamagedDataError
 from deerflow.persistence import tables
 from deerflow.persistence.assistants import opened_version, stored_version
 from deerflow.persistence.encryption.ciphers import PLAIN, Cipher, visible_metadata
-from deerflow.persistence.encryption.keys import Context
 from deerflow.persistence.failures import opened_failure, stored_failure
 from deerflow.persistence.statements import Upsert
 from deerflow.persistence.thread_keys import ThreadKey
@@ -101,13 +100,6 @@ def replace_contents(
     thread.renew_epoch(transaction)
     if contents_of(transaction, thread) != contents:
         raise DamagedDataError(f"The copy of thread {thread.thread_id} differs from the original")
-
-
-def context_of(cipher: Cipher, table: sa.Table, stored: Row) -> Context | None:
-    """Return for which tenant a row of no thread's is encrypted, or None if it is clear."""
-    if cipher is PLAIN or opened_row(cipher, table, stored) is stored:
-        return None
-    return cipher.context_of(stored[table.info["content"][0].name])
 
 
 def stored_row(cipher: Cipher, table: sa.Table, row: Row) -> Row:

@@ -59,12 +59,10 @@ def with_keys(
     work: Callable[[Transaction], T], ring: "KeyRing", *, may_wait: bool
 ) -> Callable[[Transaction], T]:
     """Return `work` for another thread, where it writes for the tenant of this one."""
-    from deerflow.persistence.encryption.sealing import TransactionKeys
-
     context = current_context.get()
 
     def keyed(transaction: Transaction) -> T:
-        transaction.notes[KEYS] = TransactionKeys(ring, transaction, context, may_wait=may_wait)
+        give_keys(transaction, ring, context, may_wait=may_wait)
         try:
             return work(transaction)
         finally:
