@@ -57,6 +57,7 @@ def insert_rows(transaction: Transaction, thread: ThreadKey, space: Space, rows:
 class _Batch:
     rows: list[Row] = field(default_factory=list)
     events: list[Event] = field(default_factory=list)
+    steps: list[Step] = field(default_factory=list)
     made: int = 0
     #: Whether someone has asked for it, and whether it is written even if it is empty.
     is_demanded: bool = False
@@ -92,7 +93,7 @@ class Journal:
         self.thread_id = thread_id
         self.holder = holder
         self.space = self.database.spaces[thread_id]
-        #: Called, on any thread, when a row is queued. The journal's owner decides when to flush.
+        #: Called, on any thread, when a row or a step is queued. The owner decides when to flush.
         self.on_row: Callable[[], None] = lambda: None
         self._failure: BaseException | None = None
         #: What `space.made` was when the last batch that is stored was taken.
@@ -135,7 +136,8 @@ class Journal:
 
     @property
     def needs_flush(self) -> bool:
-        return self._is_demanded or self.has_events or self.has_rows or not self._has_looked
+        is_queued = self.has_events or self.has_rows or bool(self._queued.steps)
+        return is_queued or self._is_demanded or not self._has_looked
 
     @contextmanager
     def sending(self) -> Iterator[None]:
@@ -152,6 +154,12 @@ class Journal:
     def add_row(self, row: Row) -> None:
         with self._lock:
             self._queued.rows.append(row)
+        self.on_row()
+
+    def add_step(self, step: Step) -> None:
+        """Have `step` done in the next batch's transaction."""
+        with self._lock:
+            self._queued.steps.append(step)
         self.on_row()
 
     def add_event(self, event: Event) -> None:
@@ -242,6 +250,7 @@ class Journal:
                 if not waiting and self._next is not None:
                     queued = self._queued
                     batch.events, queued.events = queued.events, []
+                    batch.steps, queued.steps = queued.steps, []
                     if self._rows_wanted or not all(event.is_loose for event in batch.events):
                         batch.rows, queued.rows = queued.rows, []
                         batch.made = self.space.made
@@ -256,7 +265,7 @@ class Journal:
 
         def work(transaction: Transaction) -> None:
             take()
-            if batch.rows or batch.events or batch.is_demanded or batch.is_needed:
+            if batch.rows or batch.events or batch.steps or batch.is_demanded or batch.is_needed:
                 self._store(transaction, batch)
 
         def done(write: "Future[None]") -> None:
@@ -287,6 +296,8 @@ class Journal:
     def _store(self, transaction: Transaction, batch: _Batch) -> ThreadKey:
         thread = self._lock_thread(transaction)
         insert_rows(transaction, thread, self.space, batch.rows)
+        for step in batch.steps:
+            step(transaction, thread)
         if self.numbers:
             self.events.store_sent(transaction, thread, self.numbers)
         if batch.events:
@@ -313,3 +324,4 @@ class Journal:
         with self._lock:
             self._queued.rows[:0] = batch.rows
             self._queued.events[:0] = batch.events
+            self._queued.steps[:0] = batch.steps

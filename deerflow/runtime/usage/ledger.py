@@ -2,7 +2,6 @@
 
 import asyncio
 import secrets
-from collections import deque
 from collections.abc import AsyncIterator, Callable, Collection
 from concurrent.futures import Future
 from contextlib import asynccontextmanager, suppress
@@ -15,6 +14,7 @@ import structlog
 from deerflow.errors import DatabaseUnavailableError, describe
 from deerflow.persistence import usage
 from deerflow.persistence.database import Database, settled
+from deerflow.persistence.journal import Journal
 from deerflow.persistence.thread_keys import ThreadKey, lock_existing_thread
 from deerflow.persistence.transaction import Transaction
 from deerflow.persistence.usage import ByModel, Counts, ModelCall, Spender
@@ -28,20 +28,35 @@ _RETRY_SECONDS = 1
 
 
 class Ledger:
-    """A call is stored in a transaction of its own, and not through the thread's journal.
+    """Keeps each call until it is stored.
 
-    It has been paid for even if its run is rolled back, or has lost its thread.
+    A call has been paid for even if its run is rolled back, or has lost its thread. So one that
+    no journal stores gets a transaction of its own.
     """
 
     def __init__(self, database: Database, prices: Prices) -> None:
         self.database, self.prices = database, prices
         #: Is shown each call once, on any thread.
         self.on_call: Callable[[ModelCall], None] = lambda _: None
-        #: The calls for which the database was away.
-        self._backlog: deque[ModelCall] = deque()
+        self._unstored: dict[int, ModelCall] = {}
+
+    def add(self, call: ModelCall) -> None:
+        self._unstored[call.call_id] = call
+        self.on_call(call)
+
+    def unstored(self, spender: Spender) -> list[ModelCall]:
+        return [call for call in self._unstored.copy().values() if call.spender is spender]
+
+    def store(self, call: ModelCall, transaction: Transaction, thread: ThreadKey | None) -> None:
+        usage.store_call(transaction, thread, call)
+        transaction.on_commit(partial(self._unstored.pop, call.call_id, None))
 
     def submit(self, call: ModelCall) -> "Future[None]":
-        write = self.database.submit(partial(_store, call))
+        """Store the call in a transaction of its own."""
+        thread_id = call.spender.thread_id
+        write = self.database.submit(
+            lambda t: self.store(call, t, lock_existing_thread(t, thread_id))
+        )
         write.add_done_callback(partial(self._check, call))
         return write
 
@@ -55,7 +70,9 @@ class Ledger:
         finally:
             current_meter.reset(token)
             account.meter.write_off()
-            await account.settled()
+            for write in account.close():
+                with suppress(DatabaseUnavailableError):
+                    await settled(write)
 
     @asynccontextmanager
     async def retrying(self) -> AsyncIterator[None]:
@@ -63,8 +80,8 @@ class Ledger:
             yield
         with suppress(DatabaseUnavailableError):
             await self._catch_up()
-        if self._backlog:
-            logger.error("usage of model calls is lost", calls=len(self._backlog))
+        if self._unstored:
+            logger.error("usage of model calls is lost", calls=len(self._unstored))
 
     async def sum_up(self) -> None:
         more = await self.database.aread(usage.has_new_calls)
@@ -81,47 +98,33 @@ class Ledger:
         return await self.database.aread(lambda t: usage.of_runs(t, thread_id, run_ids))
 
     async def _catch_up(self) -> None:
-        while self._backlog:
-            await self.database.awrite(partial(_store, self._backlog[0]))
-            self._backlog.popleft()
+        for call in self._unstored.copy().values():
+            if call.call_id in self._unstored:
+                await settled(self.submit(call))
 
     def _check(self, call: ModelCall, write: "Future[None]") -> None:
-        if isinstance(error := write.exception(), DatabaseUnavailableError):
-            self._backlog.append(call)
-        elif error:
+        if (error := write.exception()) and not isinstance(error, DatabaseUnavailableError):
+            self._unstored.pop(call.call_id, None)
             logger.error("usage of a model call is lost", cause=describe(error))
 
 
 class Account:
     """The calls of one attempt, or of one edit."""
 
-    def __init__(self, ledger: Ledger, spender: Spender) -> None:
-        self._ledger, self._spender = ledger, spender
+    def __init__(self, ledger: Ledger, spender: Spender, journal: Journal | None = None) -> None:
+        """With `journal`, a call is stored with the run's next write, and so before its ending."""
+        self._ledger, self._spender, self._journal = ledger, spender, journal
         self.meter = Meter(self._record)
-        #: By their ids, the calls that are not known to be stored.
-        self._unstored: dict[int, tuple[ModelCall, Future[None]]] = {}
 
-    def store_rest(self, transaction: Transaction, thread: ThreadKey) -> None:
-        """For the transaction that ends a run, so that whoever hears of that sees all its calls."""
-        for call, _ in self._unstored.copy().values():
-            usage.store_call(transaction, thread, call)
-
-    async def settled(self) -> None:
-        for _, write in self._unstored.copy().values():
-            with suppress(DatabaseUnavailableError):
-                await settled(write)
+    def close(self) -> "list[Future[None]]":
+        """Store what the journal has not, and from now on each call that outlasts its run."""
+        self._journal = None
+        return [*map(self._ledger.submit, self._ledger.unstored(self._spender))]
 
     def _record(self, began: datetime, model: str, counts: Counts) -> None:
         call = ModelCall(self._spender, began, secrets.randbits(63), model, counts)
-        self._ledger.on_call(call)
-        write = self._ledger.submit(call)
-        self._unstored[call.call_id] = call, write
-        write.add_done_callback(partial(self._forget, call.call_id))
-
-    def _forget(self, call_id: int, write: "Future[None]") -> None:
-        if not isinstance(write.exception(), DatabaseUnavailableError):
-            del self._unstored[call_id]
-
-
-def _store(call: ModelCall, transaction: Transaction) -> None:
-    usage.store_call(transaction, lock_existing_thread(transaction, call.spender.thread_id), call)
+        self._ledger.add(call)
+        if journal := self._journal:
+            journal.add_step(partial(self._ledger.store, call))
+        else:
+            self._ledger.submit(call)

@@ -1,6 +1,7 @@
 """One attempt at a run: starting and stopping it, and deciding and storing how it has ended."""
 
 import asyncio
+from contextlib import closing
 
 import structlog
 
@@ -40,8 +41,7 @@ class Attempt:
         user = user_of(run.caller)
         ids = run.thread_id, run.assistant_id, run.graph_id
         spender = Spender(*ids, user.identity if user else None, run.run_id)
-        self._account = Account(services.ledger, spender)
-        self._journal.at_close(self._account.store_rest)
+        self._account = Account(services.ledger, spender, self._journal)
         self._cancel = run.cancel
         self._stopping = run.cancel is not None
         self._timed_out = False
@@ -61,7 +61,7 @@ class Attempt:
         current_context.set(self._key_context)  # what its graph stores is its thread's tenant's
         current_meter.set(self._account.meter)
         structlog.contextvars.bind_contextvars(thread_id=run.thread_id, run_id=run.run_id)
-        with run_span(run), self._journal.sending():
+        with run_span(run), self._journal.sending(), closing(self._account):
             return await self._see_through()
 
     async def _see_through(self) -> bool:
