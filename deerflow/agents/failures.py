@@ -41,20 +41,24 @@ _QUOTA = re.compile(
 _LASTING_QUOTA = re.compile(r"PerDay|limit: 0\b")
 _RETRY_DELAY = re.compile(r'"retryDelay": "(\d+(?:\.\d+)?)s"')
 
-# Classes go by name, since the providers' clients use several copies of httpx, or aiohttp, and
-# none is imported here.
+# Classes go by name, since the providers' clients use several copies of httpx, aiohttp or
+# urllib3, and none is imported here.
 _TIMED_OUT = {"ModelTimeoutError", "TimeoutError", "TimeoutException"}
 _BROKEN_OFF = {
     "ClientConnectionError",
     "ClientPayloadError",
     "ConnectionError",
+    "HTTPClientError",
     "IncompleteStreamError",
     "JSONDecodeError",
     "ModelConnectionError",
+    "ProtocolError",
     "RequestError",
     "UnknownApiResponseError",
 }
-_FROM_PROVIDER = {"APIError", "ModelError", "ResponseError"}
+_FROM_PROVIDER = {"APIError", "EventStreamError", "ModelError", "ResponseError"}
+#: Inside a stream, Bedrock names an error and leaves out its status. The others are the server's.
+_BEDROCK_STATUSES = {"throttlingException": 429, "validationException": 400}
 #: LangChain has no class for a response of 200 that holds no chunk.
 _NO_STREAM = ("No generations found in stream", "No generation chunks were returned")
 
@@ -141,9 +145,10 @@ def _status_of(error: object, response: Any, body: Any) -> int | None:
         # An error inside a stream comes after a 200, and may give its status as its `code`.
         getattr(error, "code", None),
         isinstance(body, Mapping) and body.get("code"),
-        # Bedrock's client has a dict for a response.
-        isinstance(response, dict) and response.get("ResponseMetadata", {}).get("HTTPStatusCode"),
     ]
+    if isinstance(response, dict):  # as Bedrock's client has it
+        numbers.append(response.get("ResponseMetadata", {}).get("HTTPStatusCode"))
+        numbers.append(_BEDROCK_STATUSES.get(response.get("Error", {}).get("Code")))
     return next((int(text) for text in map(str, numbers) if re.fullmatch(r"[45]\d\d", text)), None)
 
 

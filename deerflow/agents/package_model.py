@@ -1,6 +1,7 @@
 """A model from one of LangChain's provider packages."""
 
 import asyncio
+import math
 from collections.abc import AsyncGenerator, AsyncIterator, Iterator, Sequence
 from contextlib import aclosing
 from typing import Any, cast
@@ -24,9 +25,12 @@ from deerflow.errors import ImpossibleRequestError
 _GIVE_A_REASON = (
     "langchain_anthropic",
     "langchain_google_genai",
+    "langchain_mistralai",
     "langchain_ollama",
     "langchain_openai",
 )
+#: Left to themselves, these give up on a silent socket after a minute or two.
+_TIME_READS = ("langchain_aws", "langchain_mistralai")
 #: The wrapper tells the callbacks. They would otherwise hear of each token twice.
 _UNHEARD: RunnableConfig = {"callbacks": []}
 
@@ -54,6 +58,8 @@ def package_model(settings: ModelConfig, api_key: SecretStr | None) -> "PackageM
     # In these packages, `timeout` is for each read from the socket. In others it is for all.
     if hears_keep_alives := "stream_chunk_timeout" in known:
         more |= {"timeout": retry.stream_timeout_s, "stream_chunk_timeout": None}
+    elif "timeout" in known and _is_from(model, _TIME_READS):
+        more["timeout"] = math.ceil(retry.stream_timeout_s)
     model = _init(name, options | more) if more else model
     return PackageModel(
         model=model,
@@ -61,6 +67,10 @@ def package_model(settings: ModelConfig, api_key: SecretStr | None) -> "PackageM
         profile=model.profile,
         chunk_timeout_s=retry.token_timeout_s if hears_keep_alives else retry.stream_timeout_s,
     )
+
+
+def _is_from(model: BaseChatModel, packages: tuple[str, ...]) -> bool:
+    return any(kind.__module__.startswith(packages) for kind in type(model).__mro__)
 
 
 def _init(name: str, options: dict[str, Any]) -> BaseChatModel:
@@ -131,8 +141,7 @@ class PackageModel(StreamingWrapper):
         return bound.with_config(_UNHEARD)  # or the binding would add the caller's callbacks
 
     def _require(self, reason: str | None) -> None:
-        modules = (kind.__module__ for kind in type(self.model).__mro__)
-        if reason is None and any(module.startswith(_GIVE_A_REASON) for module in modules):
+        if reason is None and _is_from(self.model, _GIVE_A_REASON):
             raise ConnectionError("The stream ended without a finish reason.")
 
 

@@ -109,6 +109,8 @@ def _is_refusal(error: BaseException) -> bool:
     for each in error, error.__cause__:
         for source in each, getattr(each, "response", None):
             status = getattr(source, "status_code", None) or getattr(source, "code", None)
+            if isinstance(source, dict):  # as Bedrock's client has a response
+                status = source.get("ResponseMetadata", {}).get("HTTPStatusCode")
             if isinstance(status, int):
                 return status >= 400
     return False
