@@ -92,12 +92,32 @@ class Failure:
     def is_transient(self) -> bool:
         return self.code in ("RATE_LIMIT", "TIMEOUT", "SERVER", "TRANSPORT")
 
+    @property
+    def may_be_overflow(self) -> bool:
+        """Whether the provider has refused what is in the request, in words that we do not know."""
+        return self.code == "REFUSED" and self.status in (400, 422, None)
+
+    @property
+    def may_hide_overflow(self) -> bool:
+        """Whether it looks like an outage or a limit, with no word on when that will pass."""
+        return self.code in ("SERVER", "RATE_LIMIT") and not self.retry_after
+
     def public(self) -> dict[str, Any]:
         return {"code": self.code, "status": self.status}
 
 
+class GivenUpError(TurnError):
+    """No retry is left for `failure`, or none would help."""
+
+    def __init__(self, message: str, failure: Failure) -> None:
+        super().__init__("model_error", message, failure=failure.public())
+        self.failure = failure
+
+
 def classify(error: Exception) -> Failure | None:
     """Return None for an error that is not about the provider, or the way to it."""
+    if isinstance(error, GivenUpError):
+        return error.failure
     if isinstance(error, FailedReplyError):
         return Failure(error.code, None, words=str(error))
     # Gemini's package raises errors of its own, which hold nothing of the response.
@@ -111,15 +131,6 @@ def classify(error: Exception) -> Failure | None:
     delay = _RETRY_DELAY.search(text) if code != "QUOTA" else None
     wait = float(delay[1]) if delay else _retry_after(getattr(response, "headers", {}))
     return Failure(code, status, wait, _words_in(body) or str(error) or type(error).__name__)
-
-
-def may_be_overflow(error: Exception) -> bool:
-    """Whether the provider has refused what is in the request, in words that we do not know."""
-    if isinstance(error, TurnError):
-        failure = error.fields.get("failure")
-    else:
-        failure = (found := classify(error)) and found.public()
-    return failure in [{"code": "REFUSED", "status": status} for status in (400, 422, None)]
 
 
 def _error_in(body: Any) -> Any:

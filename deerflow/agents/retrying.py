@@ -3,15 +3,16 @@
 import asyncio
 import random
 import time
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
-from deerflow.agents.failures import Failure, classify
+from deerflow.agents.failures import Failure, GivenUpError, classify
 from deerflow.config.model import RetryConfig
 from deerflow.errors import ConfigError
 from deerflow.langgraph_private import ContextOverflowError
-from deerflow.turns import TurnError, emit
+from deerflow.turns import emit
 
 T = TypeVar("T")
 
@@ -32,7 +33,7 @@ def require_no_own_retries(model: object) -> None:
 
 @dataclass(frozen=True, slots=True)
 class Retrier:
-    """Raises `ContextOverflowError`, or a `TurnError` of the type `model_error`, if it gives up.
+    """Raises `ContextOverflowError`, or `GivenUpError`, if it gives up.
 
     `retract` is called after each failure, and returns the ids of the replies that it withdrew.
     """
@@ -65,9 +66,18 @@ class Retrier:
             await asyncio.sleep(seconds)
             self._announce_start(retry)
 
+    @contextmanager
+    def outlasting(self, failure: Failure) -> Iterator[float]:
+        """Give the seconds to wait until a limit for the minute cannot be why a request fails."""
+        delay_ms = round(2 * self.policy.max_delay_ms) if failure.code == "RATE_LIMIT" else 0
+        about = self._about(1) | {"max_retries": 1}
+        self.announce("model.retry", about | {"delay_ms": delay_ms, "failure": failure.public()})
+        yield delay_ms / 1000
+        self.announce("model.retry_started", about)
+
     def _plan(self, retry: int, error: Exception, discard: list[str]) -> float:
         """Announce the retry and return the seconds to wait for it, or raise."""
-        failure = classify(error)
+        failure = None if isinstance(error, GivenUpError) else classify(error)
         if failure is None or not self._is_worth(retry, failure):
             if discard:
                 self.announce("model.discard", {"discard": discard})
@@ -106,4 +116,4 @@ class Retrier:
         if failure.retry_after:
             facts.append(f"asked to wait {failure.retry_after:.0f} s")
         message = f"The model at {self.provider} failed ({', '.join(facts)}): {cause}"
-        return TurnError("model_error", message, failure=failure.public())
+        return GivenUpError(message, failure)

@@ -1,18 +1,18 @@
 """Summarising messages, in as many requests as they take."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Literal
 
 from langchain_core.messages import BaseMessage, HumanMessage, SystemMessage
 from langchain_core.runnables import RunnableConfig
 from langgraph.constants import TAG_HIDDEN, TAG_NOSTREAM
 
 from deerflow.agents.context import BYTES_PER_TOKEN, as_text
-from deerflow.agents.failures import may_be_overflow
+from deerflow.agents.failures import classify
 from deerflow.agents.finish_reasons import require_no_failure, shortfall
+from deerflow.agents.probing import ais_answering, is_answering
 from deerflow.agents.retrying import Retrier
 from deerflow.langgraph_private import ContextOverflowError
 from deerflow.turns.messages import is_compaction_marker, is_note
@@ -55,17 +55,21 @@ class Summarizer:
     def summarize(self, messages: Sequence[BaseMessage]) -> str:
         draft = _Draft(messages, self.context_tokens)
         while draft.rest:
-            with draft.shrinking():
-                send = partial(self._ask, draft.request())
-                draft.accept(self.retrier.call(send))
+            try:
+                draft.accept(self.retrier.call(partial(self._ask, draft.request())))
+            except Exception as error:
+                if draft.shrink(error) == "doubtful" and not is_answering(self.model):
+                    raise
         return draft.summary
 
     async def asummarize(self, messages: Sequence[BaseMessage]) -> str:
         draft = _Draft(messages, self.context_tokens)
         while draft.rest:
-            with draft.shrinking():
-                send = partial(self._aask, draft.request())
-                draft.accept(await self.retrier.acall(send))
+            try:
+                draft.accept(await self.retrier.acall(partial(self._aask, draft.request())))
+            except Exception as error:
+                if draft.shrink(error) == "doubtful" and not await ais_answering(self.model):
+                    raise
         return draft.summary
 
     def _ask(self, request: list[BaseMessage]) -> BaseMessage:
@@ -112,16 +116,16 @@ class _Draft:
             raise SummaryError("The model's reply was empty.")
         self.summary, self.rest = summary, self.rest[len(self._piece.encode()) :]
 
-    @contextmanager
-    def shrinking(self) -> Iterator[None]:
-        """If the request or its reply may have been too long, halve the pieces."""
-        try:
-            yield
-        except Exception as error:
-            self._size = len(self._piece.encode()) // 2
-            may_help = isinstance(error, ContextOverflowError) or may_be_overflow(error)
-            if not may_help or self._size < _MIN_PIECE_BYTES:
-                raise
+    def shrink(self, error: Exception) -> Literal["likely", "doubtful"]:
+        """Halve the pieces, and say how sure it is that they were too long. Or raise `error`."""
+        self._size = len(self._piece.encode()) // 2
+        if self._size >= _MIN_PIECE_BYTES:
+            failure = classify(error)
+            if isinstance(error, ContextOverflowError) or (failure and failure.may_be_overflow):
+                return "likely"
+            if failure and failure.may_hide_overflow:
+                return "doubtful"
+        raise error
 
     def _next_piece(self) -> str:
         """End it between paragraphs or words, and never inside a character."""

@@ -27,7 +27,11 @@ from support.provider_replies import (
 )
 from support.servers import Server, eventually
 
-from deerflow.agents.middleware import MalformedCallMiddleware, RetryMiddleware
+from deerflow.agents.middleware import (
+    CompactionMiddleware,
+    MalformedCallMiddleware,
+    RetryMiddleware,
+)
 from deerflow.agents.models import chat_model, context_tokens_of
 from deerflow.config.model import ModelConfig, RetryConfig
 from deerflow.errors import ImpossibleRequestError, TurnError
@@ -421,6 +425,49 @@ def test_a_refusal_that_compacting_does_not_mend_costs_no_message(server_of, fak
     assert error["error"] == "model_error" and "Werkzeuge kann ich nicht" in error["message"]
     assert chat.texts() == [text for _, text in long_talk()["messages"]]
     assert summaries.requests and not chat.events("compaction")
+
+
+def up_to(letters, status):
+    return lambda request: "Gut." if len(request.text) < letters else Fail(status, "Hoppla")
+
+
+def test_an_overflow_that_looks_like_an_outage_is_mended_in_the_next_turn(server_of, fake_model):
+    chat = Chat(server_of("openai"))
+    fake_model.script(otherwise=up_to(2000, 500))  # too little for the summary's first piece too
+    assert error_of(chat.say(long_talk()))["failure"] == {"code": "SERVER", "status": 500}
+    assert not chat.events("compaction")
+    assert shown(chat.say("Noch da?")) == ["Gut."]
+    assert len(chat.events("compaction")) == 1
+
+
+@pytest.mark.parametrize("call", ["invoke", "ainvoke"])
+@pytest.mark.parametrize(
+    ("steps", "otherwise", "requests", "outcome"),
+    [
+        ([], up_to(2000, 429), None, "compacted"),
+        ([], Fail(503), 2, "failed"),
+        ([], Fail(429, retry_after=1), 1, "failed"),
+        ([Fail(503)], "Gut.", 3, "answered"),
+        ([Fail(429)], "Gut.", 3, "answered"),
+        ([Fail(503), "OK"], Fail(503), 5, "failed"),
+    ],
+    ids=["overflow", "outage", "told-to-wait", "outage-ends", "limit-ends", "outage-returns"],
+)
+def test_only_an_overflow_costs_a_failing_thread_its_context(
+    fake_model, call, steps, otherwise, requests, outcome
+):
+    script = fake_model.script(*steps, otherwise=otherwise)
+    closing = {"default_headers": {"Connection": "close"}, "max_retries": 0}
+    model = ChatOpenAI(model="m", base_url=fake_model.url, api_key="k", **closing)
+    retry = RetryMiddleware(RetryConfig(max_retries=0, max_delay_ms=1))
+    agent = create_agent(model, middleware=[CompactionMiddleware(4000, retry=retry), retry])
+    given = {"messages": [*long_talk()["messages"], ("user", "Noch da?")]}
+    try:
+        state = agent.invoke(given) if call == "invoke" else asyncio.run(agent.ainvoke(given))
+        found = "answered" if "user0" in state["messages"][0].text else "compacted"
+    except TurnError as error:
+        found = error.type == "model_error" and "failed"
+    assert found == outcome and requests in (None, len(script.requests))
 
 
 @pytest.mark.parametrize(

@@ -1,26 +1,29 @@
 """Keeping an agent's messages within its model's context."""
 
+import asyncio
+import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, cast
 
 from langchain.agents.middleware import AgentMiddleware, ExtendedModelResponse, ModelResponse
 from langchain_core.language_models import BaseChatModel
-from langchain_core.messages import AIMessage, AnyMessage, BaseMessage
+from langchain_core.messages import AIMessage, AnyMessage, BaseMessage, HumanMessage, ToolMessage
 from langgraph.config import get_config
 from langgraph.types import Command, Overwrite
 
 from deerflow.agents import context
 from deerflow.agents.compaction import Compaction, exhausted, summary_or_exhausted
-from deerflow.agents.failures import classify, may_be_overflow
+from deerflow.agents.failures import Failure, classify
 from deerflow.agents.finish_reasons import shortfall
 from deerflow.agents.middleware.handlers import AsyncHandler, Handler, Request, Response
 from deerflow.agents.middleware.retry import RetryMiddleware, retract
+from deerflow.agents.probing import ais_answering, is_answering
 from deerflow.agents.retrying import require_no_own_retries
 from deerflow.agents.summarizing import Summarizer
 from deerflow.langgraph_private import ContextOverflowError, stored_checkpoint_id
 from deerflow.turns import TurnError, emit
-from deerflow.turns.messages import marks_of
+from deerflow.turns.messages import is_compaction_marker, marks_of
 
 Result = Response | ExtendedModelResponse[Any]
 
@@ -39,7 +42,9 @@ class CompactionMiddleware(AgentMiddleware[Any, Any]):
     tools and without `after_model` hooks. Either way no node is added, so no other step costs more.
 
     A refusal in unknown words may be about the length too. The messages are then compacted on
-    trial, and the compaction is stored only if the model answers.
+    trial, and the compaction is stored only if the model answers. So may what looks like an outage
+    or a rate limit, if the turn before has failed too, a short request is answered, and the whole
+    one then fails again.
     """
 
     def __init__(
@@ -64,6 +69,10 @@ class CompactionMiddleware(AgentMiddleware[Any, Any]):
                 continue
             with call.noting_overflow():
                 return call.result(call.with_room(handler(call.request)))
+            if failure := call.to_probe():
+                call.go_on_if(is_answering(request.model))
+                with self._retrier.outlasting(failure) as seconds:
+                    time.sleep(seconds)
         return call.result(ModelResponse([]), jump_to="model")
 
     async def awrap_model_call(self, request: Request, handler: AsyncHandler) -> Result:
@@ -75,6 +84,10 @@ class CompactionMiddleware(AgentMiddleware[Any, Any]):
                 continue
             with call.noting_overflow():
                 return call.result(call.with_room(await handler(call.request)))
+            if failure := call.to_probe():
+                call.go_on_if(await ais_answering(request.model))
+                with self._retrier.outlasting(failure) as seconds:
+                    await asyncio.sleep(seconds)
         return call.result(ModelResponse([]), jump_to="model")
 
     def _summarizer(self, request: Request) -> Summarizer:
@@ -94,6 +107,9 @@ class _Call:
         self._overflow: str | None = None
         #: The error that may have been an overflow. It is the call's, unless compacting helps.
         self._refusal: Exception | None = None
+        #: An error that looks like an outage, until a short request has got through.
+        self._outage: Exception | None = None
+        self._is_answering = False
 
     @property
     def has_compacted(self) -> bool:
@@ -108,6 +124,14 @@ class _Call:
     def _is_fresh(self) -> bool:
         """Whether no message has been added since the last compaction."""
         return 0 < context.first_since_compaction(self._messages) == len(self._messages)
+
+    @property
+    def _follows_failure(self) -> bool:
+        """Whether this call begins a turn, and the turn before has got no reply."""
+        match self._stored:
+            case [*_, HumanMessage() | ToolMessage() as before, HumanMessage()]:
+                return not is_compaction_marker(before)
+        return False
 
     @property
     def snapshot_id(self) -> str | None:
@@ -163,13 +187,27 @@ class _Call:
         try:
             yield
         except Exception as error:
-            failure = classify(error)
-            if failure is None or failure.code != "OVERFLOW":
+            if (failure := classify(error)) is None:
+                raise
+            if failure.code != "OVERFLOW":
                 is_long = context.tokens_used(self._stored) >= _MIN_OVERFLOW_TOKENS
-                if not (is_long and may_be_overflow(error)):
+                is_stuck = failure.may_hide_overflow and self._follows_failure
+                if not (is_long and (failure.may_be_overflow or is_stuck)):
                     raise
+                if is_stuck and not self._is_answering:
+                    self._outage = error
+                    return
                 self._refusal = error
             self._overflow = str(error)
+
+    def to_probe(self) -> Failure | None:
+        """Return the failure that only a short request can tell from an outage."""
+        return classify(self._outage) if self._outage else None
+
+    def go_on_if(self, is_answering: bool) -> None:
+        outage, self._outage, self._is_answering = self._outage, None, is_answering
+        if outage and not is_answering:
+            raise outage
 
     def with_room(self, response: Response) -> Response:
         """Withdraw a reply that the context has cut off, if compacting would make room for it."""
