@@ -59,6 +59,7 @@ def add_calls(first: int, count: int, transaction: Transaction) -> None:
     """Every user calls two models in nearly every hour, which leaves the most rows by the hour."""
     same = usage.Counts(1, 0, 0, 5000, 4000, 0, 300, 100)._asdict() | {"is_summed": False}
     names = {"assistant_id": default_assistant_id("agent"), "graph_id": "agent"}
+    names["price"] = "2.5 0.25 2.5 10 USD"
     rows = (
         {
             "called_at": _START + timedelta(days=_DAYS) * number / count,

@@ -426,6 +426,8 @@ def _usage_columns(*, primary_key: bool) -> list[Column[Any]]:
         "assistant_id": PackedName(),
         "graph_id": Name,
         "model": Name,
+        # As it was at the time of the call, or empty.
+        "price": Name,
     }
     calls = ("calls", "failed_calls", "unreported_calls")
     tokens = ("input", "cached", "cache_write", "output", "reasoning")

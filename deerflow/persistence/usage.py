@@ -46,8 +46,18 @@ class Counts(NamedTuple):
         return self.input_tokens + self.output_tokens
 
 
-#: The fields of `Counts`, in their order, for each model.
+#: The fields of `Counts`, in their order, for each `model_key`.
 ByModel = Mapping[str, Sequence[int]]
+
+
+def model_key(model: str, price: str) -> str:
+    """A model's calls are summed apart for each price that it has had. No name has a tab."""
+    return f"{model}\t{price}" if price else model
+
+
+def split_model_key(key: str) -> tuple[str, str]:
+    model, _, price = key.partition("\t")
+    return model, price
 
 
 @dataclass(frozen=True, slots=True)
@@ -68,10 +78,12 @@ class ModelCall:
     call_id: int
     model: str
     counts: Counts
+    #: The model's at that time, if it had one, in the words of `Prices.quote`.
+    price: str = ""
 
 
 #: The columns by which sums are told apart.
-DIMENSIONS = ("user_key", "assistant_id", "graph_id", "model")
+DIMENSIONS = ("user_key", "assistant_id", "graph_id", "model", "price")
 #: The `user_key` of calls that no user has made.
 NOBODY = 0
 
@@ -120,7 +132,8 @@ def store_call(transaction: Transaction, thread: ThreadKey | None, call: ModelCa
         return
     row = {"called_at": call.called_at, "call_id": call.call_id, "is_summed": False}
     row |= {"user_key": user, "assistant_id": spender.assistant_id, "graph_id": spender.graph_id}
-    transaction.run(_ADD_CALL, row | {"model": call.model} | call.counts._asdict())
+    row |= {"model": call.model, "price": call.price}
+    transaction.run(_ADD_CALL, row | call.counts._asdict())
     if thread is None:
         return
     transaction.run(_SET_THREAD, {"thread_key": thread.key, "models": _with(of_thread, call)})
@@ -134,7 +147,7 @@ def store_call(transaction: Transaction, thread: ThreadKey | None, call: ModelCa
 
 
 def _with(models: ByModel | None, call: ModelCall) -> ByModel:
-    both = merged([models or {}, {call.model: call.counts}])
+    both = merged([models or {}, {model_key(call.model, call.price): call.counts}])
     return {name: [*each] for name, each in both.items() if any(each)}
 
 
@@ -151,7 +164,7 @@ def of_threads(transaction: Transaction, thread_ids: Collection[str]) -> dict[st
     query = sa.select(thread_keys.c.thread_id, thread_usage.c.models)
     query = query.join(thread_usage, thread_usage.c.thread_key == thread_keys.c.key)
     found = transaction.execute(query.where(thread_keys.c.thread_id.in_(thread_ids)))
-    return dict(found.tuples().all())
+    return {row.thread_id: row.models for row in found}
 
 
 def of_runs(
@@ -204,7 +217,7 @@ def totals(
     """
     last = max(_hour_of(until), since)
     first = min(_hour_of(since - timedelta.resolution) + _HOUR, last)
-    names = [*dict.fromkeys([*by, "model"])]
+    names = [*dict.fromkeys([*by, "model", "price"])]
 
     def part(time: sa.Column[datetime], start: datetime, end: datetime) -> sa.Select[Any]:
         c = time.table.c
@@ -225,7 +238,7 @@ def totals(
     groups: dict[tuple[Any, ...], dict[str, Counts]] = {}
     for row in transaction.execute(query.group_by(*keys)):
         if any(counts := Counts(*map(int, row[len(names) :]))):
-            groups.setdefault(row[: len(by)], {})[row.model] = counts
+            groups.setdefault(row[: len(by)], {})[model_key(row.model, row.price)] = counts
     return {**groups}
 
 

@@ -1,4 +1,4 @@
-"""What was spent outlasts a crash, an outage, encryption and a move, and is never doubled."""
+"""What was spent outlasts a crash, an outage, encryption, a move and a new price."""
 
 import signal
 import threading
@@ -38,11 +38,12 @@ def test_a_crash_and_then_encryption_and_a_move(serve, fake_model, postgres_url,
         with connected(url) as connection:
             (name,) = connection.execute(sa.select(tables.usage_users.c.identity)).scalars()
         assert ann.name not in name
-    server.database, server.env = postgres_url, server.env | WITH_KEY
+    dearer = {"DEERFLOW_USAGE_PRICES": '{"scripted": {"input": 1000, "output": 0}}'}
+    server.database, server.env = postgres_url, server.env | WITH_KEY | dearer
     server.start()
     assert seen() == before
     bob = Spender(server, fake_model)
-    bob.spend()
+    assert bob.spend()["cost"] == "0.1"
     assert bob("GET", "/api/usage", group_by="user")["groups"][0]["user"] == bob.name
 
 

@@ -73,6 +73,21 @@ def test_money_is_decimal(tmp_path):
     assert NO_PRICES.payload({"m": counts})["cost"] is NO_PRICES.payload(None)["cost"] is None
 
 
+def test_a_call_keeps_the_price_of_its_time(tmp_path):
+    old, new = (prices_in(tmp_path, f"    m: {{input: {n}, output: 0}}") for n in ("1e+1", 300))
+    million = Counts(1, input_tokens=10**6)
+    used = {usage.model_key("m", each.quote("m")): million for each in (old, new)}
+    both = new.payload(used)["models"]["m"]
+    assert (both["calls"], both["cost"]) == (2, "310")
+    without = prices_in(tmp_path, "    other: {input: 1, output: 1}")
+    assert without.payload(used)["cost"] == "310"
+    found = without.payload(used | {"m": million})
+    assert (found["cost"], found["priced_cost"], found["unpriced_models"]) == (None, "310", ["m"])
+    assert new.payload(used | {"m": million})["cost"] == "610"
+    assert new.payload({usage.model_key("m", "1 1 1 1 US $"): million})["cost"] == "300"
+    assert NO_PRICES.payload(used)["cost"] is None
+
+
 @pytest.mark.parametrize(
     ("price", "cause"),
     [
@@ -101,7 +116,7 @@ def reply(model="", total=12, **details):
         (reply(cache_read=1, cache_creation=4), (10, 1, 4, 2, 0)),
         (reply(cache_creation=4, ephemeral_5m_input_tokens=4), (10, 0, 4, 2, 0)),
         (reply(cache_creation=0, ephemeral_1h_input_tokens=4), (10, 0, 4, 2, 0)),
-        (reply(total=20), (10, 0, 0, 10, 0)),
+        (reply(total=20), (10, 0, 0, 10, 8)),
         (
             LLMResult(
                 generations=[[Generation(text="")]],

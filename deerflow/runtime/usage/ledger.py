@@ -122,7 +122,8 @@ class Account:
         return [*map(self._ledger.submit, self._ledger.unstored(self._spender))]
 
     def _record(self, began: datetime, model: str, counts: Counts) -> None:
-        call = ModelCall(self._spender, began, secrets.randbits(63), model, counts)
+        price = self._ledger.prices.quote(model)
+        call = ModelCall(self._spender, began, secrets.randbits(63), model, counts, price)
         self._ledger.add(call)
         if journal := self._journal:
             journal.add_step(partial(self._ledger.store, call))

@@ -1,11 +1,12 @@
-"""Usage as clients see it: tokens and, by today's prices, money."""
+"""Usage as clients see it: tokens and, by the prices of their time, money."""
 
 import re
+from collections.abc import Iterable, Sequence
 from decimal import Context, Decimal, localcontext
 from typing import Any
 
 from deerflow.config.usage import Price, UsageConfig
-from deerflow.persistence.usage import ByModel, Counts
+from deerflow.persistence.usage import ByModel, Counts, split_model_key
 from deerflow.runtime.usage.replies import undated
 
 #: With digits enough that no sum is rounded, whatever a project has made the default.
@@ -28,13 +29,25 @@ class Prices:
         matches = (price for pattern, price in self._patterns if pattern.fullmatch(name))
         return self._by_name.get(name) or self._by_name.get(undated(name)) or next(matches, None)
 
+    def quote(self, model: str) -> str:
+        """Return its price as a call stores it: the four rates and the currency, or nothing."""
+        if (price := self.of(model)) is None:
+            return ""
+        return " ".join([*(f"{rate:f}" for rate in _rates(price)), str(self._currency)])
+
     def payload(self, models: ByModel | None) -> dict[str, Any]:
-        counts = {name: Counts(*each) for name, each in sorted((models or {}).items())}
+        by_price: dict[str, dict[str, Counts]] = {}
+        for key, each in sorted((models or {}).items()):
+            name, quote = split_model_key(key)
+            by_price.setdefault(name, {})[quote] = Counts(*each)
+        counts = {name: Counts.sum(parts.values()) for name, parts in by_price.items()}
         with localcontext(_EXACT):
-            costs = {name: self._cost(name, each) for name, each in counts.items()}
-            priced = (
-                _money(sum(filter(None, costs.values()), Decimal())) if self._currency else None
-            )
+            known = {
+                name: [self._cost(name, *part) for part in parts.items()]
+                for name, parts in by_price.items()
+            }
+            costs = {name: None if None in each else _sum(each) for name, each in known.items()}
+            priced = _money(_sum(map(_sum, known.values()))) if self._currency else None
         unpriced = [name for name, cost in costs.items() if cost is None]
         return _tokens(Counts.sum(counts.values())) | {
             "cost": None if unpriced else priced,
@@ -46,20 +59,32 @@ class Prices:
             },
         }
 
-    def _cost(self, model: str, counts: Counts) -> Decimal | None:
-        if (price := self.of(model)) is None:
+    def _cost(self, model: str, quote: str, counts: Counts) -> Decimal | None:
+        """Calls that had no price in today's currency get today's price."""
+        *quoted, currency = quote.split(" ", 4)
+        if currency == self._currency:
+            rates: Sequence[Decimal] = [*map(Decimal, quoted)]
+        elif price := self.of(model):
+            rates = _rates(price)
+        else:
             was_only_refused = not (counts.total_tokens or counts.unreported_calls)
             return Decimal() if self._currency and was_only_refused else None
         cached, stored = counts.cached_tokens, counts.cache_write_tokens
-        return (
-            (counts.input_tokens - cached - stored) * price.input
-            + cached * (price.input if price.cached is None else price.cached)
-            + stored * (price.input if price.cache_write is None else price.cache_write)
-            + counts.output_tokens * price.output
-        ).scaleb(-6)
+        tokens = counts.input_tokens - cached - stored, cached, stored, counts.output_tokens
+        return _sum(count * rate for count, rate in zip(tokens, rates, strict=True)).scaleb(-6)
 
 
 NO_PRICES = Prices(UsageConfig())
+
+
+def _rates(price: Price) -> Sequence[Decimal]:
+    cached = price.input if price.cached is None else price.cached
+    stored = price.input if price.cache_write is None else price.cache_write
+    return price.input, cached, stored, price.output
+
+
+def _sum(amounts: Iterable[Decimal | None]) -> Decimal:
+    return sum(filter(None, amounts), Decimal())
 
 
 def _tokens(counts: Counts) -> dict[str, Any]:

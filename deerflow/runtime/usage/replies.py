@@ -65,7 +65,8 @@ def _tokens(usage: Mapping[str, Any]) -> Counts:
     read, written = (usage.get(f"{side}_token_details") or {} for side in ("input", "output"))
     given = _number(usage.get("input_tokens"))
     # Some providers have the reasoning in the total only.
-    made = max(_number(usage.get("output_tokens")), _number(usage.get("total_tokens")) - given)
+    listed = _number(usage.get("output_tokens"))
+    made = max(listed, _number(usage.get("total_tokens")) - given)
     cached = min(_detail(read, "cache_read"), given)
     # Anthropic's package has writes by their lifetime, as in `ephemeral_5m_input_tokens`.
     stored = _detail(read, "cache_creation") or _detail(read, "_input_tokens")
@@ -75,7 +76,7 @@ def _tokens(usage: Mapping[str, Any]) -> Counts:
         cached_tokens=cached,
         cache_write_tokens=min(stored, given - cached),
         output_tokens=made,
-        reasoning_tokens=min(_detail(written, "reasoning"), made),
+        reasoning_tokens=min(_detail(written, "reasoning") or made - listed, made),
     )
 
 

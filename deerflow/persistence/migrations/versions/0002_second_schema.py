@@ -107,5 +107,6 @@ def _usage_columns(*, primary_key: bool) -> list[sa.Column[Any]]:
         sa.Column("assistant_id", sa.LargeBinary(), nullable=False, primary_key=primary_key),
         sa.Column("graph_id", NAME, nullable=False, primary_key=primary_key),
         sa.Column("model", NAME, nullable=False, primary_key=primary_key),
+        sa.Column("price", NAME, nullable=False, primary_key=primary_key),
         *(sa.Column(name, sa.BigInteger(), nullable=False) for name in counts),
     ]
