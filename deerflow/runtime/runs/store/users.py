@@ -106,7 +106,7 @@ class UserLimits:
         at = {"now": now(), "passed_over": [*self.passed_over]}
         if not (firsts := transaction.execute(_FIRST_OF_EACH_USER, at).all()):
             return None
-        running: dict[int | None, int] = dict(transaction.execute(_RUNNING).tuples().all())
+        running = {row[0]: row[1] for row in transaction.execute(_RUNNING)}
         allowed = [(u, t) for u, t in firsts if u is None or running.get(u, 0) < self.max_running]
         allowed.sort(key=lambda first: (running.get(first[0], 0), self._last_turn.get(first[0], 0)))
         return allowed[0][1] if allowed else None
