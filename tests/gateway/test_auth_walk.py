@@ -1,12 +1,10 @@
 """Every route refuses an anonymous caller, and hides one tenant's data from another."""
 
-import json
-import re
 import uuid
 
 import pytest
 from fastapi.routing import iter_route_contexts
-from support.auth_routes import BY_CAPABILITY, CALLS, ITEM, PUBLIC, SOCKETS, UNDOCUMENTED
+from support.auth_routes import BY_CAPABILITY, CALLS, ITEM, PUBLIC, SOCKETS, UNDOCUMENTED, attempt
 from support.servers import eventually
 from support.talking import user
 from support.tenants import Tenant
@@ -60,18 +58,6 @@ def everything_of(alice, ids):
         alice("GET", f"/threads/{ids['thread_id']}/history", limit=100),
         alice("GET", f"/api/threads/{ids['thread_id']}/mailbox/routes"),
     ]
-
-
-def attempt(server, route, ids, headers):
-    """Return the status and the text of the answer."""
-    call = CALLS[route]
-    if call.pending:
-        ids = ids | {"thread_id": ids["busy"], "run_id": ids["pending"]}
-    text = json.dumps([route, call.body, call.query])
-    route, body, query = json.loads(re.sub(r"\{(\w+)\}", lambda name: ids[name[1]], text))
-    with server.http.stream(*route.split(), json=body, params=query, headers=headers) as response:
-        is_open = call.endless and response.is_success
-        return response.status_code, "" if is_open else response.read().decode()
 
 
 def test_the_walk_knows_every_route(routes):

@@ -4,6 +4,8 @@ A route that is not here fails `test_auth_walk.py`. In a body or a query, `{name
 of Alice's ids, and `{secret}` for a text that only her data has.
 """
 
+import json
+import re
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -198,3 +200,15 @@ UNDOCUMENTED = {
     "GET /ui/{namespace}/{name}",
     *("HEAD /", "HEAD /ok", "HEAD /ready"),
 }
+
+
+def attempt(server, route, ids, headers):
+    """Return the status and the text of the answer."""
+    call = CALLS[route]
+    if call.pending:
+        ids = ids | {"thread_id": ids["busy"], "run_id": ids["pending"]}
+    text = json.dumps([route, call.body, call.query])
+    route, body, query = json.loads(re.sub(r"\{(\w+)\}", lambda name: ids[name[1]], text))
+    with server.http.stream(*route.split(), json=body, params=query, headers=headers) as response:
+        is_open = call.endless and response.is_success
+        return response.status_code, "" if is_open else response.read().decode()

@@ -14,6 +14,7 @@ from deerflow.runtime.checkpoint_state.editing.patch import Operation
 from deerflow.runtime.graphs.inspection import drawing_with_subgraphs
 from deerflow.runtime.ids import Id, Name
 from deerflow.runtime.options import Fields
+from deerflow.runtime.threads import Thread
 
 from .. import services
 from ..auth.rules import access_of
@@ -87,12 +88,10 @@ async def list_tasks(
 @router.get("/graph")
 async def draw_graph(request: Request, thread_id: Id, subgraph: Name = "") -> Response:
     """Give the nodes and edges of the thread's graph, or of a subgraph such as `outer|inner`."""
-    threads = services.thread_service(request)
-    thread = await threads.get(thread_id)
+    thread, reader = await _with_graph(request, thread_id)
     if (access := access_of(request)) and (name := thread.assistant_name):
         await access.draw(await services.runtime_of(request).assistants.get(name))
-    graph = (await threads.reader(thread)).graph
-    return json_response(await asyncio.to_thread(drawing_with_subgraphs, graph, subgraph))
+    return json_response(await asyncio.to_thread(drawing_with_subgraphs, reader.graph, subgraph))
 
 
 @router.get("/state")
@@ -100,8 +99,8 @@ async def open_values(
     request: Request, thread_id: Id, checkpoint_id: Name | None = None
 ) -> Response:
     """Give the document that a patch applies to, and the thread's version."""
-    config = thread_config(thread_id, checkpoint_id)
-    return json_response(await states.editable(await _reader(request, thread_id), config))
+    _, reader = await _with_graph(request, thread_id)
+    return json_response(await states.editable(reader, thread_config(thread_id, checkpoint_id)))
 
 
 @router.post("/state")
@@ -117,3 +116,13 @@ async def patch_values(request: Request, thread_id: Id, body: PatchValues) -> Re
 async def _reader(request: Request, thread_id: str) -> CheckpointStateAccessor:
     threads = services.thread_service(request)
     return await threads.reader(await threads.get(thread_id))
+
+
+async def _with_graph(request: Request, thread_id: str) -> tuple[Thread, CheckpointStateAccessor]:
+    """Refuse a thread that has no graph yet. One whose graph is broken fails when it is used."""
+    threads = services.thread_service(request)
+    thread = await threads.get(thread_id)
+    reader = await threads.reader(thread)
+    if not reader.has_graph:
+        await threads.require_graph(thread)
+    return thread, reader
