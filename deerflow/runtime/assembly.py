@@ -31,6 +31,7 @@ from deerflow.runtime.context_secrets import ContextSecrets
 from deerflow.runtime.crons import CronService
 from deerflow.runtime.encryption import load_keys, require_encrypted_storage
 from deerflow.runtime.events.log import EventLog
+from deerflow.runtime.expiry import expire_threads
 from deerflow.runtime.graphs.factories import GraphCache
 from deerflow.runtime.graphs.registry import GraphRegistry
 from deerflow.runtime.model import Run, run_payload
@@ -45,7 +46,7 @@ from deerflow.runtime.runs.store.sql import SqlRunStore
 from deerflow.runtime.runs.store.users import UserLimits
 from deerflow.runtime.store import open_store
 from deerflow.runtime.tasks import TaskService
-from deerflow.runtime.threads import ThreadService, expire_threads, tell_of_title
+from deerflow.runtime.threads import ThreadService, tell_of_title
 from deerflow.runtime.usage.ledger import Ledger
 from deerflow.runtime.usage.pricing import Prices
 from deerflow.runtime.webhooks.service import Webhooks, open_webhooks

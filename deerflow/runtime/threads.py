@@ -4,11 +4,9 @@ import uuid
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager, asynccontextmanager, nullcontext, suppress
 from dataclasses import dataclass, field
-from datetime import timedelta
 from functools import partial
 from typing import Any, Literal
 
-import structlog
 from langchain_core.runnables import RunnableConfig
 from langgraph.store.base import BaseStore
 from langgraph.types import StateUpdate
@@ -17,18 +15,15 @@ from deerflow import jsonio
 from deerflow.config.app_config import CheckpointMode
 from deerflow.errors import (
     ConflictError,
-    DatabaseUnavailableError,
     ForbiddenError,
     GraphUnavailableError,
     ImpossibleRequestError,
-    KeyUnavailableError,
     NotFoundError,
     ThreadBusyError,
     describe,
 )
 from deerflow.langgraph_private import server_runtime
 from deerflow.persistence.assistants import Assistant
-from deerflow.persistence.columns import now
 from deerflow.persistence.events import Event, EventStore
 from deerflow.persistence.journal import Journal
 from deerflow.persistence.thread_keys import ThreadKey
@@ -58,11 +53,6 @@ from deerflow.runtime.graphs.factories import Factory, GraphCache, build_graph
 from deerflow.runtime.runs.launcher import callers_settings
 from deerflow.runtime.runs.manager import RunManager
 from deerflow.runtime.usage.ledger import Ledger
-
-logger = structlog.get_logger(__name__)
-
-#: For how long the pruning of an expired thread is put off if its key is not available.
-_WAIT_FOR_KEY = timedelta(hours=1)
 
 _STATE_EVENT_SECONDS = 120
 _DELETE_TRIES = 5
@@ -211,11 +201,9 @@ class ThreadService:
         Returns the config of the new checkpoint.
         """
         async with self._editing(config) as (thread, accessor):
-            if graph_id := thread.record.get("graph_id"):
-                config = {**config, "metadata": {"graph_id": graph_id}}
             plain = partial(with_plain_messages, channels=accessor.graph.channels)
             return await accessor.aupdate_steps(
-                for_edges(config, accessor.graph, thread.record, await self._settings(thread)),
+                await self._edit_config(config, thread, accessor.graph),
                 [[each._replace(values=plain(each.values)) for each in step] for step in steps],
             )
 
@@ -230,10 +218,16 @@ class ThreadService:
     async def patch_state(self, config: RunnableConfig, patch: StatePatch) -> Edit:
         """Apply a JSON Patch to a checkpoint's stored values, past their reducers."""
         async with self._editing(config, publish=not patch.dry_run) as (thread, accessor):
-            if graph_id := thread.record.get("graph_id"):
-                config = {**config, "metadata": {"graph_id": graph_id}}
-            config = for_edges(config, accessor.graph, thread.record, await self._settings(thread))
+            config = await self._edit_config(config, thread, accessor.graph)
             return await edit_state(accessor, config, patch)
+
+    async def _edit_config(
+        self, config: RunnableConfig, thread: Thread, graph: Any
+    ) -> RunnableConfig:
+        """Name the graph in the new checkpoint, and give its edges the last run's settings."""
+        if graph_id := thread.record.get("graph_id"):
+            config = {**config, "metadata": {"graph_id": graph_id}}
+        return for_edges(config, graph, thread.record, await self._settings(thread))
 
     @asynccontextmanager
     async def _editing(
@@ -437,30 +431,3 @@ def tell_of_title(
     if TITLE_KEY in changed:
         renamed = Event(THREAD_RENAMED, [jsonio.dumps({"title": changed[TITLE_KEY]})])
         events.append(transaction, thread, [renamed])
-
-
-async def expire_threads(service: ThreadService, store: SqlThreadMetaStore, limit: int) -> None:
-    for due in await store.expired(limit):
-        try:
-            await _expire(service, store, due)
-        except ThreadBusyError:
-            pass
-        except DatabaseUnavailableError:
-            raise
-        except Exception:  # one thread must not keep the others from expiring
-            logger.exception("thread cannot expire", thread_id=due["thread_id"])
-
-
-async def _expire(service: ThreadService, store: SqlThreadMetaStore, due: ThreadRecord) -> None:
-    thread_id, ttl = due["thread_id"], due.get("ttl")
-    async with service.runs().hold(thread_id) as journal:
-        current = await store.get(thread_id)
-        if not current or {**current, "problem": None} != {**due, "problem": None}:
-            return  # it has been used since
-        if not (ttl and ttl["strategy"] == "keep_latest"):
-            await service.erase(journal)
-        elif isinstance(current.get("problem"), KeyUnavailableError):  # it must not stay first
-            await store.stop_expiry(thread_id, journal, now() + _WAIT_FOR_KEY)
-        else:
-            await saver_for(service.checkpointer, journal).aprune([thread_id])
-            await store.stop_expiry(thread_id, journal)
