@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self, TypeVar
 
 import sqlalchemy as sa
+import structlog
 from langgraph.checkpoint.serde.base import SerializerProtocol
 from langgraph.checkpoint.serde.jsonplus import JsonPlusSerializer
 
@@ -25,7 +26,12 @@ from deerflow.persistence.encryption.keys import Keys
 from deerflow.persistence.migrate import migrate
 from deerflow.persistence.statements import compile_queries
 from deerflow.persistence.transaction import Transaction, driver_errors
-from deerflow.persistence.urls import allows_prepared_statements, display_url, parse_url
+from deerflow.persistence.urls import (
+    allows_prepared_statements,
+    display_url,
+    parse_url,
+    unused_sqlite_parameters,
+)
 from deerflow.persistence.values.space import SpaceCache
 
 if TYPE_CHECKING:
@@ -33,6 +39,8 @@ if TYPE_CHECKING:
     from deerflow.persistence.postgres import Connections
 
 __all__ = ["DEFAULT_CACHE_BYTES", "Database", "Work", "display_url", "parse_url", "settled"]
+
+logger = structlog.get_logger(__name__)
 
 T = TypeVar("T")
 Work = Callable[[Transaction], T]
@@ -80,6 +88,8 @@ class Database:
         self._writer: sqlite.Writer | ThreadPoolExecutor
         with driver_errors(self.name):
             if self.is_sqlite:
+                if unused := unused_sqlite_parameters(url):
+                    logger.warning("parameters of a SQLite URL have no effect", names=unused)
                 self.path = sqlite.file_of(self.url)
                 self.engine = sqlite.create_engine(self.path, readers=_READERS)
                 self._writer = sqlite.Writer(self.engine, self.name)

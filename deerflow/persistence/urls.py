@@ -68,7 +68,9 @@ _FOREIGN = {
 
 _PASTED = re.compile(r"""(?:psql\s+)?(['"]?)(.*)\1""", re.DOTALL)
 _SCHEME = re.compile(r"(jdbc:)?(\w+)(?:\+\w+)?://")
-_SQLITE = re.compile(r"sqlite(?:\+\w+)?://(?:/([^?]*))?(?:\?.*)?", re.DOTALL)
+_SQLITE = re.compile(r"sqlite(?:\+\w+)?://(?:/([^?]*))?(?:\?(.*))?", re.DOTALL)
+#: Parameters that ask for another file than the one named, or for no writes to it.
+_OTHER_STORAGE = re.compile(r"mode=(?:ro|memory)|(?:uri|immutable)=(?i:1|true|yes|on)")
 _HOST = r"(?:\[[\w:.%]+\]|[\w.%-]*)(?::\d+|:(?=[/,]|$))?"
 #: What follows the user and the password.
 _ADDRESS = re.compile(rf"({_HOST}(?:,{_HOST})*)(?:/([^?@]*))?(?:\?(\w+[=&].*|\w*))?")
@@ -107,6 +109,16 @@ def display_url(url: str) -> str:
 def allows_prepared_statements(url: str) -> bool:
     """Whether a Postgres URL has none of the parameters by which other drivers switch them off."""
     return _UNPREPARED.isdisjoint(_postgres_parameters(url))
+
+
+def unused_sqlite_parameters(url: str) -> list[str]:
+    """Return the names of a SQLite URL's parameters, or refuse one that cannot be passed over."""
+    found = _SQLITE.fullmatch(url)
+    pairs = parse_qsl(found and found[2], keep_blank_values=True)
+    if refused := [key for key, value in pairs if _OTHER_STORAGE.fullmatch(f"{key}={value}")]:
+        names = ", ".join(refused)
+        raise _refusal(f"of SQLite is the path of a file that will be written. Remove {names}.")
+    return [key for key, _ in pairs]
 
 
 def split_search_path(url: sa.URL) -> tuple[sa.URL, str | None]:

@@ -7,6 +7,7 @@ import sqlalchemy as sa
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from psycopg.conninfo import conninfo_to_dict
+from structlog.testing import capture_logs
 from support.command_helpers import PROJECT, command
 from support.forked import Forked
 
@@ -165,6 +166,22 @@ def test_a_url_that_cannot_work_is_refused_with_the_cause(url, cause):
 def test_each_way_to_give_a_search_path(query, path, options):
     rest, found = split_search_path(parse_url(f"{URL}?{query}"))
     assert (found, rest.query.get("options")) == (path, options)
+
+
+@pytest.mark.parametrize(
+    "query", ["mode=ro", "cache=shared&mode=memory", "uri=True", "immutable=1"]
+)
+def test_a_sqlite_url_that_asks_for_other_storage_makes_no_file(tmp_path, query):
+    with pytest.raises(ConfigError, match=r"Remove (mode|uri|immutable)\.$"):
+        Database(f"sqlite:///{tmp_path}/a.db?{query}")
+    assert not [*tmp_path.iterdir()]
+
+
+def test_other_parameters_of_a_sqlite_url_are_named_in_a_warning(tmp_path):
+    url = f"sqlite+aiosqlite:///{tmp_path}/a.db?timeout=5&check_same_thread=false"
+    with capture_logs() as logs, Database(url) as database:
+        assert database.path == tmp_path / "a.db"
+    assert [log["names"] for log in logs if "names" in log] == [["timeout", "check_same_thread"]]
 
 
 def test_the_host_that_answers_is_used_with_the_other_parameters(postgres_url, closed_port):
