@@ -26,6 +26,7 @@ CheckpointMode = Literal["full", "delta"]
 
 #: `deerflow chats` reads it. It only looks like a setting.
 _CAPABILITY_VARIABLE = "DEERFLOW_MAILBOX_CAPABILITY"
+_KEY_VARIABLES = ("DEERFLOW_ENCRYPTION_KEY", "DEERFLOW_ENCRYPTION_KEY_FILE", "LANGGRAPH_AES_KEY")
 _VARIABLE = re.compile(r"\$([A-Za-z_]\w*)|\$\{([A-Za-z_]\w*)\}")
 
 
@@ -137,6 +138,8 @@ def load_app_config(
             sources[key], section[key[-1]] = default.variable, default.value
     config = validate(AppConfig, data, lambda key: sources.get(key, path))
     config._sources = sources
+    if only in (None, "encryption"):
+        _refuse_empty_key(config.encryption, environment)
 
     def folder_of(*key: str) -> Path:
         return path.parent if path and key not in sources else Path()
@@ -156,6 +159,16 @@ def load_app_config(
 def find_project(path: Path | None, flags: Mapping[str, Any]) -> Path:
     """Return the project's file. Its `env` may set variables that the other settings need."""
     return load_app_config(path, flags, only="project").project_file
+
+
+def _refuse_empty_key(encryption: EncryptionConfig, environment: Mapping[str, str]) -> None:
+    """A secret that fails to load often leaves its variable empty."""
+    empty = [name for name in _KEY_VARIABLES if environment.get(name) == ""]
+    if empty and not (encryption.key or encryption.key_file):
+        raise ConfigError(
+            f"{empty[0]} is empty, so content would be stored unencrypted. Give it a value, or "
+            "remove the variable if you want no encryption."
+        )
 
 
 def _expanded(value: Any, environment: Mapping[str, str], place: str) -> Any:

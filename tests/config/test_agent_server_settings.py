@@ -60,12 +60,22 @@ def test_a_bad_value_is_an_error_that_names_its_variable(name, value):
 
 
 def test_an_empty_variable_is_not_set_and_a_foreign_log_level_is_only_named():
-    empty = dict.fromkeys(["N_JOBS_PER_WORKER", "LANGGRAPH_AES_KEY", "POSTGRES_URI"], "")
+    empty = dict.fromkeys(["N_JOBS_PER_WORKER", "LANGGRAPH_AES_JSON_KEYS", "POSTGRES_URI"], "")
     variables = empty | {"LOG_LEVEL": "trace", "LANGGRAPH_AUTH_TYPE": "noop"}
     config = load_app_config(environment=variables)
     assert (config.server, config.log) == (AppConfig().server, AppConfig().log)
     assert [line.split()[0] for line in agent_server.unused(variables, None)] == ["LOG_LEVEL"]
     assert [*agent_server.refusals(variables, has_access_rule=False)] == []
+
+
+@pytest.mark.parametrize(
+    "name", ["LANGGRAPH_AES_KEY", "DEERFLOW_ENCRYPTION_KEY", "DEERFLOW_ENCRYPTION_KEY_FILE"]
+)
+def test_an_empty_key_is_refused_unless_there_is_another(name):
+    with pytest.raises(ConfigError, match=f"^{name} is empty"):
+        load_app_config(environment={name: ""})
+    config = load_app_config(flags={"encryption.key": "k" * 32}, environment={name: ""})
+    assert config.encryption.master_keys() == [b"k" * 32]
 
 
 def test_a_database_that_was_passed_is_not_called_unused():

@@ -33,6 +33,7 @@ def test_the_library_takes_its_key_from_the_caller_or_the_environment(database_u
     ("env", "manifest", "cause"),
     [
         ({"LANGGRAPH_AES_KEY": "hunter2"}, {}, "a key has 16, 24, 32 or more bytes"),
+        ({"LANGGRAPH_AES_KEY": ""}, {}, "LANGGRAPH_AES_KEY is empty"),
         ({"LANGGRAPH_AES_JSON_KEYS": "a"}, {}, "there is no key to encrypt with"),
         ({"LANGGRAPH_AES_FALLBACK_KEYS": KEY}, {}, "there is no key to write with"),
         ({"DEERFLOW_ENCRYPTION_KEY_FILE": "absent"}, {}, "absent: [Errno 2]"),
