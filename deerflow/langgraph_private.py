@@ -232,6 +232,7 @@ _PULL: str = _load(f"{_CONSTANTS}:PULL")
 MISSING: Any = _load("langgraph._internal._typing:MISSING")
 task_path_str = _load("langgraph.pregel._algo:task_path_str")
 empty_checkpoint = _load("langgraph.pregel._checkpoint:empty_checkpoint")
+TaskFunction = _load("langgraph.func:_TaskFunction")
 messages_delta_reducer = _load("langgraph.graph.message:_messages_delta_reducer", "langgraph 1.2.0")
 
 _TranscriptChannel = _load(
@@ -425,6 +426,13 @@ def functions_of(node: object) -> Iterator[FunctionType]:
         for attribute in ("func", "afunc", "coroutine"):
             if isinstance(function := getattr(owner, attribute, None), FunctionType):
                 yield function
+
+
+def unwrapped_tools(node: object) -> list[object]:
+    """Return the tools of a stock `ToolNode`, unless middleware may change what they return."""
+    is_stock = type(node).__module__.startswith(("langgraph.", "langchain."))
+    wrappers = (getattr(node, name, True) for name in ("_wrap_tool_call", "_awrap_tool_call"))
+    return [*cast(Any, node).tools_by_name.values()] if is_stock and not any(wrappers) else []
 
 
 def is_overwrite(write: object) -> bool:

@@ -22,9 +22,11 @@ from deerflow.moving.report import (
     ASSISTANT,
     CHECKPOINT,
     CRON,
+    HIDDEN_SUBGRAPHS,
     ITEM,
     PENDING_STEP,
     RUN,
+    SUBGRAPH_LIST,
     THREAD,
     VERSION,
     Groups,
@@ -65,12 +67,14 @@ def import_from(context: CommandContext, url: str, options: Options) -> None:
     if options.graph_id and context.project and options.graph_id not in context.project.graphs:
         known = ", ".join(context.project.graphs)
         raise ConfigError(f"--graph: the project has no graph {options.graph_id}, only {known}")
-    if options.threads and options.without:
+    if options.threads and {*options.without} - {HIDDEN_SUBGRAPHS}:
         raise ConfigError("--without: if you name threads, nothing else is imported anyway")
     if url.strip().lower().startswith(("http://", "https://")):
         _from_server(context, url.strip(), options)
     elif options.headers:
         raise ConfigError("--header: the source is a database, and not a server")
+    elif HIDDEN_SUBGRAPHS in options.without:
+        raise ConfigError(f"--without {HIDDEN_SUBGRAPHS}: from a database, every checkpoint comes")
     else:
         with closing(ReadOnlyDatabase(url)) as source:
             _from_database(context, source, options)
@@ -92,7 +96,8 @@ def _from_server(context: CommandContext, url: str, options: Options) -> None:
             "A server's threads are rebuilt through their graphs, and there is no langgraph.json "
             "here: name one with --project."
         )
-    source = ServerSource(url, api_key_header() | options.headers)
+    counts_hidden = HIDDEN_SUBGRAPHS not in options.without
+    source = ServerSource(url, api_key_header() | options.headers, counts_hidden=counts_hidden)
     with asyncio.Runner() as runner:
         try:
             runner.run(source.check())
@@ -167,7 +172,7 @@ def _target(context: CommandContext, database: Database, options: Options) -> Ta
             say(f"unchanged {thread_id}: {outcome.note}")
 
     def tell_failure(kind: str, name: str, reason: str) -> None:
-        is_part = kind in (CHECKPOINT, RUN, PENDING_STEP)
+        is_part = kind in (CHECKPOINT, RUN, PENDING_STEP, SUBGRAPH_LIST)
         what = name if kind == THREAD else f"{kind} of {name}" if is_part else f"{kind} {name}"
         complain(f"failed {what}: {reason}")
 

@@ -102,7 +102,9 @@ def import_(
     ] = None,
     without: Annotated[
         list[str] | None,
-        typer.Option(help="Leave these out.", **one_of("assistants", "store", "crons")),
+        typer.Option(
+            help="Leave these out.", **one_of("assistants", "store", "crons", "hidden-subgraphs")
+        ),
     ] = None,
     dry_run: DryRun = False,
     config: ConfigFile = None,

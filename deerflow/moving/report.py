@@ -12,6 +12,10 @@ THREAD, CHECKPOINT, RUN = "thread", "checkpoint", "run"
 ASSISTANT, VERSION, ITEM, CRON = "assistant", "assistant version", "store item", "cron"
 #: What a thread was about to do, such as to wait for an answer.
 PENDING_STEP = "pending step"
+#: A thread's hidden subgraphs, if it is not known whether it has any.
+SUBGRAPH_LIST = "subgraph list"
+#: The word of `--without` for those.
+HIDDEN_SUBGRAPHS = "hidden-subgraphs"
 
 _EXAMPLES = 5
 _REASONS = 50
@@ -24,6 +28,8 @@ class Omission(NamedTuple):
     kind: str
     reason: str
     number: int = 1
+    #: Whether another import would find the same, as long as the source is unchanged.
+    is_final: bool = False
 
 
 @dataclass(slots=True)

@@ -28,7 +28,7 @@ from deerflow.moving.records import (
     ThreadContents,
     ThreadGraph,
 )
-from deerflow.moving.report import RUN
+from deerflow.moving.report import RUN, Omission
 from deerflow.moving.runs import ended_runs, run_ids, write_runs
 from deerflow.moving.target import Target
 from deerflow.persistence import tables
@@ -58,7 +58,10 @@ class _Receipt(TypedDict):
     source: str
     #: A digest of the thread as it was left here. None if it had changes of its own.
     left: str | None
+    #: How many omissions another import may mend.
     omissions: int
+    #: The fields of the others, which it reports again without reading the thread.
+    lost: list[list[Any]]
 
 
 @dataclass(frozen=True, slots=True)
@@ -86,6 +89,7 @@ async def move_thread(target: Target, offered: SourceThread | BareThread) -> Out
     version = _version_of(target, offered)
     row = await database.aread(lambda transaction: thread_rows.get(transaction, thread_id))
     if (last := _receipt_of(row)) and last["source"] == version and not last["omissions"]:
+        _report(target, thread_id, [Omission(*each) for each in last.get("lost", ())])
         return Outcome(False, note=_UNCHANGED)
 
     here = await database.aread(lambda transaction: _look(target, transaction, thread_id))
@@ -100,7 +104,10 @@ async def move_thread(target: Target, offered: SourceThread | BareThread) -> Out
     inventory = history.inventory()
 
     receipt = _Receipt(
-        source=version, left=_fingerprint(columns, inventory), omissions=len(omissions)
+        source=version,
+        left=_fingerprint(columns, inventory),
+        omissions=sum(not each.is_final for each in omissions),
+        lost=[[*each] for each in omissions if each.is_final],
     )
     is_older = here.row is not None and offered.updated_at < here.row["updated_at"]
     replaces = here.is_untouched and not is_older
@@ -121,9 +128,13 @@ async def move_thread(target: Target, offered: SourceThread | BareThread) -> Out
             notes.append(_NO_OWNER)
         outcome.note = "; ".join(filter(None, notes))
         target.report.imported[RUN] += len({run.run_id for run in runs} - here.run_ids)
+    _report(target, thread_id, omissions)
+    return outcome
+
+
+def _report(target: Target, thread_id: str, omissions: list[Omission]) -> None:
     for omission in omissions:
         target.report.fail(omission.kind, thread_id, omission.reason, omission.number)
-    return outcome
 
 
 async def _move_bare(target: Target, offered: BareThread) -> Outcome:

@@ -64,6 +64,19 @@ def move(servers):
             yield made
 
 
+def jobs(*names, **options):
+    return {"input": {"jobs": [*names]}, **options}
+
+
+def left_behind(report):
+    """Return the lines of that part, by each thread that they name."""
+    found = {}
+    for line, ids in re.findall(r"^  (\d.*)\n    (.*)", report.partition("Left behind:")[2], re.M):
+        for thread_id in ids.split(", "):
+            found.setdefault(thread_id, []).append(line)
+    return found
+
+
 def test_odd_graphs_go_on_here_as_they_do_there(move):
     resume = {"command": {"resume": "yes"}}
     paying = move.thread("agent", "1", "2 200 3", thread_id="not:a-uuid?é")
@@ -75,6 +88,7 @@ def test_odd_graphs_go_on_here_as_they_do_there(move):
     thrice = move.thread("chat", "a? b? c?", resume)
     (second,) = move.there.threads.get_state(thrice)["interrupts"]
     move.there.runs.wait(thrice, "chat", command={"resume": {second["id"]: "no"}})
+    twice = move.thread("calling", jobs("twice"), {"command": {"resume": "first"}})
     cases = [
         (paying, "agent", resume),
         (edited, "agent", resume),
@@ -82,6 +96,7 @@ def test_odd_graphs_go_on_here_as_they_do_there(move):
         (both, "parallel", resume),
         (thrice, "chat", resume),
         (move.thread("remembering", "one", resume, "two"), "remembering", resume),
+        (twice, "calling", resume),
         (move.thread("rich", {"input": {"spots": []}}), "rich", {"input": {"spots": []}}),
     ]
 
@@ -89,6 +104,9 @@ def test_odd_graphs_go_on_here_as_they_do_there(move):
 
     assert "0 failed: nothing was left behind" in move.run()
 
+    (task,) = move.here.threads.get_state(twice)["tasks"]
+    second_call = {"checkpoint_ns": f"call:{task['id']}|1"}
+    assert move.here.threads.get_history(twice, checkpoint=second_call)[0]["next"] == ["ask"]
     move.here.threads.update_state(finished, prompt("as the node that ran last"))
     assert move.here.threads.get_state(finished)["next"] == []
 
@@ -98,7 +116,7 @@ def test_odd_graphs_go_on_here_as_they_do_there(move):
         ours, theirs = (sdk.runs.wait(thread_id, graph, **given) for sdk in (move.here, move.there))
         if graph == "rich":
             assert ours["kinds"] == theirs["kinds"] == ["Spot", "Colour", "set", "Document", "dict"]
-        elif graph == "parallel":
+        elif graph in ("parallel", "calling"):
             assert ours == theirs
         else:
             assert texts(ours) == texts(theirs) and "__interrupt__" not in ours
@@ -124,6 +142,67 @@ def test_what_the_api_does_not_show_is_reported(move, tmp_path):
     assert "cannot be rebuilt without a graph. Graph agent is not in this project" in report
     assert "failed missing: Thread missing not found" in report
     assert move.here.threads.search(ids=[unknown]) == []
+
+
+def test_hidden_subgraphs_are_counted_also_by_an_import_that_reads_no_thread(move):
+    both = move.thread("calling", jobs("plain", "keeping"))
+    other, at_exit = (move.thread("calling", jobs("other", durability=d)) for d in ("sync", "exit"))
+    move.thread("calling", jobs("none"))
+
+    left = left_behind(move.run(status=1))
+
+    hidden = "the API does not show the states of a subgraph inside"
+    misread = [
+        f"4 checkpoints: {hidden} call",
+        "2 pending steps: the API does not show how far call had got before its interrupt, so it "
+        "starts over when that is answered",
+    ]
+    assert left == {
+        both: [
+            f"3 checkpoints: {hidden} call_unseen",
+            f"3 checkpoints: {hidden} call_unseen, which forgets its earlier calls",
+        ],
+        other: misread,
+        at_exit: misread,
+    }
+    for thread_id in (other, at_exit):
+        values = move.here.runs.wait(thread_id, "calling", command={"resume": "yes"})
+        assert values["log"] == ["hello", "yes"]
+
+    def unread(request):
+        return (400, {}) if both in request.path else move.forward(request)
+
+    assert left_behind(move.run(through=unread, status=1))[both] == left[both]
+
+
+def test_a_source_that_does_not_list_hidden_subgraphs_is_not_taken_to_have_none(move):
+    thread_id = move.thread("chat", "one")
+
+    def older(request):
+        is_refused = "checkpoint" in (request.body or {})
+        return (400, {"detail": "Subgraph not found"}) if is_refused else move.forward(request)
+
+    ((line,),) = left_behind(move.run(through=older, status=1)).values()
+    assert re.fullmatch("1 subgraph list: .* add --without hidden-subgraphs", line)
+    report = move.run(thread_id, "--without", "hidden-subgraphs", through=older)
+    assert "0 failed. Not asked for: hidden-subgraphs" in report
+
+
+def test_a_goto_or_a_task_that_is_due_in_the_source_is_reported(move):
+    beside, deferred = (move.thread(graph, jobs("goto")) for graph in ("steering", "deferring"))
+    given = move.thread("asking", jobs("a", "b"), {"command": {"resume": "a", "goto": "aside"}})
+    drawn = move.thread("drawing", jobs())
+    move.thread("deferring", jobs("goto"), {"command": {"resume": "yes"}})
+
+    left = left_behind(move.run(status=1))
+
+    due = "2 pending steps: the API does not show whether steer has returned a `goto` that is due"
+    assert left.keys() == {beside, deferred, given, drawn}
+    assert left[beside] == left[deferred] == [due]
+    assert "the `goto` in a run's `command`" in left[given][0]
+    assert "the `@task`s that draw has called" in left[drawn][0]
+    for thread_id, graph in {beside: "steering", deferred: "deferring", given: "asking"}.items():
+        assert "aside" in move.there.runs.wait(thread_id, graph, command={"resume": "yes"})["log"]
 
 
 def test_an_overloaded_source_is_asked_again_and_for_less(move):

@@ -137,6 +137,7 @@ def test_options_that_do_not_fit_the_source_are_refused(target, tmp_path):
         (["--owner-key", "owner"], "only Aegra's database keeps owners"),
         (["--header", "a: b"], "the source is a database"),
         (["--without", "store", "thread"], "if you name threads"),
+        (["--without", "hidden-subgraphs"], "every checkpoint comes"),
     ]:
         assert cause in run_import(tmp_path, source, *arguments, project=None, status=1)
     assert [path.name for path in tmp_path.iterdir()] == ["stock.db"]

@@ -2,13 +2,13 @@
 
 import copy
 import dataclasses
-from collections import Counter, deque
+from collections import Counter
 from datetime import datetime
 from typing import Any, NamedTuple, cast
 
 from langgraph.checkpoint.base import Checkpoint
 from langgraph.checkpoint.serde.types import ERROR, INTERRUPT, RESUME
-from langgraph.pregel import Pregel
+from langgraph.graph import START
 from langgraph.types import Interrupt, StateSnapshot
 
 from deerflow.checkpoint.drafts import Draft
@@ -26,6 +26,8 @@ from deerflow.langgraph_private import (
 from deerflow.maintenance.history import History, HistorySaver
 from deerflow.moving.records import SourceChangedError, SourceRun, ThreadGraph
 from deerflow.moving.report import CHECKPOINT, PENDING_STEP, Omission
+from deerflow.moving.sources.namespaces import Namespaces, is_later_call, is_shared, path_of
+from deerflow.moving.sources.nodes import calls_tasks
 from deerflow.moving.sources.reviving import Reviver
 from deerflow.moving.sources.scheduling import Scheduler, Step, Task, UnknownStepError, versions_of
 from deerflow.persistence.values.nodes import Ref
@@ -60,16 +62,17 @@ class Rebuilder:
         self._reader.checkpointer = gate_for(self._reader, HistorySaver(history), "delta")
         self._revivers: dict[int, Reviver] = {}
         self._levels: dict[str, _Level] = {}
-        self._wanted, self._known = deque([""]), {""}
+        self.namespaces = Namespaces(self._reader)
+        self._hidden: Counter[str] = Counter()
         self._dropped: Counter[str] = Counter()
         self.omissions: list[Omission] = []
         self.notes: list[str] = []
 
     def next_namespace(self) -> str | None:
         """Return a namespace whose states are still wanted."""
-        while self._wanted:
-            namespace = self._wanted.popleft()
-            if graph := self._graph_of(namespace):
+        while self.namespaces.readable:
+            namespace = self.namespaces.readable.popleft()
+            if graph := self.namespaces.graph_of(namespace):
                 if id(graph) not in self._revivers:
                     self._revivers[id(graph)] = Reviver(graph)
                 self._levels[namespace] = _Level(graph, self._revivers[id(graph)], [])
@@ -82,10 +85,18 @@ class Rebuilder:
         if (state["metadata"] or {}).get("step") == PLACEHOLDER_STEP:
             return
         level.steps.append(step := self._step(level, state, is_head=not level.steps))
+        self.namespaces.mark_filled(namespace)
         for task in step.tasks:
-            if task.subgraph and (inner := self._stored_under(task.subgraph)) not in self._known:
-                self._known.add(inner)
-                self._wanted.append(inner)
+            if task.name != START:
+                self.namespaces.add_task(namespace, task)
+
+    def count_hidden(self, namespace: str, checkpoints: int) -> None:
+        """The source reads these through another graph, so their values and tasks are wrong."""
+        if checkpoints:
+            self.namespaces.mark_filled(namespace)
+            reason = f"the API does not show the states of a subgraph inside {path_of(namespace)}"
+            forgets = ", which forgets its earlier calls" if is_shared(namespace) else ""
+            self._hidden[reason + forgets] += checkpoints
 
     def forget(self, namespace: str) -> None:
         del self._levels[namespace]
@@ -99,8 +110,12 @@ class Rebuilder:
                 raise SourceChangedError(self._history.thread_id)
         # Subgraphs come first: whether an interrupt can be answered depends on theirs.
         for namespace, level in reversed(self._levels.items()):
-            await self._rebuild(namespace, level)
+            if _is_misread(namespace, level.steps):
+                self.count_hidden(namespace, len(level.steps))
+            else:
+                await self._rebuild(namespace, level)
         self.omissions += [Omission(CHECKPOINT, *each) for each in self._dropped.items()]
+        self.omissions += [Omission(CHECKPOINT, *each, True) for each in self._hidden.items()]
         if PREVIOUS in root.graph.channels and root.steps:
             self.notes.append(
                 "the API shows no `entrypoint.final`, so `previous` is its last result"
@@ -109,20 +124,6 @@ class Rebuilder:
             self.notes.append(f"{', '.join(misfits)} does not fit its type, and stays plain JSON")
 
     # Reading states
-
-    def _graph_of(self, namespace: str) -> Graph | None:
-        if not namespace:
-            return self._reader
-        path = "|".join(part.partition(":")[0] for part in namespace.split("|"))
-        found = self._reader.get_subgraphs(namespace=path, recurse=True)
-        return next((graph for _, graph in found if isinstance(graph, Pregel)), None)
-
-    def _stored_under(self, namespace: str) -> str:
-        """A subgraph with `checkpointer=True` has one namespace for all its calls."""
-        graph = self._graph_of(namespace)
-        if graph is None or graph.checkpointer is not True:
-            return namespace
-        return "|".join(part.partition(":")[0] for part in namespace.split("|"))
 
     def _step(self, level: _Level, state: Json, *, is_head: bool) -> Step:
         values = {
@@ -179,7 +180,8 @@ class Rebuilder:
                 saved = self._saved(place, step, steering, base, parent, level.graph)
                 history.add(saved)
                 if is_head:
-                    await self._add_pending(saved, step, scheduler)
+                    await self._add_pending(saved, step, scheduler, level.graph)
+                    self._omit_gotos(namespace, step, steps, scheduler)
                 await self._check(place, step, level, is_latest=is_head and not namespace)
             except UnknownStepError as error:
                 history.saved.pop(place, None)
@@ -246,7 +248,9 @@ class Rebuilder:
                 )
         return Saved(record, batches)
 
-    async def _add_pending(self, saved: Saved, step: Step, scheduler: Scheduler) -> None:
+    async def _add_pending(
+        self, saved: Saved, step: Step, scheduler: Scheduler, graph: Graph
+    ) -> None:
         """Add what the latest step needs: where finished tasks lead, and earlier answers."""
         last = {batch.task_id: batch for batch in saved.batches}
         waiting = [task for task in step.tasks if task.result is None and task.interrupts]
@@ -254,16 +258,21 @@ class Rebuilder:
             if task.result is not None:
                 edges = await scheduler.edges_of(step, task.name, task.result)
                 last[task.task_id].writes.extend((k, self._encode(v, k)) for k, v in edges)
-                if scheduler.may_have_commanded(task):
-                    self._omit(f"the API does not show where the `Command` of {task.name} leads")
+            elif (task.interrupts or task.error) and calls_tasks(graph.nodes[task.name].bound):
+                self._omit(
+                    f"the API does not show the results of the `@task`s that {task.name} has "
+                    "called, so they run again"
+                )
         for task in waiting:
-            if task.subgraph and self._history.latest(self._stored_under(task.subgraph)):
+            calls = self.namespaces.calls_of(saved.record.place.ns, task)
+            if any(self._waits_in(call, task) for call in calls):
                 continue
-            own = f"{task.name}:{task.task_id}"
-            namespace = f"{saved.record.place.ns}|{own}".removeprefix("|")
+            namespace = task.namespace_in(saved.record.place.ns)
             answers = self._answers(step, namespace, is_alone=len(waiting) == 1)
             expected = interrupt_id(namespace, 0), interrupt_id(namespace, len(answers))
             if task.interrupts[0].get("id") not in expected:
+                for call in calls[-1:]:
+                    self._start_over(call)
                 self._omit(
                     f"the API does not show how far {task.name} had got before its interrupt, so "
                     "it starts over when that is answered"
@@ -274,6 +283,48 @@ class Rebuilder:
             self._omit(
                 "its history has gaps, so what a join or a deferred node waits for is unknown"
             )
+
+    def _waits_in(self, namespace: str, task: Task) -> bool:
+        """Whether the task's interrupt is that of a subgraph which has come."""
+        if not self._history.latest(namespace):
+            return False
+        inner = self._levels[namespace].steps[0].tasks
+        asked = {each.get("id") for waiting in inner for each in waiting.interrupts}
+        return task.interrupts[0].get("id") in asked
+
+    def _start_over(self, namespace: str) -> None:
+        """Drop a call that seems to have ended, though it may be another graph's that waits.
+
+        Under `exit` durability it has one step, so `_is_misread` cannot tell.
+        """
+        if (saved := self._history.latest(namespace)) and not is_shared(namespace):
+            head, *earlier = self._levels[namespace].steps
+            if not head.tasks and not earlier:
+                del self._history.saved[saved.record.place]
+                self.count_hidden(namespace, 1)
+
+    def _omit_gotos(
+        self, namespace: str, head: Step, steps: dict[str, Step], scheduler: Scheduler
+    ) -> None:
+        """Name each `goto` that may still be due. One that has been followed shows as a task."""
+
+        def targets(task: Task) -> set[str]:
+            levels = map(self._levels.get, self.namespaces.calls_of(namespace, task))
+            has_escaped = any(level is None or level.steps[0].tasks for level in levels)
+            return scheduler.may_go_to(task, has_escaped=has_escaped)
+
+        names = {task.name for task in head.tasks if task.result is not None and targets(task)}
+        step, deferred = head, scheduler.idle_deferred(head)
+        while deferred and not scheduler.runs_deferred(step) and step.parent_id in steps:
+            step = steps[step.parent_id]
+            names |= {t.name for t in step.tasks if t.result is not None and targets(t) & deferred}
+        for name in sorted(names):
+            self._omit(f"the API does not show whether {name} has returned a `goto` that is due")
+        if not namespace and head.tasks:
+            since = datetime.fromisoformat(head.created_at)
+            commands = (run.options.get("command") for run in self._runs if run.created_at >= since)
+            if any(command and command.get("goto") for command in commands):
+                self._omit("the `goto` in a run's `command` is still due, and is not followed")
 
     def _answers(self, step: Step, namespace: str, *, is_alone: bool) -> list[Any]:
         """Return the answers that a waiting task has got, which only the runs show."""
@@ -341,6 +392,19 @@ def _by_channel(graph: Graph, values: Any) -> Json:
     if values and not isinstance(values, dict):
         raise GraphUnavailableError("Its state is not that of the project's graph")
     return values or {}
+
+
+def _is_misread(namespace: str, steps: list[Step]) -> bool:
+    """Whether they are another graph's than the one that LangGraph has found in the node.
+
+    The source then knows none of its nodes, so it shows no task at a step that had one.
+    """
+    if is_shared(namespace) and not is_later_call(namespace):
+        return False  # a history over many runs may have nodes that were renamed
+    idle = {step.checkpoint_id: step for step in steps if not step.tasks}
+    if any(step.parent_id in idle and step.follows(idle[step.parent_id]) for step in steps):
+        return True
+    return bool(steps) and not steps[0].tasks and steps[0].metadata.get("step") == 0
 
 
 def _progress(step: Step) -> tuple[str, list[tuple[str, bool]]]:

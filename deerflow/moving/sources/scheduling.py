@@ -11,13 +11,14 @@ from typing import Any
 from langgraph.checkpoint.memory import InMemorySaver
 from langgraph.checkpoint.serde.base import SerializerProtocol
 from langgraph.checkpoint.serde.types import TASKS
-from langgraph.graph import START
+from langgraph.graph import END, START
 from langgraph.store.memory import InMemoryStore
 from langgraph.types import Command, Send
 
 from deerflow.errors import DeerflowError, describe
 from deerflow.langgraph_private import MISSING, branch_channel, empty_checkpoint, is_control_channel
 from deerflow.moving.records import ThreadGraph
+from deerflow.moving.sources.nodes import may_return_command
 from deerflow.persistence.values.decoding import build
 from deerflow.persistence.values.nodes import Ref
 from deerflow.runtime.checkpoint_state import CheckpointStateAccessor, thread_config
@@ -42,6 +43,9 @@ class Task:
     error: Any
     #: The namespace of its subgraph's checkpoints.
     subgraph: str | None
+
+    def namespace_in(self, namespace: str) -> str:
+        return f"{namespace}|{self.name}:{self.task_id}".removeprefix("|")
 
 
 @dataclass(slots=True)
@@ -82,10 +86,30 @@ class Scheduler:
     def has_waiting_channels(self) -> bool:
         return bool(self._joins or self._deferred)
 
-    def may_have_commanded(self, task: Task) -> bool:
-        """Whether the node says that it returns a `Command`, whose `goto` no result shows."""
+    def may_go_to(self, task: Task, *, has_escaped: bool) -> set[str]:
+        """Return the nodes to which its `Command` may have led. No result shows a `goto`.
+
+        `has_escaped` says that its subgraph has not ended, as after a `Command` to the parent.
+        """
         node = self._builder.nodes.get(task.name) if self._builder else None
-        return bool(node and node.ends)
+        if node is None:
+            return set()
+        if node.ends:
+            return {*node.ends} - {END}
+        return {*self._builder.nodes} if has_escaped or may_return_command(node.runnable) else set()
+
+    def idle_deferred(self, step: Step) -> set[str]:
+        """Return the deferred nodes that no edge has started."""
+        channels = {name: branch_channel(name) for name in self._graph.nodes}
+        return {
+            name
+            for name, channel in channels.items()
+            if channel in self._deferred and step.waiting.get(channel, MISSING) is MISSING
+        }
+
+    def runs_deferred(self, step: Step) -> bool:
+        """Whether all else has ended, so that no deferred node waits beyond this step."""
+        return all(branch_channel(t.name) in self._deferred and not t.is_sent for t in step.tasks)
 
     async def channels_of(self, step: Step, parent: Step | None) -> dict[str, Any]:
         """Return the stored form of the channels that make the graph run the step's tasks."""

@@ -1,5 +1,6 @@
 """A running Agent Server, or any server with its API."""
 
+import asyncio
 from collections.abc import AsyncIterator, Mapping, Sequence
 from datetime import UTC, datetime
 from functools import partial
@@ -21,8 +22,16 @@ from deerflow.moving.records import (
     ThreadContents,
     ThreadGraph,
 )
-from deerflow.moving.report import CHECKPOINT, THREAD, Omission, Report
+from deerflow.moving.report import (
+    CHECKPOINT,
+    HIDDEN_SUBGRAPHS,
+    SUBGRAPH_LIST,
+    THREAD,
+    Omission,
+    Report,
+)
 from deerflow.moving.sources.client import Client, Limit, RefusedError
+from deerflow.moving.sources.namespaces import is_later_call
 from deerflow.moving.sources.rebuilding import Rebuilder
 from deerflow.persistence.assistants import Assistant, Definition
 from deerflow.persistence.crons import Cron
@@ -34,14 +43,18 @@ Json = dict[str, Any]
 _OLDEST_FIRST = {"sort_by": "created_at", "sort_order": "asc"}
 #: Without the values, which would make the list as large as all the threads.
 _THREAD_FIELDS = ["thread_id", "created_at", "updated_at", "metadata", "status"]
-_STATES_AT_ONCE = 25
+_STATES_AT_ONCE, _NAMESPACES_AT_ONCE = 25, 4
+_UNLISTED = (
+    "the source does not tell whether a node or a tool has called a graph. To go without the "
+    f"checkpoints of any such graph, add --without {HIDDEN_SUBGRAPHS}"
+)
 
 
 class ServerSource:
     concurrency = 4
 
-    def __init__(self, url: str, headers: Mapping[str, str]) -> None:
-        self._client = Client(url, headers)
+    def __init__(self, url: str, headers: Mapping[str, str], *, counts_hidden: bool) -> None:
+        self._client, self._counts_hidden = Client(url, headers), counts_hidden
         self.name = self._client.name
         self._listed = 0
         #: Only runs show a user's permissions, which their crons need too.
@@ -146,6 +159,7 @@ class ServerSource:
             created_at,
             updated_at,
             partial(self._contents, row),
+            version=self._counts_hidden,
         )
 
     async def _contents(self, listed: Json) -> ThreadContents:
@@ -182,15 +196,23 @@ class ServerSource:
             problem = graph.reader.problem
             raise GraphUnavailableError(f"Its states cannot be rebuilt without a graph. {problem}")
         rebuilder, omissions = Rebuilder(history, graph, runs), []
-        while (namespace := rebuilder.next_namespace()) is not None:
-            try:
-                async for state in self._states(thread_id, namespace, limit):
-                    rebuilder.take(state, namespace)
-            except RefusedError as error:
-                if not namespace:
-                    raise
-                rebuilder.forget(namespace)
-                omissions.append(Omission(CHECKPOINT, f"those of a subgraph: {error}"))
+        counts_hidden = self._counts_hidden
+        while rebuilder.namespaces.readable:
+            while (namespace := rebuilder.next_namespace()) is not None:
+                try:
+                    async for state in self._states(thread_id, namespace, limit):
+                        rebuilder.take(state, namespace)
+                except RefusedError as error:
+                    if not namespace:
+                        raise
+                    rebuilder.forget(namespace)
+                    omissions.append(Omission(CHECKPOINT, f"those of a subgraph: {error}"))
+            if counts_hidden and (refusal := await self._count_hidden(thread_id, rebuilder)):
+                counts_hidden = False
+                # A source with an older LangGraph answers 400, whether there are any or not.
+                is_final = refusal.status == 400
+                reason = _UNLISTED if is_final else f"{refusal}, when asked for hidden subgraphs"
+                omissions.append(Omission(SUBGRAPH_LIST, reason, is_final=is_final))
         try:
             latest = await self._of_thread(thread_id, "GET", "/state", {})
         except RefusedError as error:
@@ -203,10 +225,26 @@ class ServerSource:
         await rebuilder.finish(latest if latest and latest.get("checkpoint") else None)
         return Checkpoints(limit.received, True, omissions + rebuilder.omissions, rebuilder.notes)
 
+    async def _count_hidden(self, thread_id: str, rebuilder: Rebuilder) -> RefusedError | None:
+        async def count(namespace: str) -> None:
+            states = self._states(thread_id, namespace, Limit(_STATES_AT_ONCE))
+            rebuilder.count_hidden(namespace, len([None async for _ in states]))
+
+        while wanted := rebuilder.namespaces.hidden:
+            some = [wanted.popleft() for _ in range(min(len(wanted), _NAMESPACES_AT_ONCE))]
+            for outcome in await asyncio.gather(*map(count, some), return_exceptions=True):
+                if isinstance(outcome, RefusedError):
+                    return outcome
+                if outcome:
+                    raise outcome
+        return None
+
     async def _states(self, thread_id: str, namespace: str, limit: Limit) -> AsyncIterator[Json]:
         """Yield the states of one namespace, newest first."""
         fields: Json = {"checkpoint": {"checkpoint_ns": namespace}} if namespace else {}
         while page := await self._of_thread(thread_id, "POST", "/history", fields, limit):
+            if is_later_call(namespace) and page[0]["checkpoint"]["checkpoint_ns"] != namespace:
+                return  # an older LangGraph gives the first call of a `checkpointer=True` subgraph
             # `langgraph dev` takes `before` in this form only.
             before = {"configurable": {"checkpoint_id": page[-1]["checkpoint"]["checkpoint_id"]}}
             if before == fields.get("before"):

@@ -12,7 +12,7 @@ from enum import Enum, auto
 from functools import lru_cache
 from itertools import chain
 from operator import attrgetter
-from types import FunctionType
+from types import CodeType, FunctionType
 from typing import Any, Self
 
 from langchain_core.messages import BaseMessage, convert_to_messages
@@ -265,13 +265,17 @@ def _with_subgraphs(graph: Graph, *, hidden: bool = False) -> Iterator[Graph]:
 def _in_reach(node: object) -> Iterator[object]:
     """Yield what the function or the tools of a node name. LangGraph looks into no tool."""
     for function in functions_of(node):
-        for value in _named_by(function):
+        for value in named_by(function):
             for item in _items(value):
                 yield item.bound if isinstance(item, RunnableBinding) else item
 
 
-def _named_by(function: FunctionType) -> Iterator[object]:
-    yield from (function.__globals__.get(name) for name in function.__code__.co_names)
+def named_by(function: FunctionType) -> Iterator[object]:
+    """Yield the globals and the variables that it uses, also in a comprehension or a lambda."""
+    codes = [function.__code__]
+    for code in codes:
+        codes += [each for each in code.co_consts if isinstance(each, CodeType)]
+        yield from (function.__globals__.get(name) for name in code.co_names)
     for cell in function.__closure__ or ():
         try:
             yield cell.cell_contents

@@ -10,10 +10,10 @@ from langchain_core.documents import Document
 from langchain_core.language_models import BaseChatModel
 from langchain_core.messages import AIMessage
 from langchain_core.outputs import ChatGeneration, ChatResult
-from langgraph.func import entrypoint
+from langgraph.func import entrypoint, task
 from langgraph.graph import START, MessagesState, StateGraph
-from langgraph.types import interrupt
-from moving_graphs import inner, replying
+from langgraph.types import Command, interrupt
+from moving_graphs import Work, inner, logging, replying
 from typing_extensions import TypedDict
 
 
@@ -41,6 +41,64 @@ agent = create_agent(Scripted(), [pay])
 remembering = replying(MessagesState, inner.compile(checkpointer=True))
 hidden = replying(MessagesState, lambda state: globals()["_unseen"].invoke(state))
 _unseen = inner.compile()
+
+
+def working(**nodes):
+    """All start at once, but for `aside`, to which no edge leads."""
+    builder = StateGraph(Work)
+    for name, node in nodes.items():
+        builder.add_node(name, node)
+        if name != "aside":
+            builder.add_edge(START, name)
+    return builder
+
+
+def ask(state):
+    return {"log": [interrupt("Sure?"), *map(interrupt, state["jobs"][1:])]}
+
+
+@task
+def draw():
+    return "drawn"
+
+
+def ask_after_task(state):
+    return {"log": [draw().result(), interrupt("Sure?")]}
+
+
+def call(state):
+    """LangGraph finds `_asking` alone."""
+    if state["jobs"] == ["twice"]:
+        return {"log": [_asking.invoke(state)["log"][-1], _asking.invoke(state)["log"][-1]]}
+    return _OTHERS["other"].invoke(state) if state["jobs"] == ["other"] else {}
+
+
+def call_unseen(state):
+    for name in state["jobs"]:
+        if name in ("plain", "keeping"):
+            _OTHERS[name].invoke({})
+
+
+def steer(state):
+    return _going_aside() if state["jobs"] == ["goto"] else {}
+
+
+def _going_aside():
+    return Command(goto="aside")
+
+
+_asking = working(greet=logging("greet")).add_node(ask).add_edge("greet", "ask").compile()
+_OTHERS = {
+    "other": working(hello=logging("hello")).add_node("q", ask).add_edge("hello", "q").compile(),
+    "plain": working(plain=logging("plain")).compile(),
+    "keeping": working(keeping=logging("keeping")).compile(checkpointer=True),
+}
+calling = working().add_sequence([call_unseen, call]).add_edge(START, "call_unseen").compile()
+drawing = working(draw=ask_after_task).compile()
+asking = working(ask=ask, aside=logging("aside")).compile()
+steering = working(steer=steer, ask=ask, aside=logging("aside")).compile()
+deferring = working(steer=steer).add_node(ask).add_edge("steer", "ask")
+deferring = deferring.add_node("aside", logging("aside"), defer=True).compile()
 
 
 @entrypoint()
