@@ -36,8 +36,9 @@ def calls_tasks(node: object) -> bool:
         for value in named_by(waiting.pop()):
             if isinstance(value, TaskFunction):
                 return True
-            is_new = isinstance(value, FunctionType) and value not in seen
-            if is_new and not str(value.__module__).startswith(_LIBRARIES):
+            if not isinstance(value, FunctionType) or value in seen:
+                continue
+            if not str(value.__module__).startswith(_LIBRARIES):
                 seen.add(value)
                 waiting.append(value)
     return False
