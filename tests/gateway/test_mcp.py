@@ -285,7 +285,6 @@ def test_malformed_and_oversized_requests_get_errors_of_json_rpc(server):
         assert cause in response.json()["error"]["message"]
     assert server.http.get("/mcp").status_code == server.http.delete("/mcp").status_code == 405
     assert server.http.get("/mcp", headers={"last-event-id": "a.b"}).status_code == 422
-    assert "requestState: is not one" in text(Wire(server).call("chat", {}, requestState="?"))
     # Past the library's own limit, and from a client that reads only JSON.
     large = call({"name": "chat", "arguments": {"messages": "hi " + "x" * 5 * 2**20}})
     assert text(server.http.post("/mcp", content=large).json()["result"]) == "hi 1"
@@ -371,6 +370,27 @@ def test_an_answer_that_is_sent_again_never_answers_the_next_question(server):
     second = wire.call("chat", ask, **filled(first, "Ann"))
     assert wire.call("chat", ask, **filled(first, "Ann")) == second
     assert "answered already" in text(wire.call("chat", ask, **filled(first, "Bob")))
+    assert text(wire.call("chat", ask, **filled(second, "Oslo"))) == "Ann and Oslo"
+
+
+def test_a_damaged_request_state_is_an_error_of_json_rpc_and_answers_nothing(server):
+    wire, ask = Wire(server, forms=True), {"messages": "ask"}
+    first = wire.call("chat", ask)
+    for state in "?", "", first["requestState"] + "-more", first["requestState"][:-2]:
+        with wire.stream("chat", ask, **filled(first | {"requestState": state}, "Bob")) as messages:
+            error = next(messages)["error"]
+        assert error["code"] == types.INVALID_PARAMS
+        assert "requestState: is not one" in error["message"]
+    assert wire.call("chat", ask, requestState=first["requestState"]) == first
+
+
+def test_a_reply_to_what_was_not_asked_is_ignored(server):
+    wire, ask = Wire(server, forms=True), {"messages": "ask"}
+    first = wire.call("chat", ask)
+    stray = filled(first | {"inputRequests": ["other"]}, "Bob")
+    assert wire.call("chat", ask, **stray) == first
+    stray["inputResponses"] |= filled(first, "Ann")["inputResponses"]
+    second = wire.call("chat", ask, **stray)
     assert text(wire.call("chat", ask, **filled(second, "Oslo"))) == "Ann and Oslo"
 
 

@@ -107,7 +107,12 @@ async def _call(request: Request, request_id: str | int, params: Json) -> Respon
         request_id=request_id,
         progress_token=token if type(token) in (int, str) else None,
     )
-    runs = _runs_at(request, client, place)
+    runs, state = _runs_at(request, client, place), params.get("requestState")
+    if state is not None and not has_handshake(client.version):
+        try:
+            place.run_id = Place.decode(state, "requestState").run_id
+        except InvalidInputError as error:  # the client's fault, which no model can put right
+            return _error(request_id, types.INVALID_PARAMS, str(error))
     try:
         if not (assistant := await find_tool(request, params["name"])):
             return _error(request_id, types.INVALID_PARAMS, f"Unknown tool: {params['name']}")
@@ -117,15 +122,18 @@ async def _call(request: Request, request_id: str | int, params: Json) -> Respon
 
 
 async def _begin(runs: Runs, assistant: Assistant, params: Json, place: Place) -> Call:
+    """`place` has a run if the call comes back with the answers to that run's questions."""
     signature, remark = await signature_of(runs.request, assistant), ""
-    if has_handshake(runs.client.version) or params.get("requestState") is None:
+    if not place.run_id:
         given = await asyncio.to_thread(signature.read, params.get("arguments") or {})
         follower = await runs.begin(assistant, given, is_chat=signature.is_chat)
     else:
-        run = await runs.find(Place.decode(params["requestState"], "requestState").run_id)
+        run = await runs.find(place.run_id)
         if run.graph_id != assistant.definition.graph_id:
             raise InvalidInputError("requestState: belongs to a call of another tool")
         replies = params.get("inputResponses") or {}
+        if asked := await runs.questions(run):  # MCP has a server ignore what it has not asked for
+            replies = {name: reply for name, reply in replies.items() if name in asked}
         forms = {name: form for name in replies if (form := _filled(replies[name])) is not None}
         try:
             follower = await (runs.answer(run, forms) if forms else runs.join(run))

@@ -31,7 +31,7 @@ class Place(BaseModel):
     def decode(cls, text: object, field: str) -> Self:
         run_id, _, rest = str(text).partition(".")
         try:
-            fields = jsonio.loads(base64.urlsafe_b64decode(rest))
+            fields = jsonio.loads(base64.b64decode(rest, "-_", validate=True))
             return cls.model_validate({**fields, "run_id": run_id})
         except (InvalidInputError, TypeError, ValueError):
             raise InvalidInputError(f"{field}: is not one that this server has given") from None

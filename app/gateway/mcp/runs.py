@@ -76,14 +76,18 @@ class Runs:
         resume = resume_for(waiting.interrupts, given.resume)
         return await self._start(assistant_id, thread_id, command={"resume": resume})
 
+    async def questions(self, run: Run) -> dict[str, Interrupt]:
+        """Return the interrupts with which `run` has paused, unless its thread has gone on."""
+        latest = await self._latest(run.thread_id)
+        if not (latest and latest.run_id == run.run_id):
+            return {}
+        return {each.id: each for each in (await self._state(run.thread_id)).interrupts}
+
     async def answer(self, run: Run, forms: dict[str, Json]) -> Follower:
         """Resume `run` with the filled forms of its interrupts. Sent twice, they count once."""
         key = IdempotencyKey.of(run.run_id, ["mcp", self.client.user, forms], None)
         store = self.runtime.runs.store
-        latest = await self._latest(run.thread_id)
-        waiting: dict[str, Interrupt] = {}
-        if latest and latest.run_id == run.run_id:
-            waiting = {each.id: each for each in (await self._state(run.thread_id)).interrupts}
+        waiting = await self.questions(run)
         if not forms.keys() <= waiting.keys():
             if made := await store.database.alookup(key.run_made):
                 return await self.join(await self.find(made))
