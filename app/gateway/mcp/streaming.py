@@ -26,13 +26,15 @@ async def stream_call(request: Request, begin: Callable[[], Awaitable[Call]]) ->
         call = await begin()
         stack.pop_all()
     client = call.runs.client
+    # Clients limit the size of an event, and not that of JSON. A session may need its stream.
+    sends_events = client.streams and (client.session is not None or call.runs.reports)
 
     def event_id() -> bytes:
         return b"id: %b\r\n" % call.place.encode().encode() if client.resumes else b""
 
     def frame(message: Json) -> bytes:
         data = jsonio.dumps(message)
-        if not client.streams:
+        if not sends_events:
             return data
         if "result" in message:  # with an id, a client would come back for more
             return b"event: message\r\ndata: %b\r\n\r\n" % data
@@ -51,7 +53,7 @@ async def stream_call(request: Request, begin: Callable[[], Awaitable[Call]]) ->
         give_back()
         call.close(left=left)
 
-    media_type = EVENT_STREAM if client.streams else "application/json"
+    media_type = EVENT_STREAM if sends_events else "application/json"
     response = LiveResponse(chunks(), close, media_type, None, refusal, heartbeat(runtime))
     response.until_refused = request.scope.get(UNTIL_REFUSED_KEY)
     return response
