@@ -79,6 +79,26 @@ def test_a_later_message_replaces_an_earlier_one_in_the_stream(server):
     assert shown == "turn 1 heard hi"
 
 
+@pytest.mark.parametrize(("tone", "ending"), [("ask", "input_required"), ("fail", "failed")])
+def test_a_stream_takes_back_what_has_not_become_an_answer(plain, tmp_path, tone, ending):
+    prompt = message(str(tmp_path), {"data": {"tone": tone}})
+    with Agent(plain, "drafter").stream("SendStreamingMessage", message=prompt) as events:
+        draft = next(each["artifactUpdate"] for each in events if "artifactUpdate" in each)
+        (tmp_path / "open").touch()
+        *_, chunk, last = events
+    assert text(draft["artifact"]["parts"]).startswith("let")
+    assert state(last["statusUpdate"]) == ending
+    update = chunk["artifactUpdate"]
+    assert update["artifact"] == draft["artifact"] | {"parts": [{"text": ""}]}
+    assert update["lastChunk"] and not update.get("append")
+
+
+def test_results_of_tools_that_end_a_turn_follow_its_reply(plain):
+    (artifact,) = Agent(plain, "looker").send("weather")["artifacts"]
+    picture = {"raw": "aGk=", "mediaType": "image/png"}
+    assert artifact["parts"] == [{"text": "Let me look\n\nrain"}, picture]
+
+
 def test_files_and_data_reach_the_graph_and_stay_in_the_history(server):
     encoded = base64.b64encode("\ufeffa,é".encode()).decode()
     parts = [

@@ -243,6 +243,28 @@ async def test_a_reply_keeps_its_media_and_its_thread(server, mode):
     assert thread["values"]["messages"][0]["content"] == "draw"
 
 
+@pytest.mark.parametrize(
+    ("name", "answer"), [("direct", "paid 5"), ("silent", '{"summary":"short"}')]
+)
+def test_a_chat_without_a_reply_answers_with_its_tool_or_its_output(server, name, answer):
+    result = Wire(server).call(name, {"messages": "go"})
+    assert text(result) == result["structuredContent"]["reply"] == answer
+
+
+async def test_a_result_may_be_larger_than_a_client_lets_an_event_be(server):
+    async with connect(server) as client:
+        assert text(await client.call_tool("chat", {"messages": "ramble"})) == "x" * 2**20
+
+
+async def test_giving_up_on_a_call_without_progress_cancels_its_run(server, tmp_path):
+    user = Tenant(server)
+    async with connect(server) as client:
+        calling = asyncio.create_task(client.call_tool("chat", waiting_at(tmp_path)))
+        thread = await asyncio.to_thread(busy_thread, user, tmp_path)
+        calling.cancel()
+        await asyncio.to_thread(eventually, lambda: has_status(user, thread, "interrupted"))
+
+
 async def test_errors_name_their_cause(server):
     thread_id = Wire(server).call("chat", {"messages": "hi"})["structuredContent"]["thread_id"]
     async with connect(server) as client:

@@ -11,13 +11,14 @@ from a2a.types import Part
 from a2a.utils.errors import ContentTypeNotSupportedError
 from google.protobuf.json_format import MessageToDict, ParseDict, ParseError
 from google.protobuf.message import Message as Proto
-from langchain_core.messages import AIMessage
 
 from deerflow import jsonio
 from deerflow.errors import InvalidInputError
 from deerflow.runtime.graphs.inspection import Interface
 from deerflow.turns.outcomes import Outcome
 from deerflow.turns.reading import CHANNEL
+
+from ..chat_answers import ChatAnswer, answer_of
 
 JSON = "application/json"
 TEXT = "text/plain"
@@ -81,14 +82,9 @@ def parts_of(outcome: Outcome, accepted: Sequence[str]) -> list[Part]:
     values = outcome.values
     if not (isinstance(values, dict) and CHANNEL in values):
         return [] if outcome.is_paused else [data_part(values, accepted)]
-    parts = list(_reply_parts(outcome.reply)) if outcome.reply else []
-    if outcome.is_paused:
-        return parts
-    if (structured := values.get("structured_response")) is not None:
-        parts.append(data_part(structured, accepted))
-    elif not parts and (others := {k: v for k, v in values.items() if k != CHANNEL}):
-        parts.append(data_part(others, accepted))
-    return parts
+    answer = answer_of(outcome)
+    data = [] if answer.data is None else [data_part(answer.data, accepted)]
+    return [*_reply_parts(answer), *data]
 
 
 def data_part(value: Any, accepted: Sequence[str] = ()) -> Part:
@@ -103,12 +99,11 @@ def text_part(text: str) -> Part:
     return Part(text=text.encode(errors="replace").decode())  # protobuf takes no lone surrogate
 
 
-def _reply_parts(reply: AIMessage) -> Iterator[Part]:
-    if reply.text:
-        yield text_part(reply.text)
-    blocks: Sequence[Any] = reply.content_blocks
-    for block in blocks:
-        if block["type"] in (*_MEDIA, "file") and ("base64" in block or "url" in block):
+def _reply_parts(answer: ChatAnswer) -> Iterator[Part]:
+    if text := answer.text:
+        yield text_part(text)
+    for block in answer.blocks:
+        if block["type"] != "text" and ("base64" in block or "url" in block):
             name = block.get("filename") or block.get("extras", {}).get("filename")
             content = {"raw": block["base64"]} if "base64" in block else {"url": block["url"]}
             yield ParseDict(content, Part(media_type=block.get("mime_type"), filename=name))

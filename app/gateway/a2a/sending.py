@@ -1,5 +1,6 @@
 """From a message to a stored run, which begins a task or answers one."""
 
+import asyncio
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
@@ -47,7 +48,8 @@ async def send(
     only_waits: bool,
 ) -> TaskRow:
     """Return the task as the message has left it, though its run may have ended since."""
-    runtime, message = runtime_of(request), _checked(parts.as_json(params.message), waiting)
+    runtime = runtime_of(request)
+    message = _checked(await asyncio.to_thread(parts.as_json, params.message), waiting)
     thread_id = waiting.thread_id if waiting else message.get("contextId")
     user, content = user_of_request(request), [message["parts"], message.get("taskId")]
     # Outside a context, two clients may well have picked the same id for their messages.

@@ -57,8 +57,10 @@ async def updates(runtime: Runtime, task: TaskRow, resources: ExitStack) -> Asyn
             raise _stopping(task)
         task = await runtime.tasks.get(task.task_id)
     whole = await task_of(runtime, task, 0)
-    for artifact in whole.artifacts:
-        yield reply.last([*artifact.parts])
+    if whole.artifacts:
+        yield reply.last([*whole.artifacts[0].parts])
+    elif reply.has_begun:  # A2A has no other way to take back what has not become an answer
+        yield reply.last([text_part("")])
     yield status_update(status=whole.status)
 
 
@@ -98,6 +100,8 @@ class _Reply:
         self._is_complete = False
         #: How many of its pieces the client has. None if it has another message, or nothing.
         self._sent: int | None = None
+        #: Whether the client has the artifact at all.
+        self.has_begun = False
 
     def add(self, runtime: Runtime, event: Event) -> None:
         mode, *namespace = event.name.split("|")
@@ -115,7 +119,7 @@ class _Reply:
         pieces = self._pieces[self._current[0]] if self._current else []
         if text := "".join(pieces[self._sent or 0 :]):
             yield self._chunk([text_part(text)], append=self._sent is not None)
-            self._sent = len(pieces)
+            self._sent, self.has_begun = len(pieces), True
 
     def last(self, parts: list[Part]) -> TaskArtifactUpdateEvent:
         """Return the chunk after which the client has `parts`."""

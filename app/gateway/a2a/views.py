@@ -1,5 +1,6 @@
 """A stored task, as A2A shows it."""
 
+import asyncio
 import uuid
 from contextlib import suppress
 from typing import Any
@@ -31,9 +32,7 @@ async def task_of(
     """`history` is how many of its last messages to show. None is all."""
     task = Task(id=row.task_id, context_id=row.thread_id, status=status_of(row))
     requests = await _requests(runtime, row) if artifacts or history != 0 else []
-    for request in requests if history is None else requests[max(len(requests) - history, 0) :]:
-        message = request["message"] | {"taskId": row.task_id, "contextId": row.thread_id}
-        ParseDict(message, task.history.add())
+    shown = requests if history is None else requests[max(len(requests) - history, 0) :]
     outcome = None
     if row.state == "input-required":
         outcome = await outcome_at(runtime.threads, row.thread_id, None)
@@ -49,8 +48,15 @@ async def task_of(
     elif row.state == "canceled" and row.cancel:
         _say(task, row, text_part(row.cancel["reason"]))
     accepted = requests[-1]["output_modes"] if requests else []
-    if outcome and artifacts and (parts := parts_of(outcome, accepted)):
-        task.artifacts.append(artifact_of(row, parts))
+
+    def add_content() -> None:
+        for request in shown:
+            message = request["message"] | {"taskId": row.task_id, "contextId": row.thread_id}
+            ParseDict(message, task.history.add())
+        if outcome and artifacts and (parts := parts_of(outcome, accepted)):
+            task.artifacts.append(artifact_of(row, parts))
+
+    await asyncio.to_thread(add_content)  # protobuf takes seconds over a few megabytes of data
     return task
 
 

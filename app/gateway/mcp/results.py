@@ -4,12 +4,11 @@ import re
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from langchain_core.messages import AIMessage
-
 from deerflow import jsonio
 from deerflow.turns.interrupts import question_of
 from deerflow.turns.outcomes import Outcome
 
+from ..chat_answers import answer_of
 from .library import Json
 from .signatures import Signature
 
@@ -32,12 +31,14 @@ def finished(signature: Signature, thread_id: str, outcome: Outcome, version: st
             output = {"result": output}
         fitting = signature.fitting(output) if isinstance(output, dict) else {}
         return _success([_text(shown)], fitting | thread)
-    content = [*_content_of(outcome.reply, version)] if outcome.reply else []
-    output = {"reply": outcome.text}
-    values = outcome.values if isinstance(outcome.values, Mapping) else {}
-    if (response := _plain(values.get("structured_response"))) is not None:
-        output["structured_response"] = response
-        content = content or [_text(_json(response))]
+    answer = answer_of(outcome)
+    content, output = [*_content_of(answer.blocks, version)], {"reply": _plain(answer.text)}
+    if answer.data is not None:
+        content = content or [_text(_json(answer.data))]
+        if answer.is_structured:
+            output["structured_response"] = _plain(answer.data)
+        else:  # some clients show a model only the structured result
+            output["reply"] = content[0]["text"]
     return _success(content or [_text("")], signature.fitting(output) | thread)
 
 
@@ -64,13 +65,12 @@ def _success(content: list[Json], output: Json) -> Json:
     return {"content": content, "structuredContent": output, "isError": False}
 
 
-def _content_of(reply: AIMessage, version: str) -> Iterator[Json]:
-    """Yield a reply's text and media, in order. Its reasoning and tool calls are left out."""
+def _content_of(blocks: list[Any], version: str) -> Iterator[Json]:
     text = ""
-    for index, block in enumerate(reply.content_blocks):
+    for index, block in enumerate(blocks):
         if block["type"] == "text":
             text += block["text"]
-        elif block["type"] in ("image", "audio", "video", "file"):
+        else:
             if text:
                 yield _text(text)
             text = ""

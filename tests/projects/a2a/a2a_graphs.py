@@ -8,7 +8,7 @@ from typing import Annotated, TypedDict
 from langchain.agents import create_agent
 from langchain.agents.middleware import HumanInTheLoopMiddleware
 from langchain_core.language_models.fake_chat_models import GenericFakeChatModel
-from langchain_core.messages import AIMessage
+from langchain_core.messages import AIMessage, ToolMessage
 from langchain_core.outputs import ChatGeneration, ChatResult
 from langgraph.graph import START, MessagesState, StateGraph, add_messages
 from langgraph.types import interrupt
@@ -43,6 +43,25 @@ async def answer(state):
 
 async def muse(state):
     await say("let me think")
+
+
+def look_up(state):
+    """End the turn as tools with `return_direct` do."""
+    calls = [{"name": "look", "args": {}, "id": name} for name in ("a", "b")]
+    picture = {"type": "image", "base64": "aGk=", "mime_type": "image/png"}
+    results = [ToolMessage("rain", tool_call_id="a"), ToolMessage([picture], tool_call_id="b")]
+    return {"messages": [AIMessage("Let me look", tool_calls=calls), *results]}
+
+
+async def draft(state):
+    """Stream what never becomes a reply, and go on once the client has seen it."""
+    await muse(state)
+    folder = Path(state["messages"][-1].text)
+    while not (folder / "open").exists():  # noqa: ASYNC110
+        await asyncio.sleep(0.02)
+    if state["tone"] == "fail":
+        raise ValueError("the oven is cold")
+    interrupt("Good?")
 
 
 def reflect(state):
@@ -96,6 +115,8 @@ class Shout(TypedDict):
 chat = chain(answer)
 nested = chain(chain(muse, answer, schema=MessagesState), schema=MessagesState)
 mirror = chain(reflect)
+looker = chain(look_up)
+drafter = chain(draft)
 asker = chain(ask)
 careful = chain(answer, interrupt_before=["n0"])
 gated = chain(wait)

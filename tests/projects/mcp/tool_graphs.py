@@ -13,6 +13,7 @@ from langchain.agents.structured_output import ToolStrategy
 from langchain_core.language_models import BaseChatModel
 from langchain_core.messages import AIMessage
 from langchain_core.outputs import ChatGeneration, ChatResult
+from langchain_core.tools import tool
 from langgraph.config import get_stream_writer
 from langgraph.func import entrypoint
 from langgraph.graph import START, MessagesState, StateGraph
@@ -43,6 +44,8 @@ async def converse(state):
         return say(f"{interrupt('Who?')} and {interrupt({'question': 'Where?'})}")
     if word == "fail":
         raise ValueError("the oven is cold")
+    if word == "ramble":
+        return say("x" * 2**20)
     if word == "scribble":
         return say([{"type": "image", "base64": 7, "mime_type": "image/png"}])
     if word == "draw":
@@ -170,6 +173,7 @@ order = single(lambda order: {"total": sum(line.count for line in order.lines)},
 untidy = single(lambda _: {"count": "many", "note": None, "at": datetime(2020, 1, 2)}, Untidy)
 clash = single(lambda state: {"resume": interrupt("CV?")}, Clash)
 summary = single(lambda _: {"summary": "short"}, Summarized, output_schema=Summary)
+silent = single(lambda _: {"summary": "short"}, Summarized)
 poet = single(lambda _: say("A poem"), input_schema=Summary, output_schema=MessagesState)
 form = single(asks("Name?"), Answers)
 both = single(asks("Left?"), Answers).add_node("other", asks("Right?")).add_edge(START, "other")
@@ -177,6 +181,9 @@ booking = single(book, Answers)
 stepwise = single(lambda _: {"answers": ["done"]}, Answers).compile(interrupt_before=["work"])
 structured = create_agent(
     Caller(call={"name": "Line", "args": {"item": "tea"}}), response_format=ToolStrategy(Line)
+)
+direct = create_agent(
+    Caller(call={"name": "pay", "args": {"amount": 5}}), [tool(return_direct=True)(pay)]
 )
 payer = create_agent(
     Caller(call={"name": "pay", "args": {"amount": 5}}),
