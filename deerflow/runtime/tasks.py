@@ -58,7 +58,10 @@ class TaskService:
             elif (task := rows.get(transaction, waiting.task_id)) and _is_as(task, waiting):
                 rows.update(transaction, task, state="working", run_ids=[*task.run_ids, run.run_id])
             else:
-                raise ConflictError(f"Task {waiting.task_id} no longer waits for this answer")
+                raise ConflictError(
+                    f"Task {waiting.task_id} has just got another answer, or was cancelled. "
+                    "Get the task, and send this answer again if it still asks for it."
+                )
             if push:
                 task_id = waiting.task_id if waiting else run.run_id
                 stored = _stored(transaction, task_id) if waiting else None
