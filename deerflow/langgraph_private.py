@@ -231,6 +231,7 @@ PUSH: str = _load(f"{_CONSTANTS}:PUSH")
 _PULL: str = _load(f"{_CONSTANTS}:PULL")
 MISSING: Any = _load("langgraph._internal._typing:MISSING")
 task_path_str = _load("langgraph.pregel._algo:task_path_str")
+_xxhash_str = _load("langgraph.pregel._algo:_xxhash_str")
 empty_checkpoint = _load("langgraph.pregel._checkpoint:empty_checkpoint")
 messages_delta_reducer = _load("langgraph.graph.message:_messages_delta_reducer", "langgraph 1.2.0")
 
@@ -282,6 +283,13 @@ def writes_sort_key(task_path: str, task_id: str, index: int) -> tuple[str, str,
 def task_path(start: int | str) -> str:
     """Return the stored path of a task, from the index of its `Send` or else its node's name."""
     return str(task_path_str((PUSH, start, False) if isinstance(start, int) else (_PULL, start)))
+
+
+def task_id_at(ns: str, checkpoint_id: str, step: int, node: str, start: int | list[str]) -> str:
+    """Return the id of a checkpoint's task, from the index of its `Send` or else its triggers."""
+    path = (PUSH, str(start)) if isinstance(start, int) else (_PULL, *start)
+    name = f"{ns}|{node}" if ns else node
+    return str(_xxhash_str(uuid.UUID(checkpoint_id).bytes, name, str(step + 1), node, *path))
 
 
 def interrupt_id(namespace: str, answered: int) -> str:

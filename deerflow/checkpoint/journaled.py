@@ -13,6 +13,7 @@ from langgraph.checkpoint.serde.types import ERROR
 from deerflow.checkpoint import rows
 from deerflow.checkpoint.clocks import outlast
 from deerflow.checkpoint.drafts import Draft
+from deerflow.checkpoint.forks import Fork, fork_of
 from deerflow.checkpoint.questions import Step, Undoing
 from deerflow.checkpoint.records import CheckpointRecord, Place, Saved, WriteBatch
 from deerflow.checkpoint.saver import SqlSaver, run_id_of
@@ -184,6 +185,24 @@ class JournaledSaver(SqlSaver):
 
     async def undo(self, undoing: Undoing) -> None:
         await self._change(undoing.delete)
+
+    async def fork(self, step: Step, undoing: Undoing, run_id: str) -> str | None:
+        """Make a copy of `step`, as `undoing` leaves it, the latest. None if it cannot be made."""
+        spaces = self.database.spaces
+        if latest := await self.latest():
+            await outlast(str(latest.record.place.checkpoint_id))
+        copies = await self.database.aread(
+            lambda t: fork_of(t, spaces, Fork(self.serde, run_id), step, undoing)
+        )
+        for saved in copies:
+            place = saved.record.place
+            self._recent.written_namespaces.add(place.ns)
+            self._journal.add_row(rows.checkpoint_row(saved.record))
+            for batch in saved.batches:  # without a run, by which a copy is told from a new row
+                self._journal.add_row(rows.writes_row(place, None, batch))
+            self._recent.add(place.at(None), saved)
+        await self._journal.aflush()
+        return copies[0].record.place.checkpoint_id if copies else None
 
     async def overlook(self, undoing: Undoing) -> None:
         """Like `undo` for this writer alone, where the rows are those of another branch."""

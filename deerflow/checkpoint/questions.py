@@ -28,15 +28,18 @@ _c, _w = checkpoints.c, writes.c
 
 
 class _Write(NamedTuple):
-    """A row of writes, without its values but for the ids of its interrupts and its answers."""
+    """A row of writes, without its values but for its interrupts and its answers."""
 
     position: int
     run_id: str | None
     task_id: str
     path: str
     channels: frozenset[str]
-    ids: list[str]
+    #: The value of each interrupt, by its id.
+    asked: dict[str, Any]
     answers: Any
+    #: How many writes it has beside an error, interrupts and answers.
+    size: int
 
     @property
     def is_pause(self) -> bool:
@@ -61,13 +64,25 @@ class _Pause(NamedTuple):
         return [row for row in found if row.task_id == task_id and row.position > position]
 
 
+class Update(NamedTuple):
+    """A row of the `update` and `goto` of commands. It repeats the writes of the one before."""
+
+    position: int
+    run_id: str | None
+    #: Which of the step's such writes it has added.
+    added: slice
+
+
 @dataclass(slots=True)
 class Question:
     id: str
+    value: Any
     #: From the root graph down to the task that called `interrupt`.
     pauses: list[_Pause]
     #: Whether its subgraph has made a later checkpoint. At times nothing else is stored.
     is_passed: bool = False
+    #: Whether it was asked before a fork. Its task would now ask it with another id.
+    is_copy: bool = False
 
     @property
     def asked_by(self) -> str | None:
@@ -83,6 +98,11 @@ class Question:
     def is_open(self) -> bool:
         """Whether the root graph's state shows it. It does until the root's task has finished."""
         return not any(row.is_output for row in self.pauses[0].since)
+
+    @property
+    def has_finished(self) -> bool:
+        """Whether the task that called `interrupt` has."""
+        return any(row.is_output for row in self.pauses[-1].since)
 
     @property
     def answer(self) -> list[Any]:
@@ -140,7 +160,7 @@ class Step:
     def __init__(
         self, transaction: Transaction, spaces: SpaceCache, serde: SerializerProtocol, place: Place
     ) -> None:
-        self._place = place
+        self.place = place
         reader = _Reader(transaction, spaces, serde, place)
         own = reader.writes("", _w.checkpoint_id == place.checkpoint_id).get(place, [])
         last = {row.task_id: row for row in own if row.is_pause}
@@ -148,18 +168,26 @@ class Step:
         self.is_known = all(row.task_id in last for row in own if INTERRUPT in row.channels)
         self.questions: dict[str, Question] = {}
         for row in sorted(last.values(), key=lambda row: len(row.path)):
-            for name in row.ids:
-                question = self.questions.setdefault(name, Question(name, []))
+            for name, value in row.asked.items():
+                question = self.questions.setdefault(name, Question(name, value, []))
                 question.pauses.append(_Pause(place, row, own))
         #: By namespace, the id and the run of each checkpoint since this one, oldest first.
         self._inner = reader.checkpoints({row.task_id for row in own}) if last else {}
-        self._runs = {place: reader.run_of_root()}
-        for ns in sorted(self._inner, key=len):
+        run_id, is_fork = reader.origin_of_root()
+        self._runs = {place: run_id}
+        for ns in sorted(self._inner, key=lambda ns: ns.count("|")):
             self._runs |= {Place(place.thread_id, ns, at): run for at, run in self._inner[ns]}
             self._add_pauses(reader.writes(ns, _w.checkpoint_id > place.checkpoint_id))
         for question in self.questions.values():
             self._move_to_edit(question, reader)
-            question.is_passed = bool(self._later(question.pauses[-1].place))
+            question.is_passed = bool(self.later(question.pauses[-1].place))
+            question.is_copy = is_fork and question.pauses[-1].write.run_id is None
+        self.updates: list[Update] = []
+        for row in own:
+            known = self.updates[-1].added.stop if self.updates else 0
+            if row.task_id == NULL_TASK_ID and row.size > known:
+                self.updates.append(Update(row.position, row.run_id, slice(known, row.size)))
+        self._commands = [row for row in own if row.task_id == NULL_TASK_ID and row.size]
         given = [row for row in own if row.task_id == NULL_TASK_ID and RESUME in row.channels]
         #: The stored answer without an id, or None. LangGraph gives it to any task that asks.
         self.bare_answer = given[-1].answers if given else None
@@ -182,7 +210,7 @@ class Step:
             undoing.leave_out(place, calls)
             callers = {pause.task_id, *(row.task_id for row in calls)}
             runs = {self._runs.get(place), *(row.run_id for row in earlier)}
-            if later := self._later(place):
+            if later := self.later(place):
                 undoing.latest[place.ns] = place.checkpoint_id
             for ns, [(first, run_id), *_] in self._inner.items():
                 is_called = run_id not in runs and any(each in ns for each in callers)
@@ -197,19 +225,30 @@ class Step:
             pause.place, (r for r in pause.since if r.answers and len(r.answers) < longest)
         )
 
+    def drop_updates(self, first: Update, undoing: Undoing) -> None:
+        """Leave out an update and the later ones, which repeat it."""
+        undoing.leave_out(self.place, (r for r in self._commands if r.position >= first.position))
+
+    def later(self, place: Place) -> list[str]:
+        """Return the checkpoints of a subgraph that follow `place`, oldest first."""
+        return [at for at, _ in self._inner.get(place.ns, ()) if at > str(place.checkpoint_id)]
+
+    def heads(self, undoing: Undoing) -> list[Place]:
+        """Return this checkpoint, and the latest that `undoing` leaves of each subgraph."""
+        latest = {ns: own[-1][0] for ns, own in self._inner.items()} | undoing.latest
+        inner = (Place(self.place.thread_id, ns, at) for ns, at in latest.items() if at)
+        return [self.place, *sorted(inner, key=lambda place: place.ns.count("|"))]
+
     def _move_to_edit(self, question: Question, reader: "_Reader") -> None:
         """A subgraph that was edited while it waited goes on from that edit, which must stay."""
         for level, (place, write, _) in enumerate(question.pauses):
-            edits = (at for at in reversed(self._later(place)) if reader.is_edit(place.at(at)))
+            edits = (at for at in reversed(self.later(place)) if reader.is_edit(place.at(at)))
             if edit := next(edits, None):
                 found = reader.writes(place.ns, _w.checkpoint_id == edit).get(place.at(edit), [])
                 task_id = next((r.task_id for r in found if r.path == write.path), write.task_id)
                 start = write._replace(position=-1, task_id=task_id, answers=None)
                 question.pauses[level:] = [_Pause(place.at(edit), start, found)]
                 return
-
-    def _later(self, place: Place) -> list[str]:
-        return [at for at, _ in self._inner.get(place.ns, ()) if at > str(place.checkpoint_id)]
 
     def _add_pauses(self, found: dict[Place, list[_Write]]) -> None:
         """Each task that has asked a question counts with the last time that it did."""
@@ -218,8 +257,10 @@ class Step:
             for place, own in found.items()
             for row in own
             if row.is_pause
-            for name in row.ids
+            for name in row.asked
             if name in self.questions
+            # A subgraph that keeps its own history also has the copies that later forks have made.
+            and (row.run_id or not self.questions[name].asked_by)
         }
         for name, path in sorted(newest, key=lambda key: len(key[1])):
             self.questions[name].pauses.append(newest[name, path])
@@ -233,9 +274,11 @@ class _Reader:
         self._spaces, self._space = spaces, spaces[root.thread_id]
         self._thread = require_thread(transaction, root.thread_id)
 
-    def run_of_root(self) -> str | None:
-        at = {"thread_key": self._thread.key, "ns": "", "checkpoint_id": self._root.checkpoint_id}
-        return self._transaction.execute(sa.select(_c.run_id).filter_by(**at)).scalar()
+    def origin_of_root(self) -> tuple[str | None, bool]:
+        """Return the run that made it, and whether it is a fork."""
+        if not (found := rows.find(self._transaction, self._spaces, self._root)):
+            return None, False
+        return found.record.run_id, found.record.step_metadata.get("source") == "fork"
 
     def is_edit(self, place: Place) -> bool:
         """Whether a state update has made a subgraph's checkpoint, within this step."""
@@ -279,9 +322,10 @@ class _Reader:
                 transaction, thread, self._space, [r for r in refs.values() if isinstance(r, Node)]
             )
             asked, answers = (build(refs.get(name), self._serde) for name in (INTERRUPT, RESUME))
-            ids = [each.id for each in asked or ()]
+            values = {each.id: each.value for each in asked or ()}
+            size = sum(channel not in WRITES_IDX_MAP for channel, _ in pairs)
             channels = frozenset(channel for channel, _ in pairs)
-            yield _Write(position, run_id, task_id, path, channels, ids, answers)
+            yield _Write(position, run_id, task_id, path, channels, values, answers, size)
 
 
 def _at(thread: ThreadKey, place: Place) -> sa.ColumnElement[bool]:

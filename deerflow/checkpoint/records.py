@@ -173,7 +173,10 @@ class Saved:
         """Merge the batches: a task's first output stays, and its last error or interrupt."""
         slots: dict[tuple[str, int], tuple[str, Write]] = {}
         for task_id, path, writes, _ in self.batches:
-            for position, (channel, ref) in enumerate(writes):
+            # Each command repeats the earlier updates, which an older LangGraph puts after answers.
+            is_command = task_id == NULL_TASK_ID
+            ordered = sorted(writes, key=lambda w: w[0] in WRITES_IDX_MAP) if is_command else writes
+            for position, (channel, ref) in enumerate(ordered):
                 slot = task_id, WRITES_IDX_MAP.get(channel, position)
                 if slot[1] < 0 or slot not in slots:
                     slots[slot] = path, Write(task_id, channel, ref)

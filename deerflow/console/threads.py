@@ -3,15 +3,13 @@
 from contextlib import suppress
 from dataclasses import dataclass, replace
 
-from langgraph.types import StateSnapshot
-
+from deerflow.console.questions import asked_again
 from deerflow.console.search import rank_of
 from deerflow.errors import (
     CheckpointModeMismatchError,
     DamagedDataError,
     DeerflowError,
     GraphUnavailableError,
-    NotFoundError,
 )
 from deerflow.maintenance.changes import stored_bytes
 from deerflow.maintenance.inspection import Document
@@ -20,10 +18,9 @@ from deerflow.persistence.thread_keys import find_thread
 from deerflow.persistence.thread_meta.base import ThreadQuery, ThreadRecord
 from deerflow.persistence.transaction import Transaction
 from deerflow.runtime.assembly import Runtime
-from deerflow.runtime.checkpoint_state import CheckpointStateAccessor, thread_config
+from deerflow.runtime.checkpoint_state import thread_config
 from deerflow.runtime.graphs.registry import GraphRegistry
 from deerflow.runtime.threads import Thread
-from deerflow.turns.approvals import reopened
 from deerflow.turns.reading import CHANNEL
 from deerflow.turns.titles import TITLE_KEY, Titles
 
@@ -124,20 +121,8 @@ class Catalogue:
             with suppress(GraphUnavailableError, DamagedDataError):
                 state = await reader.aget(config)
                 facts["next"] = list(state.next)
-                facts |= await self._asked_again(reader, state, thread.thread_id)
+                facts |= await asked_again(reader, state, self.runtime.runs.store)
         return facts
-
-    async def _asked_again(
-        self, reader: CheckpointStateAccessor, state: StateSnapshot, thread_id: str
-    ) -> Document:
-        """Return the questions that the state no longer shows, if their answer has broken off."""
-        if state.interrupts or not (run_id := (state.metadata or {}).get("run_id")):
-            return {}
-        with suppress(NotFoundError):
-            run, _ = await self.runtime.runs.store.get(thread_id, str(run_id))
-            if (run.error or run.cancel) and (again := await reopened(reader, state, run)):
-                return {"interrupts": again.interrupts, "answer_at": again.checkpoint_id}
-        return {}
 
     async def _broke_off(self, thread_id: str) -> str | None:
         """Say whether the last run has `failed` or was `stopped`."""

@@ -112,20 +112,37 @@ def test_the_card_comes_back_after_a_failure_and_a_stop(asked, graph):
     expect(page.get_by_label("Interrupt")).to_have_count(0)
 
 
-def test_a_failure_beside_a_finished_call_warns_that_it_would_run_again(asked):
-    page = asked(("delete_file", {"path": "/a"}), email("broken"))
-    button(page, "Approve all").click()
-    expect(page.get_by_text("again if you approve")).to_be_visible()
-    expect(outcomes(page)).to_have_text(["done", "awaiting approval"])
-    button(card(page, "delete_file"), "Approve").click()
-    button(card(page, "send_email"), "Reject").click()
+def test_a_call_that_has_finished_beside_a_failure_is_not_asked_about_again(asked):
+    page = asked(email("ada"), email("eve"), graph="silent")
+    for index, to in enumerate(["bob", "broken"]):
+        button(page, "Edit").nth(index).click()
+        page.get_by_label("to", exact=True).nth(index).fill(to)
     page.keyboard.press("Enter")
+    expect(card(page, "send_email").first).to_contain_text("has finished, and will not run again")
+    button(page, "Approve").click()
     expect(rows(page).last).to_have_text("Finished")
-    expect(outcomes(page)).to_have_text(["done", "rejected"])
+    expect(page.locator(".call summary")).to_have_text(
+        [re.compile('"bob".*editeddone'), re.compile('"eve"}done')]
+    )
 
 
-def test_a_call_that_has_run_is_not_asked_about_again(asked):
-    page = asked(email("ada"), graph="per_call", after=[Fail(400), "Finished"])
+def test_an_edit_without_a_notice_is_shown_on_its_own_call(asked):
+    calls = Say(calls=[(*email("ada"), "call_0")])
+    page = asked(*calls.calls, graph="silent_per_call", after=[calls, "Finished"])
+    button(page, "Edit").click()
+    page.get_by_label("To", exact=True).fill("bob")
+    page.keyboard.press("Enter")
+    expect(outcomes(page)).to_have_text(["done", "awaiting approval"])
+    button(page, "Approve").click()
+    expect(rows(page).last).to_have_text("Finished")
+    expect(page.locator(".call summary")).to_have_text(
+        [re.compile('"bob".*editeddone'), re.compile('"ada"}done')]
+    )
+
+
+@pytest.mark.parametrize("graph", ["per_call", "nested"])
+def test_a_call_that_has_run_is_not_asked_about_again(asked, graph):
+    page = asked(email("ada"), graph=graph, after=[Fail(400), "Finished"])
     button(page, "Approve").click()
     expect(button(page, "Continue")).to_be_visible()
     expect(page.get_by_label("Interrupt")).to_have_count(0)

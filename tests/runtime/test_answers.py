@@ -30,6 +30,26 @@ def server(tmp_path_factory):
         )
 
 
+def name_of(question):
+    return question if isinstance(question, str) else question.get("name", "calls")
+
+
+def decision(name, word):
+    """Any word but `approve` and `reject` is an edit of the call's argument."""
+    if word in ("approve", "reject"):
+        return {"type": word}
+    return {"type": "edit", "edited_action": {"name": name, "args": {"to": word}}}
+
+
+def decided(pay, b):
+    return {"decisions": [decision("pay", pay), decision("b", b)]}
+
+
+def refusal(values):
+    assert values["__error__"]["error"] == "UnknownInterruptError"
+    return values["__error__"]["message"]
+
+
 class Asked:
     """A thread that waits at its graph's first question."""
 
@@ -37,16 +57,16 @@ class Asked:
         self.server, self.graph, self.options = server, graph, options
         self.failures = []
         self.id = server.sdk.threads.create()["thread_id"]
-        self.run(input={"heard": []})
+        self.run(input={"heard": [], "messages": ["Go"]})
         self.checkpoint_id = self.state()["checkpoint"]["checkpoint_id"]
-        self.ids = {each["value"]: each["id"] for each in self.state()["interrupts"]}
+        self.ids = {name_of(each["value"]): each["id"] for each in self.state()["interrupts"]}
 
     def run(self, **body):
         body |= {"assistant_id": self.graph, **self.options}
         return self.server.http.post(f"/threads/{self.id}/runs/wait", json=body).json()
 
-    def answer(self, resume, **more):
-        return self.run(command={"resume": resume}, **more)
+    def answer(self, resume, update=None, **more):
+        return self.run(command={"resume": resume, "update": update}, **more)
 
     def by_id(self, **answers):
         return {self.ids[name]: answer for name, answer in answers.items()}
@@ -291,6 +311,118 @@ def test_a_retry_does_not_answer_the_next_question(server):
     assert (thread.acts(), thread.questions()) == (["pay:yes"], ["mail"])
 
 
+@pytest.mark.parametrize("graph", ["plain", "two_steps"])
+def test_a_strict_answer_replaces_one_that_has_failed(server, graph):
+    thread = Asked(server, graph, strict_resume=True)
+    for word in ("yes", "yes", "hm"):
+        thread.fail("pay", thread.by_id(pay=word))
+    assert refusal(thread.answer({"a" * 32: "no"}))
+    assert thread.answer(thread.by_id(pay="no"))["heard"] == ["pay:no"]
+    assert refusal(thread.answer(thread.by_id(pay="no")))
+    assert (thread.failures, thread.acts()) == (["yes", "yes", "hm"], ["pay:no"])
+
+
+@pytest.mark.parametrize("graph", ["plain", "two_steps", "nested"])
+def test_an_update_goes_with_its_answer(server, graph):
+    thread = Asked(server, graph)
+    thread.fail("pay", "yes", update={"heard": ["first"], "answer": "first"})
+    thread.fail("pay", "hm", update={"heard": ["second"], "answer": "second"})
+    thread.fail("pay", "hm", update={"heard": ["second"], "answer": "second"})
+    assert thread.state()["values"]["heard"] == ["second"]
+    assert thread.answer("no")["heard"] == ["pay:no"]
+
+
+def test_an_update_stays_unless_it_came_with_the_replaced_answer(server):
+    thread = Asked(server, "several")
+    thread.answer("a", {"heard": ["with a"]})
+    thread.answer("b")
+    thread.fail("pay", "c", update={"heard": ["with c"]})
+    with thread.switch("pay.fail"):
+        thread.run(command={"update": {"heard": ["alone"]}})
+    assert "refuses" in thread.answer("d", {"heard": 1})["__error__"]["message"]
+    assert thread.state()["values"]["heard"] == ["with a", "with c", "alone"]
+    assert thread.answer("e")["heard"] == ["with a", "alone", "pay:a+b+e"]
+
+
+@pytest.mark.parametrize("graph", ["nested_twice", "deep_twice"])
+def test_a_branch_that_has_not_left_its_step_is_the_latest_state(server, graph):
+    thread = Asked(server, graph)
+    thread.answer("yes")
+    thread.answer("yes", {"answer": "with yes"})
+    thread.fail("mail", "no", checkpoint_id=thread.checkpoint_id)
+    assert thread.questions() == ["mail"]
+    assert server.sdk.threads.get(thread.id)["status"] == "error"
+    assert thread.answer("hm") == {"heard": ["pay:yes", "mail:hm"]}
+    assert thread.acts() == ["mail:hm", "mail:yes", "pay:yes"]
+
+
+def test_a_branch_that_asks_again_gets_the_next_answer(server):
+    thread = Asked(server, "insisting")
+    thread.answer("yes")
+    first = thread.state()["checkpoint"]["checkpoint_id"]
+    thread.answer("no", checkpoint_id=thread.checkpoint_id)
+    assert thread.questions() == ["why"]
+    assert thread.answer("dear")["heard"] == ["pay:no+dear"]
+    assert thread.state(checkpoint_id=first)["values"]["heard"] == ["pay:yes"]
+
+
+def test_a_branch_repeats_no_parallel_node_and_replays_no_answer(server):
+    thread = Asked(server, "parallel")
+    thread.answer(thread.by_id(a="yes", b="yes"))
+    for unclear in ("no", {"a" * 32: "no"}):
+        assert refusal(thread.answer(unclear, checkpoint_id=thread.checkpoint_id))
+    heard = thread.answer(thread.by_id(b="no"), checkpoint_id=thread.checkpoint_id)["heard"]
+    assert (sorted(heard), thread.acts()) == (["a:yes", "b:no"], ["a:yes", "b:no", "b:yes"])
+
+
+def test_an_answer_to_an_unknown_question_does_not_retry_a_failed_one(server):
+    thread = Asked(server, "plain")
+    thread.fail("pay", "yes")
+    assert refusal(thread.answer({"a" * 32: "no"}))
+    assert thread.acts() == []
+
+
+def test_an_answer_is_too_late_also_where_the_steps_between_are_not_stored(server):
+    thread = Asked(server, "three_steps", durability="exit")
+    thread.fail("tell", "yes")
+    assert "has been acted on" in refusal(thread.answer("no"))
+
+
+@pytest.mark.parametrize("graph", ["batched", "checked", "nested_batched"])
+@pytest.mark.parametrize("durability", ["async", "exit"])
+def test_a_call_that_has_finished_is_neither_repeated_nor_taken_back(server, graph, durability):
+    thread = Asked(server, graph, durability=durability)
+    thread.fail("b", decided("ada", "approve"))
+    thread.fail("b", thread.by_id(calls=decided("ada", "bob")))
+    for changed in ("reject", "eve"):
+        assert "pay has already run" in refusal(thread.answer(decided(changed, "reject")))
+    messages = thread.answer(thread.by_id(calls=decided("approve", "reject")))["messages"]
+    results = {each["name"]: each["status"] for each in messages[2:-1]}
+    assert (len(messages), results) == (6, {"pay": "success", "free": "success", "b": "error"})
+    assert (thread.failures, thread.acts()) == (["b", "bob"], ["free:free", "pay:ada"])
+
+
+@pytest.mark.parametrize("graph", ["checked", "nested_batched"])
+def test_decisions_are_replaced_before_the_calls_and_not_after_them(server, graph):
+    thread = Asked(server, graph)
+    thread.fail("check", decided("approve", "approve"))
+    thread.fail("tell", decided("approve", "reject"))
+    assert refusal(thread.answer(decided("reject", "reject")))
+    assert refusal(thread.answer(decided("approve", "approve")))
+    assert thread.run()["messages"][-1]["content"] == "Finished"
+    assert thread.acts() == ["free:free", "pay:pay"]
+
+
+def test_a_subagents_call_that_was_approved_by_itself_runs_once(server):
+    thread = Asked(server, "nested_per_call")
+    approve, reject = decision("pay", "approve"), decision("b", "reject")
+    thread.fail("b", thread.by_id(pay=approve, b=approve))
+    edited = thread.by_id(pay=decision("pay", "eve"), b=reject)
+    assert "has been acted on" in refusal(thread.answer(edited))
+    assert thread.answer(thread.by_id(b=reject))["messages"][-1]["content"] == "Finished"
+    assert thread.acts() == ["free:free", "pay:pay"]
+
+
 def test_with_a_projects_own_checkpointer(serve, tmp_path):
     server = serve(PROJECTS / "answers/own_saver.json", env={"ACTS": str(tmp_path)})
     thread = Asked(server, "several")
@@ -305,3 +437,9 @@ def test_with_a_projects_own_checkpointer(serve, tmp_path):
     thread.fail("pay", "yes")
     assert "cannot take that back" in thread.answer("no")["__error__"]["message"]
     assert thread.answer("yes")["heard"] == thread.acts() == ["pay:yes"]
+
+    thread = Asked(server, "batched")
+    thread.fail("b", decided("approve", "approve"))
+    thread.fail("b", decided("approve", "bob"))
+    assert len(thread.answer(decided("approve", "reject"))["messages"]) == 6
+    assert thread.acts() == ["free:free", "pay:pay"]

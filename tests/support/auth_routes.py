@@ -160,6 +160,7 @@ CALLS = {
     # The console
     "GET /api/console/user": Call(stranger=200),
     "GET /api/console/threads/{thread_id}/prompt": Call(),
+    "GET /api/console/threads/{thread_id}/edits": Call(),
     "GET /api/console/graphs": Call(stranger=200),
     "POST /api/console/markdown": Call({"texts": ["*a*"]}, stranger=200),
     "POST /api/console/threads": Call({"ids": ["{thread_id}"]}, stranger=200, shows=True),

@@ -7,6 +7,7 @@ from fastapi import Request, Response
 from pydantic import Field
 
 from deerflow.console import growth, markdown
+from deerflow.console.edits import edits_of
 from deerflow.console.threads import Catalogue, graph_choices
 from deerflow.console.usage import usage_of_turns
 from deerflow.persistence.thread_meta.base import ThreadQuery, ThreadStatus
@@ -77,6 +78,13 @@ async def list_usage(request: Request, thread_id: Id, oldest: Name = "") -> Resp
     runtime = services.runtime_of(request)
     reader = MessageReader(runtime.threads, await runtime.threads.get(thread_id))
     return json_response(await usage_of_turns(reader, runtime.ledger, oldest))
+
+
+@router.get("/threads/{thread_id}/edits")
+async def list_edits(request: Request, thread_id: Id) -> Response:
+    """Give the arguments that people have put in place of the model's, by tool call."""
+    await services.thread_service(request).require(thread_id)
+    return json_response(await edits_of(services.runtime_of(request), thread_id))
 
 
 @router.get("/threads/{thread_id}/prompt")

@@ -17,29 +17,37 @@ from deerflow.checkpoint.journaled import JournaledSaver
 from deerflow.checkpoint.questions import Question, Step, Undoing
 from deerflow.checkpoint.records import NULL_TASK_ID, Place
 from deerflow.errors import NotFoundError
-from deerflow.langgraph_private import UnknownInterruptError
+from deerflow.langgraph_private import HAS_STRICT_RESUME, UnknownInterruptError
 from deerflow.runtime.checkpoint_state import CheckpointStateAccessor, thread_config
 from deerflow.runtime.checkpoint_state.gate import Saver
 from deerflow.runtime.model import Run
+from deerflow.runtime.options import CheckpointAddress
 from deerflow.runtime.runs.store.sql import SqlRunStore
+from deerflow.runtime.worker.approved_calls import progress_in, progress_of
+from deerflow.runtime.worker.inputs import check_update, graph_input
+from deerflow.runtime.worker.invocation import Start
 from deerflow.runtime.worker.last_answers import NO_OUTPUT, OUT_OF_REACH, LastAnswers, is_same
-from deerflow.runtime.worker.resuming import is_at_breakpoint
+from deerflow.runtime.worker.resuming import AMBIGUOUS, check_resume, is_at_breakpoint
+from deerflow.runtime.worker.updates import add_update, drop_updates
 
 #: How many runs are searched for an answer. If it is not found, the graph asks again.
 _MAX_TRIES = 20
 _REFUSED = UnknownInterruptError.__name__
+_UNKNOWN = "The resume names no interrupt that this step has last asked"
 _TOO_LATE = (
     "The interrupt has had another answer, which has been acted on. To go on with that, send no "
     "`resume`. To change it, name a checkpoint from before."
 )
 
 
-class Start(NamedTuple):
-    """What to call the graph with, and where."""
+class _Plan(NamedTuple):
+    """What is left for LangGraph to do, when the stored step is prepared."""
 
-    given: Any
+    answer: Any
     #: In place of the run's own `checkpoint`. Empty for the thread's latest.
     checkpoint_id: str | None = None
+    #: Whether the state has the command's update already.
+    is_repeat: bool = False
 
 
 class _Outline(NamedTuple):
@@ -47,6 +55,7 @@ class _Outline(NamedTuple):
     parent_id: str | None
     run_id: str | None
     source: str | None
+    step: int
     #: What has been written on it.
     channels: set[str]
 
@@ -59,53 +68,74 @@ class Answering:
     ) -> None:
         self._saver, self._accessor, self._run, self._runs = saver, accessor, run, runs
         command = run.options.command
-        self._answer: Any = command.resume if command else None
+        self._given: Any = command.resume if command else None
+        #: As it counts: a call that has finished keeps its decision.
+        self._answer: Any = self._given
         self._ids = command.answered_ids if command else []
         self._has_answer = self._answer is not None
 
-    async def prepare(self, given: Any) -> Start:
-        at = self._run.options.checkpoint
+    async def prepare(self) -> Start:
+        run, plan = self._run, await self._plan()
+        is_unchecked = run.options.strict_resume and not HAS_STRICT_RESUME
+        if is_unchecked and plan.answer is not None and plan.checkpoint_id is None:
+            await check_resume(self._accessor, run)
+        # Only now, as the state may have lost the update that came with a replaced answer.
+        given = await graph_input(self._accessor, _as_planned(run, plan))
+        if isinstance(given, Command | None) and plan.answer is not self._given:
+            given = replace(given or Command(), resume=plan.answer)
+            given = given if plan.answer is not None or given.update or given.goto else None
+        return Start(given, plan.checkpoint_id)
+
+    async def _plan(self) -> _Plan:
+        options, as_given = self._run.options, _Plan(self._answer)
+        at = options.checkpoint
         named = at.checkpoint_id if at else None
-        is_new_input = given is not None and not isinstance(given, Command)
+        is_new_input = options.input is not None and options.command is None
         # At a subgraph's checkpoint, or at a named one without an answer, LangGraph asks anew.
         asks_anew = (at and at.checkpoint_ns) or (named and not self._has_answer)
         if is_new_input or asks_anew or not (latest := await self._outline(None)):
-            return Start(given)
+            return as_given
+        if self._has_answer:
+            await check_update(self._accessor, self._run)
         if named and named != latest.checkpoint_id:
-            return await self._at(named, given, is_latest=False)
+            return await self._at(named, is_latest=False)
         if INTERRUPT in latest.channels:
-            return await self._at(latest.checkpoint_id, given, is_latest=True)
-        if self._has_answer and not self._run.options.strict_resume:
-            return await self._unasked(latest, given)
-        return Start(given) if self._has_answer else await self._go_on(latest, given)
+            return await self._at(latest.checkpoint_id, is_latest=True)
+        if self._has_answer:
+            return await self._unasked(latest) or as_given
+        return await self._go_on(latest)
 
-    async def _go_on(self, latest: _Outline, given: Any) -> Start:
+    async def _go_on(self, latest: _Outline, maker: Run | None = None) -> _Plan:
         """Run a step that has asked nothing, and give no answer that it has taken a second time."""
         if RESUME in latest.channels:
             here = await LastAnswers.read(self._saver, self._config(latest.checkpoint_id))
             if here.is_bare_taken or await self._may_have_run_subgraph():
                 await here.drop_bare()
-        return Start(_with_answer(given, None), "") if self._has_answer else Start(given)
+        old, new = maker and maker.options.command, self._run.options.command
+        is_repeat = bool(old and new and is_same([old.update], new.update))
+        return _Plan(None, "", is_repeat) if self._has_answer else _Plan(None)
 
-    async def _unasked(self, latest: _Outline, given: Any) -> Start:
+    async def _unasked(self, latest: _Outline) -> _Plan | None:
         """An answer has come, but the latest step has asked nothing."""
         if not await self._is_broken_off(latest):
-            return Start(given)
+            return None
+        is_strict = self._run.options.strict_resume
         # A node takes an answer without asking when that is there first, as after an edit.
         here = await LastAnswers.read(self._saver, self._config(latest.checkpoint_id))
-        if await here.take_back_unasked():
-            return Start(given)
+        if not (is_strict and self._ids) and await here.take_back_unasked():
+            return None
         *since, asked = await self._back_to_question(latest)
         if INTERRUPT not in asked.channels:
-            return Start(given)
-        earlier = here.bare, _resume_of(await self._maker(latest))
-        if any(is_same([each], self._answer) for each in earlier):
-            return await self._go_on(latest, given)
+            return None
+        maker = await self._maker(latest)
+        if any(is_same([each], self._answer) for each in (here.bare, _resume_of(maker))):
+            return await self._go_on(latest, maker)
         if all(each.source != "loop" for each in since):  # so the node that asked is still to run
             if RESUME not in latest.channels or not await self._may_have_run_subgraph():
-                return Start(given)
+                return None
             raise UnknownInterruptError(OUT_OF_REACH, reason="not_pending")
-        return await self._branch(asked, since, given) or await self._go_on(latest, given)
+        maker = await self._maker(since[-1])
+        return await self._branch(asked, since, maker) or await self._go_on(latest, maker)
 
     async def _is_broken_off(self, latest: _Outline) -> bool:
         """Whether a step is left over from a run that failed or was stopped, even behind edits."""
@@ -128,26 +158,46 @@ class Answering:
         newest = self._saver.alist({"configurable": {"thread_id": self._run.thread_id}}, limit=1)
         return any([Place.of(saved.config).ns async for saved in newest])
 
-    async def _branch(self, asked: _Outline, since: list[_Outline], given: Any) -> Start | None:
+    async def _branch(
+        self, asked: _Outline, since: list[_Outline], maker: Run | None
+    ) -> _Plan | None:
         """The step that asked is over, and a later one has failed. None for the same answer."""
-        there = await LastAnswers.read(self._saver, self._config(asked.checkpoint_id))
+        place = Place(self._run.thread_id, "", asked.checkpoint_id)
+        there = await LastAnswers.read(self._saver, place.config())
         questions = there.questions(only_open=False)
-        used = {name: there.used_by(task_id) for name, task_id in questions.items()}
+        stored = used = {name: there.used_by(task_id) for name, task_id in questions.items()}
         # The run's command is surer: `exit` stores no answer, and a subgraph keeps its own.
-        if (maker := await self._maker(since[-1])) and (command := maker.options.command):
-            used |= {name: [command.resume[name]] for name in command.answered_ids}
+        if maker and (command := maker.options.command):
+            used = used | {name: [command.resume[name]] for name in command.answered_ids}
             if command.resume is not None and not command.answered_ids and len(questions) == 1:
                 used = {name: [command.resume] for name in questions}
         answers = self._answers_to(questions)
         if answers and all(is_same(used.get(name, []), new) for name, new in answers.items()):
             return None
-        is_next = sum(each.source != "fork" for each in since) == 1
-        is_unused = is_next and all(each.channels <= NO_OUTPUT for each in since)
-        is_alone = len(there.tasks) == 1  # a branch runs all tasks of the step again
-        if not (is_unused and is_alone and answers and all(map(used.get, answers))):
+        # The node that asked would run again, and beside others it has probably acted too.
+        is_alone = len(there.tasks) == 1 and all(each.source != "update" for each in since)
+        if not (is_alone and answers and all(stored.get(name) is not None for name in answers)):
             raise UnknownInterruptError(_TOO_LATE, reason="not_pending")
-        await self._at(asked.checkpoint_id, given, is_latest=False)
-        return Start(given, asked.checkpoint_id)
+        name, new = next(iter(answers.items()))
+        old, later = stored[name] or used[name], [each.checkpoint_id for each in reversed(since)]
+        progress = await progress_of(
+            self._saver, there.asked(name), next(iter(old), None), place, later
+        )
+        if progress.finished:
+            new = progress.settled(new)
+            self._answer = {name: new} if self._ids else new
+            if is_same(old, new):
+                return None
+        forks = sum(each.source == "fork" for each in since)
+        is_next = since[0].step - asked.step - forks == 1
+        is_unused = is_next and all(each.channels <= NO_OUTPUT for each in since)
+        is_open = progress.is_at_calls or (is_unused and not progress.is_over)
+        if not (is_open and all(map(used.get, answers))):
+            raise UnknownInterruptError(_TOO_LATE, reason="not_pending")
+        plan = await self._at(asked.checkpoint_id, is_latest=False)
+        at = asked.checkpoint_id if plan.checkpoint_id is None else plan.checkpoint_id
+        await add_update(self._saver, place.at(at or None), progress.results)
+        return _Plan(plan.answer, at)
 
     async def _back_to_question(self, latest: _Outline) -> list[_Outline]:
         """Return `latest` and its ancestors, up to one that has asked or has taken an input."""
@@ -163,15 +213,17 @@ class Answering:
             if not (stored := await self._saver.stored(checkpoint_id)):
                 return None
             record, channels = stored.record, {write.channel for write in stored.writes()}
-            source = record.step_metadata.get("source")
-            return _Outline(str(record.place[2]), record.parent_id, record.run_id, source, channels)
+            ids = str(record.place.checkpoint_id), record.parent_id, record.run_id
+            metadata = record.step_metadata
+            return _Outline(*ids, metadata.get("source"), metadata.get("step", -1), channels)
         saved = await self._saver.aget_tuple(thread_config(self._run.thread_id, checkpoint_id))
         if saved is None:
             return None
         parent_id = Place.of(saved.parent_config).checkpoint_id if saved.parent_config else None
         channels = {channel for _, channel, _ in saved.pending_writes or ()}
         run_id, source = saved.metadata.get("run_id"), saved.metadata.get("source")
-        return _Outline(saved.checkpoint["id"], parent_id, run_id, source, channels)
+        step = saved.metadata.get("step", -1)
+        return _Outline(saved.checkpoint["id"], parent_id, run_id, source, step, channels)
 
     async def _maker(self, outline: _Outline) -> Run | None:
         """Return the run that made a checkpoint. A copied or imported thread has none."""
@@ -185,49 +237,90 @@ class Answering:
         config["metadata"] = {"run_id": self._run.run_id}  # by which a rollback finds its writes
         return config
 
-    async def _at(self, checkpoint_id: str, given: Any, *, is_latest: bool) -> Start:
+    async def _at(self, checkpoint_id: str, *, is_latest: bool) -> _Plan:
         saver, config = self._saver, self._config(checkpoint_id)
         if isinstance(saver, JournaledSaver) and (step := await saver.step(config)).is_known:
-            return await self._take_back(saver, step, config, given, is_latest=is_latest)
+            return await (self._take_back if is_latest else self._fork)(saver, step)
         last = await LastAnswers.read(saver, config)
-        answers = self._answers_to(last.questions(only_open=is_latest))
+        waiting = last.questions(only_open=is_latest)
+        answers = self._answers_to(waiting) if is_latest else self._answers_anew(waiting)
         await last.take_back(answers or {}, is_latest=is_latest)
-        return Start(given)
+        return _Plan(self._answer)
 
-    async def _take_back(
-        self,
-        saver: JournaledSaver,
-        step: Step,
-        config: RunnableConfig,
-        given: Any,
-        *,
-        is_latest: bool,
-    ) -> Start:
-        waiting = {name: q for name, q in step.questions.items() if q.is_open or not is_latest}
+    async def _fork(self, saver: JournaledSaver, step: Step) -> _Plan:
+        """Answer at a checkpoint that the thread has left behind, and leave its rows alone."""
+        answers, undoing = self._answers_anew(step.questions), Undoing()
+        for name, question in step.questions.items():
+            (step.take_back if name in answers else step.keep)(question, undoing)
+        kept = await drop_updates(saver, self._runs, step, answers.keys(), undoing)
+        if answers and (at := await saver.fork(step, undoing, self._run.run_id)):
+            await add_update(saver, step.place.at(at), kept)
+            questions = (await saver.step(self._config(at))).questions
+            for name, answer in answers.items():
+                await self._hand_over(questions[name], answer)
+            return _Plan(None, "")
+        if undoing:
+            await saver.overlook(undoing)
+        await add_update(saver, step.place, kept)
+        if self._ids or not answers:
+            await self._drop_bare(step)
+        return _Plan(self._answer)
+
+    async def _take_back(self, saver: JournaledSaver, step: Step) -> _Plan:
+        waiting = {name: q for name, q in step.questions.items() if q.is_open}
         is_strict = self._run.options.strict_resume
         if (answers := self._answers_to(waiting or (() if is_strict else step.questions))) is None:
-            return Start(given)  # which LangGraph refuses
+            return _Plan(self._answer)  # which LangGraph refuses
         for name in answers.keys() & step.questions.keys() - waiting.keys():
             if (taken := step.questions[name].answer) and not is_same(taken, answers[name]):
                 raise UnknownInterruptError(_TOO_LATE, reason="not_pending")
-        undoing, to_give = Undoing(), {}
+        undoing, to_give, results = Undoing(), {}, {}
+        replaced = set()
         for name, question in waiting.items():
-            last = await self._last_answer(step, question) if is_latest else []
+            last = await self._last_answer(step, question)
+            if last and self._ids and answers.keys().isdisjoint(step.questions):
+                raise UnknownInterruptError(_UNKNOWN, reason="not_pending")
+            if name in answers and last and not is_same(last, answers[name]):
+                progress = await progress_in(saver, step, question, *last)
+                if progress.is_over:
+                    raise UnknownInterruptError(_TOO_LATE, reason="not_pending")
+                answers[name] = progress.settled(answers[name])
+                results[name] = progress.results
             # The same answer again is a retry, which must not repeat what has succeeded.
             if name in answers and not is_same(last, answers[name]):
                 step.take_back(question, undoing)
                 to_give[name] = answers[name]
+                replaced.add(name)
                 continue
             step.keep(question, undoing)
             if last and not question.is_answered:
                 to_give[name] = last[0]
+        command = self._run.options.command
+        renewed = answers.keys() & waiting.keys() if command and command.update else replaced
+        kept = await drop_updates(saver, self._runs, step, renewed, undoing)
         if undoing:
-            await (saver.undo(undoing) if is_latest else saver.overlook(undoing))
+            await saver.undo(undoing)
+        await add_update(saver, step.place, kept)
+        for name in replaced & results.keys():
+            await add_update(saver, waiting[name].pauses[-1].place, results[name])
+        for name in [name for name in to_give if waiting[name].is_copy]:
+            await self._hand_over(waiting[name], to_give.pop(name))
         if to_give and not self._ids and (self._has_answer or step.has_new_answer):
-            return Start(given)
+            return _Plan(next(iter(to_give.values())) if self._has_answer else None)
+        await self._drop_bare(step)
+        return _Plan(to_give or None, "")
+
+    async def _hand_over(self, question: Question, answer: Any) -> None:
+        """Store an answer as taken. LangGraph would not find its task by the id of a copy."""
+        place, pause, _ = question.pauses[-1]
+        config: RunnableConfig = {**place.config(), "metadata": {"run_id": self._run.run_id}}
+        taken = [*(pause.answers or ()), answer]
+        await self._saver.aput_writes(config, [(RESUME, taken)], pause.task_id, pause.path)
+
+    async def _drop_bare(self, step: Step) -> None:
         if step.bare_answer is not None:
-            await saver.aput_writes(config, [(RESUME, None)], NULL_TASK_ID)
-        return Start(_with_answer(given, to_give or None), "") if is_latest else Start(given)
+            config = self._config(str(step.place.checkpoint_id))
+            await self._saver.aput_writes(config, [(RESUME, None)], NULL_TASK_ID)
 
     async def _last_answer(self, step: Step, question: Question) -> list[Any]:
         """Return the answer that an earlier run has given since the question, if one has."""
@@ -257,11 +350,25 @@ class Answering:
         is_stale = any(name not in waiting for name in self._ids)
         return None if is_stale and self._run.options.strict_resume else dict(self._answer)
 
+    def _answers_anew(self, asked: Collection[str]) -> dict[str, Any]:
+        """At an older checkpoint LangGraph refuses nothing, and replays the answers that it has."""
+        answers = self._answers_to(asked)
+        if asked and answers is None and not self._ids:
+            raise UnknownInterruptError(AMBIGUOUS, reason="ambiguous")
+        answers = {name: answer for name, answer in (answers or {}).items() if name in asked}
+        if asked and not answers:
+            raise UnknownInterruptError(_UNKNOWN, reason="not_pending")
+        return answers
+
 
 def _resume_of(run: Run | None) -> Any:
     return run.options.command.resume if run and run.options.command else None
 
 
-def _with_answer(given: Command[Any] | None, answer: Any) -> Command[Any] | None:
-    command = replace(given or Command(), resume=answer)
-    return command if answer is not None or command.update or command.goto else None
+def _as_planned(run: Run, plan: _Plan) -> Run:
+    changes: dict[str, Any] = {}
+    if (at := plan.checkpoint_id) is not None:
+        changes["checkpoint"] = CheckpointAddress(checkpoint_id=at) if at else None
+    if plan.is_repeat and (command := run.options.command):
+        changes["command"] = command.model_copy(update={"update": None})
+    return replace(run, options=run.options.model_copy(update=changes)) if changes else run

@@ -14,7 +14,7 @@ from langgraph.types import StateSnapshot
 from deerflow.config.app_config import CheckpointMode
 from deerflow.config.server import ServerConfig
 from deerflow.errors import CANCELLATIONS, DeerflowError
-from deerflow.langgraph_private import HAS_STRICT_RESUME, server_runtime
+from deerflow.langgraph_private import server_runtime
 from deerflow.persistence.journal import Journal
 from deerflow.persistence.retrying import until_stored
 from deerflow.runtime.auth.store import for_user
@@ -39,15 +39,15 @@ from deerflow.runtime.model import SUSPECT_AFTER, Ending, Run, error_of
 from deerflow.runtime.runs.store.sql import SqlRunStore
 from deerflow.runtime.runs.usage import usage_of
 from deerflow.runtime.usage.ledger import Ledger
-from deerflow.runtime.worker.answers import Answering, Start
+from deerflow.runtime.worker.answers import Answering
 from deerflow.runtime.worker.context import RunContext, current_attempt, current_sink
 from deerflow.runtime.worker.hooks import RunHooks
 from deerflow.runtime.worker.inputs import graph_input
-from deerflow.runtime.worker.invocation import run_config, stream_graph
+from deerflow.runtime.worker.invocation import Start, run_config, stream_graph
 from deerflow.runtime.worker.langsmith import langsmith_options
 from deerflow.runtime.worker.loops import SharedLoop
 from deerflow.runtime.worker.recorder import Recorder
-from deerflow.runtime.worker.resuming import check_resume, is_at_breakpoint
+from deerflow.runtime.worker.resuming import is_at_breakpoint
 from deerflow.runtime.worker.watchdog import Watchdog
 
 logger = structlog.get_logger(__name__)
@@ -215,24 +215,26 @@ class GraphExecutor:
         # A new thread gets an `input` that came with a `goto` as an update, ahead of the graph.
         has_both = run.options.input and run.options.command
         is_seed = has_both and latest and latest.get("source") == "update"
+        # An answer's fork is stored before the answer is.
+        has_answer = run.options.command and run.options.command.resume is not None
+        is_seed = is_seed or (has_answer and latest and latest.get("source") == "fork")
         if latest and latest.get("run_id") == run.run_id and not is_seed:
             return True
         # The run has no checkpoint of its own to go on from, so it starts over from a clean slate.
         await forget_run(self._saver, run.run_id)
         return False
 
+    async def _start(self) -> Start:
+        run = self._run
+        if run.options.command and run.options.command.only_ends:
+            given = await graph_input(self._accessor, run)
+            await self._accessor.aupdate(run_config(run), None, as_node=END)
+            return Start(given) if given.update else Start(None, "")
+        return await Answering(self._saver, self._accessor, run, self._services.runs).prepare()
+
     async def _stream(self, *, resuming: bool) -> None:
         run, options = self._run, self._run.options
-        if options.strict_resume and not (HAS_STRICT_RESUME or resuming):
-            await check_resume(self._accessor, run)
-        given: Any = None if resuming else await graph_input(self._accessor, run)
-        if options.command and options.command.only_ends and not resuming:
-            await self._accessor.aupdate(run_config(run), None, as_node=END)
-            resuming = not given.update
-        start = Start(None, "")
-        if not resuming:
-            answering = Answering(self._saver, self._accessor, run, self._services.runs)
-            start = await answering.prepare(given)
+        start = Start(None, "") if resuming else await self._start()
         unheard = run.awaited and not options.stream_resumable
         self._hooks.on_start(self._accessor.graph, self._translator)
         events = stream_graph(self._accessor.graph, run, start, self._translator)

@@ -12,7 +12,7 @@ import structlog
 from langchain_core.runnables import RunnableConfig
 from langgraph.channels import BinaryOperatorAggregate, EphemeralValue, LastValue, UntrackedValue
 from langgraph.constants import START
-from langgraph.types import Command
+from langgraph.types import Command, StateSnapshot
 from pydantic import BaseModel, ValidationError
 
 from deerflow.checkpoint.records import NULL_TASK_ID
@@ -39,6 +39,15 @@ logger = structlog.get_logger(__name__)
 _WITHOUT_REDUCER = (LastValue, EphemeralValue, UntrackedValue)
 
 
+async def check_update(accessor: CheckpointStateAccessor, run: Run) -> None:
+    """Raise if the state refuses the command's update, before anything is undone for its answer."""
+    graph, command = accessor.graph, run.options.command
+    if command and command.update and hasattr(graph, "builder"):
+        update = with_plain_messages(command.build(), graph.channels).update
+        state = await accessor.reading(run.thread_id).aget(_starting_point(run))
+        _check_writes(graph, _writes(graph, update, "command.update"), _values(graph, state))
+
+
 async def graph_input(accessor: CheckpointStateAccessor, run: Run) -> Any:
     options, graph = run.options, accessor.graph
     given = with_plain_messages(options.input, graph.channels)
@@ -53,9 +62,7 @@ async def graph_input(accessor: CheckpointStateAccessor, run: Run) -> Any:
         return command
     reader, config = accessor.reading(run.thread_id), _starting_point(run)
     state = await reader.aget(config)
-    is_empty = not state.tasks and (state.metadata or {}).get("step", -1) < 0
-    has_root = ROOT_KEY in graph.channels and not is_empty
-    values = {ROOT_KEY: state.values} if has_root else state.values or {}
+    is_empty, values = _is_empty(state), _values(graph, state)
     update = _writes(graph, command.update or {}, "command.update")
     news = unsent_writes(graph, _writes(graph, given or {}, "input"), values)
     for key, _ in update:
@@ -86,6 +93,15 @@ async def graph_input(accessor: CheckpointStateAccessor, run: Run) -> Any:
     _check_writes(graph, writes, values)
     is_void = not (writes or command.goto) and command.resume is None
     return None if is_void else replace(command, update=writes)
+
+
+def _is_empty(state: StateSnapshot) -> bool:
+    return not state.tasks and (state.metadata or {}).get("step", -1) < 0
+
+
+def _values(graph: Graph, state: StateSnapshot) -> dict[str, Any]:
+    has_root = ROOT_KEY in graph.channels and not _is_empty(state)
+    return {ROOT_KEY: state.values} if has_root else state.values or {}
 
 
 def _without_repeats(update: Writes, taken: set[str], values: dict[str, Any]) -> Writes:

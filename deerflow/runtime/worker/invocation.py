@@ -2,7 +2,7 @@
 
 from collections.abc import AsyncIterator
 from contextlib import aclosing
-from typing import Any, cast
+from typing import Any, NamedTuple, cast
 from uuid import UUID
 
 from langchain_core.runnables import RunnableConfig
@@ -19,12 +19,19 @@ from deerflow.runtime.events.translation import Translator
 from deerflow.runtime.graphs.context import typed_context
 from deerflow.runtime.model import Run
 from deerflow.runtime.tracing import graph_callbacks
-from deerflow.runtime.worker.answers import Start
 
 #: What LangGraph calls a graph that was compiled without a name. Traces show its id instead.
 _UNNAMED = "LangGraph"
 #: In `configurable`: a compaction needs the checkpoint before it, which `exit` would not store.
 KEEP_SNAPSHOTS = "__deerflow_keep_snapshots"
+
+
+class Start(NamedTuple):
+    """What to call the graph with, and where."""
+
+    given: Any
+    #: In place of the run's own `checkpoint`. Empty for the thread's latest.
+    checkpoint_id: str | None = None
 
 
 def run_config(run: Run, checkpoint_id: str | None = None) -> RunnableConfig:

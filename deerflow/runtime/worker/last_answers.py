@@ -52,6 +52,11 @@ class LastAnswers:
             if not only_open or own.keys() <= NO_OUTPUT
         }
 
+    def asked(self, name: str) -> Any:
+        """Return the value of an interrupt."""
+        interrupts = (each for own in self.tasks.values() for each in own.get(INTERRUPT, ()))
+        return next(each.value for each in interrupts if each.id == name)
+
     def used_by(self, task_id: str) -> list[Any]:
         """Return the last answer that a task has finished with, as the only item, or no item."""
         own = self.tasks[task_id]

@@ -6,6 +6,8 @@ from deerflow.langgraph_private import UnknownInterruptError
 from deerflow.runtime.checkpoint_state import CheckpointStateAccessor, thread_config
 from deerflow.runtime.model import Run
 
+AMBIGUOUS = "Several interrupts are waiting, so the resume must name them by their ids"
+
 
 async def is_at_breakpoint(accessor: CheckpointStateAccessor, run: Run) -> bool:
     """Whether an earlier attempt had reached a breakpoint when the server stopped.
@@ -44,5 +46,4 @@ async def check_resume(accessor: CheckpointStateAccessor, run: Run) -> None:
         message = f"Interrupt {unknown[0]} is unknown, or is answered"
         raise UnknownInterruptError(message, reason="not_pending")
     if not command.answered_ids and len(waiting) > 1:
-        message = "Several interrupts are waiting, so the resume must name them by their ids"
-        raise UnknownInterruptError(message, reason="ambiguous")
+        raise UnknownInterruptError(AMBIGUOUS, reason="ambiguous")

@@ -74,6 +74,11 @@ async def three_questions(state):
     return await act("pay", f"{first}+{interrupt('second')}+{interrupt('third')}")
 
 
+async def ask_why_not(state):
+    answer = interrupt("pay")
+    return await act("pay", answer if answer == "yes" else f"{answer}+{interrupt('why')}")
+
+
 acting = line(only_act)
 
 
@@ -91,6 +96,7 @@ three_steps = line(only_ask, only_act, tell)
 pay_then_tell = line(asking("pay"), tell)
 paused = line(prepare, prepare, tell, interrupt_before=["step1"])
 several = line(three_questions)
+insisting = line(ask_why_not)
 nested = line(line(asking("pay")))
 hidden = line(call_inside)
 nested_steps = line(line(only_ask, only_act))
@@ -98,6 +104,7 @@ nested_three_steps = line(line(only_ask, only_act, tell))
 remembering = line(line(only_ask, only_act, checkpointer=True))
 calling = line(ask_then_call)
 nested_twice = line(line(asking("pay"), asking("mail")))
+deep_twice = line(line(line(asking("pay"), asking("mail"), checkpointer=True)))
 both = StateGraph(State).add_node("a", asking("a")).add_node("b", asking("b"))
 parallel = both.add_edge(START, "a").add_edge(START, "b").compile()
 nested_parallel = line(parallel)

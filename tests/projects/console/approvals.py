@@ -5,7 +5,7 @@ import os
 from typing import Literal
 
 from langchain.agents import create_agent
-from langchain.agents.middleware import HumanInTheLoopMiddleware
+from langchain.agents.middleware import HumanInTheLoopMiddleware, TodoListMiddleware
 from langchain_core.messages import AIMessage
 from langchain_openai import ChatOpenAI
 from langgraph.graph import START, MessagesState, StateGraph
@@ -43,7 +43,7 @@ async def look_up(word: str) -> str:
     return f"Found {word}"
 
 
-def agent(config, **options):
+def agent(config, *others, **options):
     model = ChatOpenAI(
         model="scripted",
         base_url=os.environ.get("DEERFLOW_MODEL_BASE_URL"),
@@ -58,7 +58,7 @@ def agent(config, **options):
         },
         "ask_user": {"allowed_decisions": ["respond"]},
     }
-    middleware = [HumanInTheLoopMiddleware(allowed, **options)]
+    middleware = [*others, HumanInTheLoopMiddleware(allowed, **options)]
     tools = [send_email, delete_file, ask_user, look_up]
     state = get_thread_state_schema(get_checkpoint_mode(config))
     return create_agent(model, tools, middleware=middleware, state_schema=state)
@@ -116,6 +116,15 @@ def batched(config):
 
 def per_call(config):
     return agent(config, interrupt_mode="per_call")
+
+
+def silent(config):
+    """The list's middleware has a step between the question and the calls."""
+    return agent(config, TodoListMiddleware(), edit_notice=None)
+
+
+def silent_per_call(config):
+    return agent(config, interrupt_mode="per_call", edit_notice=None)
 
 
 def nested(config):

@@ -15,6 +15,7 @@ import { choicesOf, resolved, variantsOf } from "./json-schema.js";
  * @property {any} args
  * @property {Kind[]} allowed
  * @property {string} [id]
+ * @property {boolean} [hasRun] Since an earlier answer. Approving it again keeps its result.
  * @property {string} [description]
  * @property {Schema} [schema] Of its arguments.
  * @property {Schema} [root] What the references in `schema` refer to.
@@ -35,10 +36,13 @@ const INBOX_KINDS = [
 
 /**
  * Return null for any other question.
- * @type {(interrupt: Interrupt) => Approval | null}
+ * @type {(interrupt: Interrupt, finished?: Record<string, number[]>) => Approval | null}
  */
-export function approvalOf({ value, response_schema: schema }) {
+export function approvalOf({ id, value, response_schema: schema }, finished) {
   const approval = batch(value) ?? single(value, schema) ?? inbox(value);
+  approval?.calls.forEach((call, index) => {
+    call.hasRun = finished?.[id]?.includes(index);
+  });
   /** @param {Call} call */
   const isUsable = (call) => typeof call.name === "string" && call.allowed.length > 0;
   return approval?.calls.length && approval.calls.every(isUsable) ? approval : null;

@@ -5,6 +5,7 @@ import { approvalOf } from "./approvals.js";
 import { composer } from "./composer.js";
 import { attempt, report } from "./dialogs.js";
 import { arrange, button, empty, h, memo, show } from "./dom.js";
+import { callEdits } from "./edits.js";
 import { isSame } from "./json-schema.js";
 import { jsonView } from "./json-view.js";
 import { LiveTurn } from "./live-turn.js";
@@ -44,6 +45,7 @@ class Conversation {
   #opened = new Set();
   #followsEnd = true;
   #withUsage;
+  #withEdit;
 
   #log = h("div", { class: "log", role: "log", "aria-label": "Conversation" });
   #progress = h("p", { class: "progress", role: "status" });
@@ -64,6 +66,7 @@ class Conversation {
     const form = composer(thread, signal, (send, text) => this.#send(() => send(thread), text));
     this.element = h("div", { class: "conversation" }, this.#scroller, form);
     this.#withUsage = turnUsage(thread, signal, () => this.#draw());
+    this.#withEdit = callEdits(thread, signal, () => this.#draw());
     this.#keepToTheEnd();
     listen(thread, "facts", () => this.#sync(), signal);
     listen(
@@ -196,7 +199,7 @@ class Conversation {
     const elements = shown.map((row) => {
       const calls = (row.calls ?? []).map((call, index) => {
         const result = results.get(row)[index];
-        if (result) return { call, result };
+        if (result) return { call, result: this.#withEdit(row, result) };
         return { call, pending: row === current ? this.#pending(call, isLive) : "no result" };
       });
       return this.#made(`row ${row.id}`, signatureOf([row, calls]), () =>
@@ -258,7 +261,14 @@ class Conversation {
   /** What follows the rows of a thread at rest. */
   #ending(rows) {
     const thread = this.#thread;
-    const { error, interrupts, next, broke_off: brokeOff, answer_at: answerAt } = thread.facts;
+    const {
+      error,
+      interrupts,
+      next,
+      broke_off: brokeOff,
+      answer_at: answerAt,
+      finished,
+    } = thread.facts;
     const prompt = thread.isWritable && !this.#state && this.#transcript.prompt;
     const isUntold = error && !rows.some((row) => row.failure?.message === error.message);
     const edit = () => editPrompt(thread.id, prompt, (text) => this.#resend(prompt, text));
@@ -271,7 +281,9 @@ class Conversation {
           h("p", { class: "faint small" }, "This turn was stopped"),
         ),
       ...interrupts.map((each) =>
-        this.#made(`interrupt ${each.id}`, [each, thread.isWritable], () => question(thread, each)),
+        this.#made(`interrupt ${each.id}`, [each, thread.isWritable, finished?.[each.id]], () =>
+          question(thread, each),
+        ),
       ),
       (interrupts.length ? brokeOff : next.length > 0) &&
         this.#made("breakpoint", [next, interrupts.length, error, answerAt], () =>

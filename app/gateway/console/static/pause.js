@@ -52,7 +52,7 @@ export function question(thread, interrupt) {
     }
     await thread.answer(interrupt.id, answer);
   });
-  const approval = approvalOf(interrupt);
+  const approval = approvalOf(interrupt, thread.facts.finished);
   const { body, actions, read } = approval ? decisionsFor(approval, send) : answerTo(interrupt);
   const footer = h("footer", {}, actions);
   const onsubmit = (/** @type {Event} */ event) => {
@@ -108,7 +108,11 @@ function freeAnswer() {
  * @param {Approval} approval
  * @param {(read: () => any) => void} send
  */
-function decisionsFor({ calls, answer }, send) {
+function decisionsFor({ calls: all, answer: answerForAll }, send) {
+  const calls = all.filter((call) => !call.hasRun);
+  /** @param {Decision[]} decisions */
+  const answer = (decisions) =>
+    answerForAll(all.map((call) => decisions[calls.indexOf(call)] ?? { kind: "approve" }));
   const isAlone = calls.length === 1;
   const submit = submitButton(`Send ${calls.length} decisions`);
   submit.hidden = isAlone;
@@ -129,11 +133,20 @@ function decisionsFor({ calls, answer }, send) {
   };
   const cards = calls.map((call) => callCard(call, isAlone, onChoice));
   return {
-    body: cards.map((card) => card.element),
+    body: all.map((call) => cards[calls.indexOf(call)]?.element ?? finishedCard(call)),
     actions: [submit, approveAll],
     read: () => answer(cards.map((card) => card.read())),
   };
 }
+
+/** @param {Call} call */
+const finishedCard = ({ name }) =>
+  h(
+    "div",
+    { class: "box approval", role: "group", "aria-label": name },
+    h("strong", { class: "code" }, name),
+    h("p", { class: "faint" }, "This call has finished, and will not run again."),
+  );
 
 /**
  * @param {Call} call
@@ -192,7 +205,7 @@ export function breakpoint(thread) {
   const text = interrupts.length
     ? [
         "You can answer again, or continue with what was answered. What has run is not undone.",
-        runsAgain && " A call that has finished will run again if you approve it again.",
+        runsAgain && " If you answer again, the step's finished tasks run again too.",
       ]
     : `${thread.facts.error ? "Failed in" : "Paused before"} ${[...new Set(next)].join(", ")}`;
   return h(
