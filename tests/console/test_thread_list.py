@@ -4,6 +4,7 @@ import uuid
 
 from playwright.sync_api import expect
 from support.browsing import button, in_both_setups, listed, send
+from support.servers import eventually
 from support.talking import new_thread
 
 
@@ -53,3 +54,19 @@ def test_a_title_set_by_a_patch_shows_at_once(tab, server):
         server.http.patch(f"{path}/{thread}", json={"metadata": {"title": path}})
         expect(page.get_by_role("heading", level=1)).to_have_text(path)
         expect(listed(page).first.locator(".title")).to_have_text(path)
+
+
+def test_a_late_page_does_not_undo_a_change_that_has_overtaken_it(tab, server):
+    thread, held = new_thread(server.sdk, "Before"), []
+    tab.page.route("**/api/console/threads", lambda r: held.append((r, r.fetch())), times=1)
+    page = tab.open()
+    eventually(lambda: page.wait_for_timeout(1) or held)
+    server.sdk.threads.update(thread, metadata={"title": "After"})
+    title = page.locator(f"[data-id='{thread}'] .title")
+    expect(title).to_have_text("After")
+    route, response = held[0]
+    listing = response.json()
+    listing["threads"].append(listing["threads"][0] | {"thread_id": "late", "title": "Has come"})
+    route.fulfill(json=listing)
+    expect(listed(page).filter(has_text="Has come")).to_be_visible()
+    expect(title).to_have_text("After")

@@ -37,7 +37,7 @@ function row(href, step, lane, isLatest) {
       h(
         "span",
         { class: "names" },
-        h("span", { class: "title" }, nameOf(step)),
+        h("span", { class: "title", title: nameOf(step) }, nameOf(step)),
         failed && h("span", { class: "preview failed", title: failed }, `Failed: ${failed}`),
       ),
       isLatest && h("span", { class: "tag" }, "latest"),

@@ -40,6 +40,8 @@ const item = (thread) =>
 export function threadList() {
   const threads = new Map();
   const stale = new Set();
+  /** For each page that is on its way, the threads that have changed since it was asked for. */
+  const loading = new Set();
   let made = memo();
   let next = null;
   let search = new AbortController();
@@ -86,7 +88,11 @@ export function threadList() {
   }
 
   async function load(offset) {
-    const page = await find({ offset, limit: PAGE });
+    // A page may arrive after a change that is newer than it.
+    const overtaken = new Set();
+    loading.add(overtaken);
+    const page = await find({ offset, limit: PAGE }).finally(() => loading.delete(overtaken));
+    overtaken.forEach(changed);
     if (!offset) {
       threads.clear();
       made = memo();
@@ -121,7 +127,7 @@ export function threadList() {
   });
 
   function changed(id) {
-    stale.add(id);
+    for (const ids of [stale, ...loading]) ids.add(id);
     update().catch(report);
   }
 
