@@ -18,12 +18,16 @@ from hypothesis.stateful import (
     rule,
     run_state_machine_as_test,
 )
+from langgraph.checkpoint.base.id import uuid6
 from langgraph.checkpoint.memory import InMemorySaver
+from langgraph.checkpoint.serde.types import INTERRUPT, RESUME
 from langgraph.types import Command
 from support.in_process import Aliases, Gateway, without_logs
 from support.twin_graphs import PLANS, delta, hanging, plain, workflow
 
 from deerflow import jsonio
+from deerflow.checkpoint.records import NULL_TASK_ID
+from deerflow.langgraph_private import task_path_str
 from deerflow.runtime.context_secrets import ContextSecrets
 from deerflow.runtime.events.payloads import state_payload
 
@@ -74,6 +78,8 @@ class Reference:
     def __init__(self, graph):
         self.saver = InMemorySaver()
         self.graph = graph.copy({"checkpointer": self.saver})
+        #: By checkpoint, the writes of the commands that came before its first answer.
+        self.given_before_answer = {}
         self.aliases = Aliases()
 
     def config(self, checkpoint_id=None, **more):
@@ -81,27 +87,44 @@ class Reference:
         return {"configurable": {"thread_id": "t", "checkpoint_ns": "", **at, **more}}
 
     async def run(self, at, word, durability, input=None, command=None):
-        if at and command and "resume" in command:
-            await self.forget_answers(at)
+        if command and "resume" in command:
+            at = await self.prepare_answer(at)
         with suppress(Exception):
             given = Command(**command) if command else input
             await self.graph.ainvoke(given, self.config(at, word=word), durability=durability)
             return True
         return False
 
-    async def forget_answers(self, at):
-        """At an older checkpoint, LangGraph would replay the first answer and ignore a new one."""
-        if at == (await self.saver.aget_tuple(self.config())).checkpoint["id"]:
-            return
-        own = self.saver.writes["t", "", at]
-        for slot in [slot for slot, write in own.items() if write[1] == "__resume__"]:
-            del own[slot]
-        for (_, ns, asked_at), writes in [*self.saver.writes.items()]:
-            asked = {slot: write for slot, write in writes.items() if write[1] == "__interrupt__"}
-            if asked and any(task_id in ns for task_id, _ in own):  # in a subgraph
-                self.saver.writes["t", ns, asked_at] = asked
-                for later in [each for each in self.saver.storage["t"][ns] if each > asked_at]:
-                    del self.saver.storage["t"][ns][later]
+    async def prepare_answer(self, at):
+        """At an older checkpoint, LangGraph would replay the first answer. So answer a copy."""
+        latest = await self.saver.aget_tuple(self.config())
+        old = await self.saver.aget_tuple(self.config(at))
+        given = [w[1:] for w in old.pending_writes if w[0] == NULL_TASK_ID and w[1] != RESUME]
+        given = self.given_before_answer.setdefault(old.checkpoint["id"], given)
+        if old.config == latest.config:
+            return at
+        metadata = old.metadata | {"source": "fork", "step": old.metadata["step"] + 1}
+        copy = old.checkpoint | {"id": str(uuid6())}
+        fork = await self.saver.aput(old.config, copy, metadata, {})
+        await self.saver.aput_writes(fork, given, NULL_TASK_ID)
+        ids = {task.path: task.id for task in (await self.graph.aget_state(fork)).tasks}
+        for task in (await self.graph.aget_state(old.config)).tasks:
+            own = [write[1:] for write in old.pending_writes if write[0] == task.id]
+            if asked := [write for write in own if write[0] == INTERRUPT]:
+                await self.copy_subgraph(*(f"{task.name}:{at}" for at in (task.id, ids[task.path])))
+            path = task_path_str(task.path)
+            await self.saver.aput_writes(fork, asked or own, ids[task.path], path)
+        return None
+
+    async def copy_subgraph(self, source, target):
+        """Copy the checkpoint at which it has asked, with that question still open."""
+        for saved in [*self.saver.list(self.config(checkpoint_ns=source))]:
+            if any(write[1] == INTERRUPT for write in saved.pending_writes):
+                config, checkpoint = self.config(checkpoint_ns=target), saved.checkpoint
+                versions = checkpoint["channel_versions"]
+                copy = await self.saver.aput(config, checkpoint, saved.metadata, versions)
+                return await self.saver.aput_writes(copy, [(INTERRUPT, ())], "asker")
+        return None
 
     async def update(self, at, values, as_node):
         with suppress(Exception):

@@ -40,9 +40,9 @@ def drive_deep_agent(sdk):
     sdk.runs.wait(thread_id, "deep", command=again, checkpoint=paused["checkpoint"])
     history = sdk.threads.get_history(thread_id, limit=100)
     values = {state["checkpoint_id"]: state["values"] for state in history}
-    # LangGraph shows a command's update on the checkpoint that it was given at, with any channel.
+    # The update is on the new branch alone.
     changed = [s["checkpoint_id"] for s in before if s["values"] != values[s["checkpoint_id"]]]
-    assert changed == [paused["checkpoint_id"]]
+    assert (changed, "Late." in texts(history[0]["values"])) == ([], True)
     assert "delta" not in str([state["metadata"] for state in history + clerk])
     return [outline(state) for state in history + clerk if "messages" in state["values"]]
 
