@@ -11,7 +11,7 @@ from typing import Any
 from langgraph.checkpoint.base import WRITES_IDX_MAP
 from langgraph.checkpoint.base.id import uuid6
 from langgraph.checkpoint.serde.base import SerializerProtocol
-from langgraph.checkpoint.serde.types import TASKS
+from langgraph.checkpoint.serde.types import INTERRUPT, TASKS
 
 from deerflow.checkpoint import rows
 from deerflow.checkpoint.questions import Question, Step, Undoing
@@ -61,7 +61,8 @@ class Fork:
         update = [write for write in given if write[0] not in WRITES_IDX_MAP]
         batches = [WriteBatch(NULL_TASK_ID, "", update)] if update else []
         for batch in saved.batches:
-            if batch.task_path:  # the others are a command, or a later run's input
+            # Not a command, nor the input or the state update that has led to a later checkpoint.
+            if batch.task_path and not batch.task_path.startswith(f"~{INTERRUPT}"):
                 batches.append(batch._replace(task_id=self._task_id(batch, old, new)))
         self.copies.append(Saved(new, batches))
 

@@ -359,6 +359,9 @@ def test_a_branch_that_has_not_left_its_step_is_the_latest_state(server, graph):
 def test_a_branch_that_asks_again_gets_the_next_answer(server):
     thread = Asked(server, "insisting")
     thread.answer("yes")
+    edit = {"values": {"answer": "edit"}, "as_node": "__start__"}
+    server.sdk.threads.update_state(thread.id, **edit, checkpoint_id=thread.checkpoint_id)
+    thread.answer("yes", checkpoint_id=thread.checkpoint_id)
     first = thread.state()["checkpoint"]["checkpoint_id"]
     thread.answer("no", checkpoint_id=thread.checkpoint_id)
     assert thread.questions() == ["why"]

@@ -21,13 +21,13 @@ from hypothesis.stateful import (
 from langgraph.checkpoint.base.id import uuid6
 from langgraph.checkpoint.memory import InMemorySaver
 from langgraph.checkpoint.serde.types import INTERRUPT, RESUME
-from langgraph.types import Command
+from langgraph.types import Command, PregelTask
 from support.in_process import Aliases, Gateway, without_logs
 from support.twin_graphs import PLANS, delta, hanging, plain, workflow
 
 from deerflow import jsonio
 from deerflow.checkpoint.records import NULL_TASK_ID
-from deerflow.langgraph_private import task_path_str
+from deerflow.langgraph_private import branch_channel, task_id_at, task_path_str
 from deerflow.runtime.context_secrets import ContextSecrets
 from deerflow.runtime.events.payloads import state_payload
 
@@ -107,14 +107,22 @@ class Reference:
         copy = old.checkpoint | {"id": str(uuid6())}
         fork = await self.saver.aput(old.config, copy, metadata, {})
         await self.saver.aput_writes(fork, given, NULL_TASK_ID)
-        ids = {task.path: task.id for task in (await self.graph.aget_state(fork)).tasks}
-        for task in (await self.graph.aget_state(old.config)).tasks:
+        self.given_before_answer[copy["id"]] = given
+        ids = {task.path: task.id for task in await self.tasks_at(fork)}
+        for task in await self.tasks_at(old.config):
             own = [write[1:] for write in old.pending_writes if write[0] == task.id]
             if asked := [write for write in own if write[0] == INTERRUPT]:
                 await self.copy_subgraph(*(f"{task.name}:{at}" for at in (task.id, ids[task.path])))
             path = task_path_str(task.path)
             await self.saver.aput_writes(fork, asked or own, ids[task.path], path)
         return None
+
+    async def tasks_at(self, config):
+        """With the task that a `jump` has added, which LangGraph leaves out of a state."""
+        state = await self.graph.aget_state(config)
+        at, step = config["configurable"]["checkpoint_id"], state.metadata["step"]
+        task_id = task_id_at("", at, step, "note", [branch_channel("note")])
+        return [*state.tasks, PregelTask(task_id, "note", ("__pregel_pull", "note"))]
 
     async def copy_subgraph(self, source, target):
         """Copy the checkpoint at which it has asked, with that question still open."""
