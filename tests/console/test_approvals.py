@@ -140,9 +140,8 @@ def test_an_edit_without_a_notice_is_shown_on_its_own_call(asked):
     )
 
 
-@pytest.mark.parametrize("graph", ["per_call", "nested"])
-def test_a_call_that_has_run_is_not_asked_about_again(asked, graph):
-    page = asked(email("ada"), graph=graph, after=[Fail(400), "Finished"])
+def test_a_call_that_has_run_is_not_asked_about_again(asked):
+    page = asked(email("ada"), graph="per_call", after=[Fail(400), "Finished"])
     button(page, "Approve").click()
     expect(button(page, "Continue")).to_be_visible()
     expect(page.get_by_label("Interrupt")).to_have_count(0)

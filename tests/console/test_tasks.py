@@ -1,5 +1,7 @@
 """What the console's routes say of a step's tasks, and who is shown a traceback."""
 
+import uuid
+
 from support.debugging import ITEMS, get, ran, server_fixture
 from support.talking import new_thread, user
 from support.tenants import Tenant
@@ -88,8 +90,8 @@ def test_a_threads_graph_is_drawn_for_who_may_run_its_assistant(shared_server):
     for assistant in ("nested", ada("POST", "/assistants", {"graph_id": "nested"})["assistant_id"]):
         ada.run(thread := ada.thread(), assistant, user("a"))
         assert ada.status("GET", f"/api/console/threads/{thread}/graph") == 200
-    assert (
-        bob.status("GET", f"/api/console/threads/{bob.thread(assistant_id=assistant)}/graph") == 404
-    )
+    for unseen in (assistant, str(uuid.uuid4())):  # hers is to him like one that does not exist
+        his = bob.thread(assistant_id=unseen)
+        assert bob.status("GET", f"/api/console/threads/{his}/graph") == 400
     assert ada("GET", f"/api/console/threads/{thread}/graph")["subgraphs"] == ["inner"]
     assert ada.status("GET", f"/api/console/threads/{thread}/graph", subgraph="none") == 404

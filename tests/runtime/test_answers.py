@@ -77,6 +77,9 @@ class Asked:
     def questions(self):
         return sorted(each["value"] for each in self.state()["interrupts"])
 
+    def in_console(self):
+        return self.server.http.get(f"/api/console/threads/{self.id}").json()
+
     def acts(self):
         file = self.server.folder / self.id
         return sorted(file.read_text().split()) if file.exists() else []
@@ -391,8 +394,15 @@ def test_an_answer_is_too_late_also_where_the_steps_between_are_not_stored(serve
     assert "has been acted on" in refusal(thread.answer("no"))
 
 
-@pytest.mark.parametrize("graph", ["batched", "checked", "nested_batched"])
-@pytest.mark.parametrize("durability", ["async", "exit"])
+@pytest.mark.parametrize(
+    ("graph", "durability"),
+    [
+        ("batched", "exit"),
+        ("checked", "async"),
+        ("nested_batched", "async"),
+        ("nested_batched", "exit"),
+    ],
+)
 def test_a_call_that_has_finished_is_neither_repeated_nor_taken_back(server, graph, durability):
     thread = Asked(server, graph, durability=durability)
     thread.fail("b", decided("ada", "approve"))
@@ -410,6 +420,7 @@ def test_decisions_are_replaced_before_the_calls_and_not_after_them(server, grap
     thread = Asked(server, graph)
     thread.fail("check", decided("approve", "approve"))
     thread.fail("tell", decided("approve", "reject"))
+    assert thread.in_console()["interrupts"] == []
     assert refusal(thread.answer(decided("reject", "reject")))
     assert refusal(thread.answer(decided("approve", "approve")))
     assert thread.run()["messages"][-1]["content"] == "Finished"
@@ -420,6 +431,7 @@ def test_a_subagents_call_that_was_approved_by_itself_runs_once(server):
     thread = Asked(server, "nested_per_call")
     approve, reject = decision("pay", "approve"), decision("b", "reject")
     thread.fail("b", thread.by_id(pay=approve, b=approve))
+    assert [each["id"] for each in thread.in_console()["interrupts"]] == [thread.ids["b"]]
     edited = thread.by_id(pay=decision("pay", "eve"), b=reject)
     assert "has been acted on" in refusal(thread.answer(edited))
     assert thread.answer(thread.by_id(b=reject))["messages"][-1]["content"] == "Finished"

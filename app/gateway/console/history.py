@@ -88,10 +88,9 @@ async def list_tasks(
 @router.get("/graph")
 async def draw_graph(request: Request, thread_id: Id, subgraph: Name = "") -> Response:
     """Give the nodes and edges of the thread's graph, or of a subgraph such as `outer|inner`."""
-    thread = await services.thread_service(request).get(thread_id)
+    thread, reader = await _with_graph(request, thread_id)
     if (access := access_of(request)) and (name := thread.assistant_name):
         await access.draw(await services.runtime_of(request).assistants.get(name))
-    reader = await _with_graph(request, thread)
     return json_response(await asyncio.to_thread(drawing_with_subgraphs, reader.graph, subgraph))
 
 
@@ -100,7 +99,7 @@ async def open_values(
     request: Request, thread_id: Id, checkpoint_id: Name | None = None
 ) -> Response:
     """Give the document that a patch applies to, and the thread's version."""
-    reader = await _with_graph(request, await services.thread_service(request).get(thread_id))
+    _, reader = await _with_graph(request, thread_id)
     return json_response(await states.editable(reader, thread_config(thread_id, checkpoint_id)))
 
 
@@ -119,10 +118,11 @@ async def _reader(request: Request, thread_id: str) -> CheckpointStateAccessor:
     return await threads.reader(await threads.get(thread_id))
 
 
-async def _with_graph(request: Request, thread: Thread) -> CheckpointStateAccessor:
+async def _with_graph(request: Request, thread_id: str) -> tuple[Thread, CheckpointStateAccessor]:
     """Refuse a thread that has no graph yet. One whose graph is broken fails when it is used."""
     threads = services.thread_service(request)
+    thread = await threads.get(thread_id)
     reader = await threads.reader(thread)
     if not reader.has_graph:
         await threads.require_graph(thread)
-    return reader
+    return thread, reader

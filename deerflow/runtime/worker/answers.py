@@ -176,7 +176,7 @@ class Answering:
             return None
         # The node that asked would run again, and beside others it has probably acted too.
         is_alone = len(there.tasks) == 1 and all(each.source != "update" for each in since)
-        if not (is_alone and answers and all(stored.get(name) is not None for name in answers)):
+        if not (is_alone and answers and answers.keys() <= questions.keys()):
             raise UnknownInterruptError(_TOO_LATE, reason="not_pending")
         name, new = next(iter(answers.items()))
         old, later = stored[name] or used[name], [each.checkpoint_id for each in reversed(since)]
@@ -274,8 +274,7 @@ class Answering:
         for name in answers.keys() & step.questions.keys() - waiting.keys():
             if (taken := step.questions[name].answer) and not is_same(taken, answers[name]):
                 raise UnknownInterruptError(_TOO_LATE, reason="not_pending")
-        undoing, to_give, results = Undoing(), {}, {}
-        replaced = set()
+        undoing, to_give, results, replaced = Undoing(), {}, {}, set()
         for name, question in waiting.items():
             last = await self._last_answer(step, question)
             if last and self._ids and answers.keys().isdisjoint(step.questions):
