@@ -1,18 +1,15 @@
 """The questions that can be answered again, after a run that failed or was stopped."""
 
-from contextlib import suppress
-
 from langgraph.types import StateSnapshot
 
 from deerflow.checkpoint import SqlSaver
 from deerflow.checkpoint.questions import Step
 from deerflow.checkpoint.records import Place
-from deerflow.errors import NotFoundError
 from deerflow.maintenance.inspection import Document
 from deerflow.runtime.checkpoint_state import CheckpointStateAccessor
 from deerflow.runtime.runs.store.sql import SqlRunStore
 from deerflow.runtime.worker.approved_calls import Progress, progress_in
-from deerflow.turns.approvals import reopened
+from deerflow.turns.approvals import reopened_by_failure
 
 
 async def asked_again(
@@ -22,15 +19,10 @@ async def asked_again(
     if state.interrupts:
         progress = await _in_subgraphs(reader, state)
         interrupts, answer_at = [*state.interrupts], None
-    else:
-        run, thread_id = None, Place.of(state.config).thread_id
-        if run_id := (state.metadata or {}).get("run_id"):
-            with suppress(NotFoundError):
-                run, _ = await runs.get(thread_id, str(run_id))
-        again = await reopened(reader, state, run) if run and (run.error or run.cancel) else None
-        if not again:
-            return {}
+    elif again := await reopened_by_failure(reader, state, runs):
         interrupts, progress, answer_at = again.interrupts, again.progress, again.checkpoint_id
+    else:
+        return {}
     settled = {name for name, each in progress.items() if each.is_settled}
     return {
         "interrupts": [each for each in interrupts if each.id not in settled],

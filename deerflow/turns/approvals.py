@@ -13,6 +13,7 @@ from deerflow.checkpoint.records import Place
 from deerflow.errors import InvalidInputError, NotFoundError
 from deerflow.runtime.checkpoint_state import CheckpointStateAccessor
 from deerflow.runtime.model import Run
+from deerflow.runtime.runs.store.sql import SqlRunStore
 from deerflow.runtime.worker.approved_calls import Progress, progress_of
 from deerflow.turns.closing import missing_results
 from deerflow.turns.reading import as_message, items_in
@@ -67,6 +68,27 @@ async def reopened(
         return Reopened(interrupts, progress, None)
     at = place.checkpoint_id if any(task.result for task in state.tasks) else None
     return Reopened(interrupts, progress, at) if interrupts and len(later) == 1 else None
+
+
+async def reopened_by_failure(
+    reader: CheckpointStateAccessor, state: StateSnapshot, runs: SqlRunStore
+) -> Reopened | None:
+    """The same for the run that has left `state`, if it has failed or was stopped."""
+    if not (state.tasks and (run_id := (state.metadata or {}).get("run_id"))):
+        return None
+    try:
+        run, _ = await runs.get(Place.of(state.config).thread_id, str(run_id))
+    except NotFoundError:
+        return None
+    return await reopened(reader, state, run) if run.error or run.cancel else None
+
+
+async def answerable(
+    reader: CheckpointStateAccessor, state: StateSnapshot, runs: SqlRunStore
+) -> tuple[Interrupt, ...]:
+    """Return the interrupts that the latest state shows, or else those that are reopened."""
+    again = None if state.interrupts else await reopened_by_failure(reader, state, runs)
+    return tuple(again.interrupts) if again else state.interrupts
 
 
 def _is_before_calls(state: StateSnapshot, run: Run) -> bool:

@@ -7,7 +7,7 @@ from langchain_core.messages import AIMessage
 from langgraph.types import Interrupt
 
 from deerflow.checkpoint import SqlSaver, rows
-from deerflow.runtime.checkpoint_state import thread_config
+from deerflow.runtime.checkpoint_state import CheckpointStateAccessor, thread_config
 from deerflow.runtime.checkpoint_state.stored import output_of
 from deerflow.runtime.threads import Thread, ThreadService
 from deerflow.turns.messages import is_prompt
@@ -49,12 +49,8 @@ async def last_checkpoint(threads: ThreadService, thread_id: str, run_id: str) -
 
 
 async def outcome_at(threads: ThreadService, thread_id: str, checkpoint_id: str | None) -> Outcome:
-    """Read a checkpoint, by default the latest. Raises `NotFoundError` if it has been pruned.
-
-    It reads a stateless run's hidden thread too, which no route shows.
-    """
-    record = await threads.threads.get(thread_id)
-    accessor = await threads.reader(Thread(record) if record else await threads.get(thread_id))
+    """Read a checkpoint, by default the latest. Raises `NotFoundError` if it has been pruned."""
+    accessor = await reader_of(threads, thread_id)
     # Only the latest state leaves out the interrupts that have been answered.
     state = await accessor.aget(thread_config(thread_id))
     if checkpoint_id not in (None, state.config["configurable"].get("checkpoint_id")):
@@ -62,6 +58,12 @@ async def outcome_at(threads: ThreadService, thread_id: str, checkpoint_id: str 
     graph = accessor.graph if accessor.has_graph else None
     values = output_of(graph, state._replace(interrupts=()))
     return Outcome(values, reply_in(state.values), state.interrupts, state.next)
+
+
+async def reader_of(threads: ThreadService, thread_id: str) -> CheckpointStateAccessor:
+    """It reads a stateless run's hidden thread too, which no route shows."""
+    record = await threads.threads.get(thread_id)
+    return await threads.reader(Thread(record) if record else await threads.get(thread_id))
 
 
 def reply_in(values: Any) -> AIMessage | None:

@@ -2,6 +2,7 @@
 
 import os
 from contextlib import ExitStack, contextmanager
+from uuid import uuid4
 
 import pytest
 from support.databases import new_postgres_database
@@ -413,6 +414,40 @@ def test_a_call_that_has_finished_is_neither_repeated_nor_taken_back(server, gra
     results = {each["name"]: each["status"] for each in messages[2:-1]}
     assert (len(messages), results) == (6, {"pay": "success", "free": "success", "b": "error"})
     assert (thread.failures, thread.acts()) == (["b", "bob"], ["free:free", "pay:ada"])
+
+
+def over_thread_protocol(thread, answer):
+    params = {"interrupt_id": thread.ids["calls"], "response": answer}
+    body = {"id": 1, "method": "input.respond", "params": params}
+    reply = thread.server.http.post(f"/threads/{thread.id}/commands", json=body).json()
+    if reply["type"] == "success":
+        thread.server.sdk.runs.join(thread.id, reply["result"]["run_id"])
+    return reply["type"] == "success"
+
+
+def over_ag_ui(thread, answer):
+    resume = [{"interruptId": thread.ids["calls"], "status": "resolved", "payload": answer}]
+    body = {"threadId": thread.id, "runId": str(uuid4()), "messages": [], "resume": resume}
+    return "RUN_FINISHED" in thread.server.http.post(f"/ag-ui/{thread.graph}", json=body).text
+
+
+def over_mcp(thread, answer):
+    params = {"name": thread.graph, "arguments": {"thread_id": thread.id, "resume": answer}}
+    body = {"jsonrpc": "2.0", "id": 1, "method": "tools/call", "params": params}
+    reply = thread.server.http.post("/mcp", json=body, headers={"Accept": "application/json"})
+    return not reply.json()["result"]["isError"]
+
+
+@pytest.mark.parametrize("send", [over_thread_protocol, over_ag_ui, over_mcp])
+@pytest.mark.parametrize("graph", ["batched", "nested_batched"])
+def test_each_protocol_can_reject_a_call_that_has_failed(server, graph, send):
+    thread = Asked(server, graph)
+    with thread.switch("b.fail"):
+        send(thread, decided("approve", "approve"))
+    assert send(thread, decided("approve", "reject"))
+    assert thread.state()["values"]["messages"][-1]["content"] == "Finished"
+    assert not send(thread, decided("approve", "approve"))
+    assert thread.acts() == ["free:free", "pay:pay"]
 
 
 @pytest.mark.parametrize("graph", ["checked", "nested_batched"])

@@ -29,7 +29,7 @@ def interrupts_in(view: View, askers: Mapping[str, str]) -> list[core.Interrupt]
 
 def command_for(entries: Sequence[core.ResumeEntry], view: View) -> RunCommand:
     """Each answer names its interrupt, and so can never answer a later one."""
-    waiting = {interrupt.id: interrupt for interrupt in view.interrupts}
+    waiting = {interrupt.id: interrupt for interrupt in view.answerable}
     if not waiting and view.next and [e.interrupt_id for e in entries] == [_breakpoint(view)]:
         return RunCommand(goto=[END] if entries[0].status == "cancelled" else [])
     answers = {}

@@ -10,6 +10,7 @@ from starlette.requests import Request
 from deerflow.runtime.checkpoint_state import thread_config
 from deerflow.runtime.checkpoint_state.stored import output_of
 from deerflow.runtime.checkpoint_state.summary import status_of
+from deerflow.turns.approvals import answerable
 from deerflow.turns.messages import is_compaction_marker
 from deerflow.turns.reading import Entry, MessageReader, as_message, items_in
 
@@ -33,6 +34,8 @@ class View:
     interrupts: tuple[Interrupt, ...] = ()
     #: The nodes that have yet to run, unless one has failed.
     next: tuple[str, ...] = ()
+    #: `interrupts`, or those whose answer has led to a failure and can be replaced.
+    answerable: tuple[Interrupt, ...] = ()
 
 
 async def check_read(request: Request, thread_id: str) -> None:
@@ -65,4 +68,5 @@ async def view_of(request: Request, thread_id: str) -> View:
         entries,
         state.interrupts,
         () if status_of(state) == "error" else state.next,
+        await answerable(accessor, state, runtime_of(request).runs.store),
     )

@@ -13,10 +13,12 @@ from deerflow.persistence.events import Event
 from deerflow.persistence.idempotency import IdempotencyKey
 from deerflow.runtime.assembly import Runtime
 from deerflow.runtime.auth.policy import as_uuid
+from deerflow.runtime.checkpoint_state import thread_config
 from deerflow.runtime.model import Run
 from deerflow.runtime.runs.following import Follower
+from deerflow.turns.approvals import answerable
 from deerflow.turns.interrupts import resume_for
-from deerflow.turns.outcomes import Outcome, outcome_at, outcome_of
+from deerflow.turns.outcomes import Outcome, outcome_at, outcome_of, reader_of
 
 from ..auth.rules import access_of, check_cancel, is_allowed
 from ..prompts import continuation, start_unless_changed
@@ -68,12 +70,12 @@ class Runs:
             return await self.join(run)
         if run.is_live:
             raise ThreadBusyError(thread_id)
-        waiting = await self._state(thread_id)
-        if waiting.next and not waiting.interrupts:
+        asked, has_next = await self._answerable(thread_id)
+        if has_next and not asked:
             if given.resume is not True and given.resume != "true":
                 raise ConflictError("No question is waiting. To go on, resume with true.")
             return await self._start(assistant_id, thread_id)
-        resume = resume_for(waiting.interrupts, given.resume)
+        resume = resume_for(asked, given.resume)
         return await self._start(assistant_id, thread_id, command={"resume": resume})
 
     async def questions(self, run: Run) -> dict[str, Interrupt]:
@@ -81,7 +83,8 @@ class Runs:
         latest = await self._latest(run.thread_id)
         if not (latest and latest.run_id == run.run_id):
             return {}
-        return {each.id: each for each in (await self._state(run.thread_id)).interrupts}
+        waiting = await outcome_at(self.runtime.threads, run.thread_id, None)
+        return {each.id: each for each in waiting.interrupts}
 
     async def answer(self, run: Run, forms: dict[str, Json]) -> Follower:
         """Resume `run` with the filled forms of its interrupts. Sent twice, they count once."""
@@ -162,5 +165,8 @@ class Runs:
         record = await self.runtime.thread_store.get(thread_id)
         return record is None or record.get("listed", True)
 
-    async def _state(self, thread_id: str) -> Outcome:
-        return await outcome_at(self.runtime.threads, thread_id, None)
+    async def _answerable(self, thread_id: str) -> tuple[tuple[Interrupt, ...], bool]:
+        """Return the questions that take an answer, and whether any node has yet to run."""
+        reader = await reader_of(self.runtime.threads, thread_id)
+        state = await reader.aget(thread_config(thread_id))
+        return await answerable(reader, state, self.runtime.runs.store), bool(state.next)

@@ -12,6 +12,7 @@ from deerflow import errors
 from deerflow.runtime.checkpoint_state import thread_config
 from deerflow.runtime.ids import Id
 from deerflow.runtime.options import Fields
+from deerflow.turns.approvals import answerable
 
 from ..errors import detail_of
 from ..run_requests import CreateRun, run_request
@@ -113,9 +114,10 @@ class Commands:
         for status in ("pending", "running") if thread.record["status"] == "busy" else ():
             for run in await runtime.runs.store.page(self.thread_id, limit=None, status=status):
                 taken.update(run.options.command.answered_ids if run.options.command else ())
-        state = await (await runtime.threads.reader(thread)).aget(thread_config(self.thread_id))
-        waiting = {interrupt.id for interrupt in state.interrupts} - taken
-        return thread.assistant_name, waiting
+        reader = await runtime.threads.reader(thread)
+        state = await reader.aget(thread_config(self.thread_id))
+        asked = await answerable(reader, state, runtime.runs.store)
+        return thread.assistant_name, {interrupt.id for interrupt in asked} - taken
 
 
 async def execute(document: Any, handlers: Mapping[str, Handler]) -> dict[str, Any]:
