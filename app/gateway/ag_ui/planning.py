@@ -59,7 +59,8 @@ class Planner:
         is_declined = all(entry.status == "cancelled" for entry in body.resume or ())
         command = properties.command
         if body.resume and not (is_declined and has_prompt):
-            waiting = {each.id for each in (*interrupts_in(view, {}), *view.answerable)}
+            waiting = {each.id for each in interrupts_in(view, {})}
+            waiting |= {each.id for each in view.answerable}
             if is_declined and waiting.isdisjoint(entry.interrupt_id for entry in body.resume):
                 return None  # so a client gets rid of a question that has been answered elsewhere
             options = self._resuming(command_for(body.resume, view), change)
