@@ -431,3 +431,12 @@ def test_one_sequence_with_every_action(tmp_path):
         threads.resume(None, "exit")
         threads.teardown()
     assert played["rollback"] == played["resume at a named checkpoint"] == 1
+
+
+def test_a_command_that_began_a_thread_is_replayed_whole(tmp_path):
+    with machines(tmp_path, Counter()) as machine:
+        threads = machine()
+        threads.jump({"log": ["first"]}, None, "sync")
+        threads.replay(3, "sync")
+        assert threads.look_back()[-1]["metadata"][:2] == ["input", -1]
+        assert len(threads.history[threads.reference]) > 4

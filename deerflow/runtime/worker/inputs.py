@@ -92,7 +92,10 @@ async def graph_input(accessor: CheckpointStateAccessor, run: Run) -> Any:
     writes = [*news.items(), *update]
     _check_writes(graph, writes, values)
     is_void = not (writes or command.goto) and command.resume is None
-    return None if is_void else replace(command, update=writes)
+    # On an empty thread the command is stored. Pairs come back as lists, which LangGraph skips.
+    by_key = dict(writes)
+    given = by_key if len(by_key) == len(writes) else writes
+    return None if is_void else replace(command, update=given)
 
 
 def _is_empty(state: StateSnapshot) -> bool:
