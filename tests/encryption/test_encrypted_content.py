@@ -45,6 +45,7 @@ READABLE = """
     encryption.done tenant_keys.context tenant_keys.wrapper tenant_keys.wrapped data_keys.wrapped
     runs.models thread_usage.models usage_calls.assistant_id usage_calls.graph_id usage_calls.model
     usage_hours.assistant_id usage_hours.graph_id usage_hours.model
+    usage_calls.price usage_hours.price
 """
 
 
