@@ -48,11 +48,23 @@ def alice(tab, server):
     expect(button(page, "Retry")).to_be_visible()
     yield page
     (server.folder / "alice").unlink(missing_ok=True)
+    # The server breaks off a stream when its periodic check finds that the user is turned away.
+    tab.errors[:] = [each for each in tab.errors if "ERR_INCOMPLETE_CHUNKED_ENCODING" not in each]
 
 
 def sign_in(page, name):
     page.get_by_label("Value").fill(f"Bearer {name}-token")
     page.keyboard.press("Enter")
+
+
+def revoke_at_next_turn(page, server, status):
+    """Any sooner, a request in the background could bring up the prompt, and hide the composer."""
+
+    def revoke(route):
+        (server.folder / "alice").write_text(str(status))
+        route.continue_()
+
+    page.route("**/turns", revoke, times=1)
 
 
 def test_the_example_lets_its_owner_see_the_graph_and_its_input(alice):
@@ -78,7 +90,7 @@ def test_the_example_shares_only_the_default_assistants_and_only_for_reading(ser
 
 
 def test_a_403_asks_for_a_credential_and_the_same_user_goes_on(alice, server):
-    (server.folder / "alice").write_text("403")
+    revoke_at_next_turn(alice, server, 403)
     send(alice, "More")
     expect(alice.get_by_role("dialog")).to_contain_text("The token has expired")
     (server.folder / "alice").unlink()
@@ -92,7 +104,7 @@ def test_a_second_user_gets_nothing_of_the_first(alice, server, tab):
     page.get_by_label("Message").fill("Her draft")
     listed(page).first.click()
     expect(button(page, "Retry")).to_be_visible()
-    (server.folder / "alice").write_text("401")
+    revoke_at_next_turn(page, server, 401)
     send(page, "Her secret")
     expect(page.get_by_role("dialog")).to_be_visible()
     expect(page.locator("main")).to_be_hidden()

@@ -63,7 +63,8 @@ class Tab:
         urls = [urlsplit(request.url) for request in self.requests]
         assert [url for url in urls if url.netloc != origin and url.scheme != "data"] == []
         expected = [f"status of {status}" for status in self.refusals]
-        assert [error for error in self.errors if not any(e in error for e in expected)] == []
+        unexpected = [error for error in self.errors if not any(e in error for e in expected)]
+        assert not unexpected, unexpected
 
 
 def send(page, text):
