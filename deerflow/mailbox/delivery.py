@@ -13,7 +13,6 @@ from deerflow.errors import (
     GraphUnavailableError,
     ImpossibleRequestError,
     KeyUnavailableError,
-    NotFoundError,
     describe,
 )
 from deerflow.mailbox import mail
@@ -133,11 +132,8 @@ class Courier:
         run_id = (state.metadata or {}).get("run_id")
         if not (state.next and run_id) or any(task.error for task in state.tasks):
             return False
-        try:
-            run, _ = await self._store.get(thread_id, run_id)
-        except NotFoundError:
-            return False
-        return run.status == "success"
+        run = await self._store.find(thread_id, run_id)
+        return run is not None and run.status == "success"
 
     def _hand_over(
         self,

@@ -76,11 +76,8 @@ async def reopened_by_failure(
     """The same for the run that has left `state`, if it has failed or was stopped."""
     if not (state.tasks and (run_id := (state.metadata or {}).get("run_id"))):
         return None
-    try:
-        run, _ = await runs.get(Place.of(state.config).thread_id, str(run_id))
-    except NotFoundError:
-        return None
-    return await reopened(reader, state, run) if run.error or run.cancel else None
+    run = await runs.find(Place.of(state.config).thread_id, str(run_id))
+    return await reopened(reader, state, run) if run and (run.error or run.cancel) else None
 
 
 async def answerable(

@@ -2,7 +2,6 @@
 
 import asyncio
 from collections.abc import AsyncIterator, Collection
-from contextlib import suppress
 from dataclasses import dataclass
 from typing import Annotated, Any, Self
 
@@ -153,10 +152,8 @@ class ChannelReader:
 
     async def _graph(self, event: Event) -> dict[str, str]:
         if event.run_id and self._graph_of[0] != event.run_id:
-            self._graph_of = event.run_id, None
-            with suppress(NotFoundError):  # the run has been rolled back or deleted
-                run, _ = await self._store.get(self._thread_id, event.run_id)
-                self._graph_of = run.run_id, run.graph_id
+            run = await self._store.find(self._thread_id, event.run_id)
+            self._graph_of = event.run_id, run.graph_id if run else None
         return {"graph_name": name} if (name := self._graph_of[1]) else {}
 
 

@@ -5,7 +5,6 @@ to the next question that comes, when a run goes on without one.
 """
 
 from collections.abc import Collection
-from contextlib import suppress
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -16,7 +15,6 @@ from langgraph.types import Command
 from deerflow.checkpoint.journaled import JournaledSaver
 from deerflow.checkpoint.questions import Question, Step, Undoing
 from deerflow.checkpoint.records import NULL_TASK_ID, Place
-from deerflow.errors import NotFoundError
 from deerflow.langgraph_private import HAS_STRICT_RESUME, UnknownInterruptError
 from deerflow.runtime.checkpoint_state import CheckpointStateAccessor, thread_config
 from deerflow.runtime.checkpoint_state.gate import Saver
@@ -226,11 +224,7 @@ class Answering:
         return _Outline(saved.checkpoint["id"], parent_id, run_id, source, step, channels)
 
     async def _maker(self, outline: _Outline) -> Run | None:
-        """Return the run that made a checkpoint. A copied or imported thread has none."""
-        if outline.run_id:
-            with suppress(NotFoundError):
-                return (await self._runs.get(self._run.thread_id, outline.run_id))[0]
-        return None
+        return await self._runs.find(self._run.thread_id, outline.run_id)
 
     def _config(self, checkpoint_id: str) -> RunnableConfig:
         config = thread_config(self._run.thread_id, checkpoint_id)

@@ -7,7 +7,6 @@ from langgraph.checkpoint.base import WRITES_IDX_MAP
 
 from deerflow.checkpoint.questions import Step, Undoing, Update
 from deerflow.checkpoint.records import NULL_TASK_ID, Place
-from deerflow.errors import NotFoundError
 from deerflow.runtime.checkpoint_state.gate import Saver
 from deerflow.runtime.runs.store.sql import SqlRunStore
 
@@ -44,10 +43,9 @@ async def _came_with(runs: SqlRunStore, step: Step, update: Update, replaced: Se
     }
     if not (update.run_id and open_then & replaced):
         return False
-    try:
-        command = (await runs.get(step.place.thread_id, update.run_id))[0].options.command
-    except NotFoundError:  # in a copy of a thread
+    if not (run := await runs.find(step.place.thread_id, update.run_id)):
         return open_then <= replaced
+    command = run.options.command
     if command is None or command.resume is None:
         return False
     return open_then.intersection(command.answered_ids) <= replaced

@@ -212,6 +212,13 @@ class SqlRunStore:
 
         return await self.database.aread(work)
 
+    async def find(self, thread_id: str, run_id: str | None) -> Run | None:
+        """Return None if the run was rolled back or deleted, or its thread is a copy."""
+        try:
+            return (await self.get(thread_id, run_id))[0] if run_id else None
+        except NotFoundError:
+            return None
+
     async def page(
         self, thread_id: str, *, limit: int | None, offset: int = 0, status: RunStatus | None = None
     ) -> list[Run]:
