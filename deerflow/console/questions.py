@@ -15,7 +15,7 @@ from deerflow.turns.approvals import reopened_by_failure
 async def asked_again(
     reader: CheckpointStateAccessor, state: StateSnapshot, runs: SqlRunStore
 ) -> Document:
-    """Return the `interrupts`, and by their ids the indexes of the calls that have `finished`."""
+    """Return the `interrupts`, and by their ids and indexes the calls that have `finished`."""
     if state.interrupts:
         progress = await _in_subgraphs(reader, state)
         interrupts, answer_at = [*state.interrupts], None
@@ -26,7 +26,10 @@ async def asked_again(
     settled = {name for name, each in progress.items() if each.is_settled}
     return {
         "interrupts": [each for each in interrupts if each.id not in settled],
-        "finished": {name: each.finished for name, each in progress.items()},
+        "finished": {
+            name: {str(index): each.as_run(index) for index in each.finished}
+            for name, each in progress.items()
+        },
         "answer_at": answer_at,
     }
 

@@ -119,6 +119,7 @@ def test_a_call_that_has_finished_beside_a_failure_is_not_asked_about_again(aske
         page.get_by_label("to", exact=True).nth(index).fill(to)
     page.keyboard.press("Enter")
     expect(card(page, "send_email").first).to_contain_text("has finished, and will not run again")
+    expect(card(page, "send_email").first).to_contain_text("bob")
     button(page, "Approve").click()
     expect(rows(page).last).to_have_text("Finished")
     expect(page.locator(".call summary")).to_have_text(

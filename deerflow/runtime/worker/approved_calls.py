@@ -41,6 +41,13 @@ class Progress:
         """Whether no decision is left to change."""
         return self.is_over or 0 < len(self.finished) == len(self.requests)
 
+    def as_run(self, index: int) -> Call:
+        """Return the name and the arguments with which a request has run."""
+        decision = self.decisions[index]
+        edited = decision.get("edited_action") if decision.get("type") == "edit" else None
+        call = edited if isinstance(edited, dict) else self.requests[index]
+        return {"name": call.get("name"), "args": call.get("args")}
+
     def settled(self, answer: Any) -> Any:
         """Return `answer` with the decisions by which the finished calls have run."""
         new = _decisions_in(answer, len(self.requests))

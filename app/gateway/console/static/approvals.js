@@ -9,13 +9,14 @@ import { choicesOf, resolved, variantsOf } from "./json-schema.js";
  * @typedef {{id: string, value: any, response_schema?: Schema}} Interrupt
  * @typedef {"approve" | "edit" | "reject" | "respond" | "ignore"} Kind
  * @typedef {{kind: Kind, given?: any}} Decision `given` is the arguments of an edit, or a message.
+ * @typedef {{name: string, args: any}} Action
  *
  * @typedef {object} Call
  * @property {string} name
  * @property {any} args
  * @property {Kind[]} allowed
  * @property {string} [id]
- * @property {boolean} [hasRun] Since an earlier answer. Approving it again keeps its result.
+ * @property {Action} [ran] What an earlier answer has run. Approving it again keeps its result.
  * @property {string} [description]
  * @property {Schema} [schema] Of its arguments.
  * @property {Schema} [root] What the references in `schema` refer to.
@@ -36,12 +37,12 @@ const INBOX_KINDS = [
 
 /**
  * Return null for any other question.
- * @type {(interrupt: Interrupt, finished?: Record<string, number[]>) => Approval | null}
+ * @type {(interrupt: Interrupt, finished?: Record<string, Record<number, Action>>) => Approval | null}
  */
 export function approvalOf({ id, value, response_schema: schema }, finished) {
   const approval = batch(value) ?? single(value, schema) ?? inbox(value);
   approval?.calls.forEach((call, index) => {
-    call.hasRun = finished?.[id]?.includes(index);
+    call.ran = finished?.[id]?.[index];
   });
   /** @param {Call} call */
   const isUsable = (call) => typeof call.name === "string" && call.allowed.length > 0;

@@ -8,7 +8,7 @@ import { isObject, parse } from "./format.js";
 import { jsonView } from "./json-view.js";
 import { schemaForm } from "./schema-form.js";
 
-/** @import { Approval, Call, Decision, Interrupt, Kind } from "./approvals.js" */
+/** @import { Action, Approval, Call, Decision, Interrupt, Kind } from "./approvals.js" */
 /** @import { Control } from "./schema-form.js" */
 /** @import { Thread } from "./thread.js" */
 
@@ -109,7 +109,7 @@ function freeAnswer() {
  * @param {(read: () => any) => void} send
  */
 function decisionsFor({ calls: all, answer: answerForAll }, send) {
-  const calls = all.filter((call) => !call.hasRun);
+  const calls = all.filter((call) => !call.ran);
   /** @param {Decision[]} decisions */
   const answer = (decisions) =>
     answerForAll(all.map((call) => decisions[calls.indexOf(call)] ?? { kind: "approve" }));
@@ -133,18 +133,21 @@ function decisionsFor({ calls: all, answer: answerForAll }, send) {
   };
   const cards = calls.map((call) => callCard(call, isAlone, onChoice));
   return {
-    body: all.map((call) => cards[calls.indexOf(call)]?.element ?? finishedCard(call)),
+    body: all.map((call) =>
+      call.ran ? finishedCard(call.ran) : cards[calls.indexOf(call)].element,
+    ),
     actions: [submit, approveAll],
     read: () => answer(cards.map((card) => card.read())),
   };
 }
 
-/** @param {Call} call */
-const finishedCard = ({ name }) =>
+/** @param {Action} action */
+const finishedCard = ({ name, args }) =>
   h(
     "div",
     { class: "box approval", role: "group", "aria-label": name },
     h("strong", { class: "code" }, name),
+    jsonView(args, 4),
     h("p", { class: "faint" }, "This call has finished, and will not run again."),
   );
 
