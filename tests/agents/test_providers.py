@@ -162,6 +162,9 @@ def counted(read, written, cached=0, reasoning=0):
         assert usage.get("input_token_details", {}).get("cache_read", 0) == cached
         assert usage.get("output_token_details", {}).get("reasoning", 0) == reasoning
         assert turn.last["response_metadata"]["finish_reason"] in ("stop", "STOP", "end_turn")
+        spent = turn.chat.server.http.get(f"/threads/{turn.chat.id}?include=usage").json()["usage"]
+        kinds = "input", "output", "cached", "reasoning"
+        assert [spent[f"{kind}_tokens"] for kind in kinds] == [read, written, cached, reasoning]
 
     return check
 

@@ -9,13 +9,23 @@ from datetime import UTC, datetime, timedelta
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 from support.databases import new_postgres_database
-from support.fake_model import Fail, Say
+from support.fake_model import Fail, Say, Stream
 from support.servers import Server, eventually
 from support.spending import REPLY, Spender, brief, environment
 from support.tenants import Tenant
 
 ONE, TWO, NONE = (1, 0, 0, 100, 2), (2, 0, 0, 200, 4), (0, 0, 0, 0, 0)
 BROKEN = (1, 1, 1, 0, 0)
+
+
+def reporting(*counts, then=()):
+    """A stream with these tokens in and out on its chunks."""
+    choices = [{"index": 0, "delta": {"role": "assistant", "content": "word "}}]
+    usages = [
+        {"prompt_tokens": given, "completion_tokens": made, "total_tokens": given + made}
+        for given, made in counts
+    ]
+    return Stream([*({"choices": choices, "usage": usage} for usage in usages), *then])
 
 
 @pytest.fixture(scope="module")
@@ -72,6 +82,25 @@ def test_a_call_counts_wherever_it_is_made(anywhere, way, steps, expected):
     assert brief(usage) == expected
     assert len(ann.script.requests) == usage["calls"]
     assert ann.on_thread() == ann.total() == usage
+
+
+@pytest.mark.parametrize(
+    ("way", "stream", "expected"),
+    [
+        *(
+            (way, reporting((100, 0), (100, 1), (100, 2), (0, 0)), ONE)
+            for way in ("plain", "sync", "astream", "wrapped")
+        ),
+        ("plain", reporting((90, 1), (90, 1), (100, 2)), ONE),
+        ("plain", reporting((100, 1), (100, 2), then=[{"error": {"a": 1}}]), (1, 1, 0, 100, 2)),
+        ("plain", reporting((100, 0), (0, 1), (0, 1)), ONE),
+        ("plain", reporting((40, 1), (60, 1)), ONE),
+    ],
+    ids=["plain", "sync", "astream", "wrapped", "revised", "broken", "increments", "searched"],
+)
+def test_running_totals_count_once_and_increments_add_up(spender, way, stream, expected):
+    ann = spender(stream)
+    assert brief(ann.spend(way, stream_mode=["messages-tuple"])) == expected
 
 
 def test_counting_makes_no_model_stream(spender):

@@ -1,7 +1,7 @@
 """The callback that sees each model call begin and end."""
 
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from datetime import datetime
@@ -14,7 +14,7 @@ from langchain_core.tracers.context import register_configure_hook
 
 from deerflow.persistence.columns import now
 from deerflow.persistence.usage import Counts
-from deerflow.runtime.usage.replies import BROKEN_OFF, counts_of, name_of
+from deerflow.runtime.usage.replies import BROKEN_OFF, counts_in, counts_of, name_of
 
 
 @dataclass(slots=True)
@@ -30,13 +30,27 @@ class _Call:
     counts: Counts | None = None
     #: Whether it has outlasted its run, and is recorded as broken off.
     is_written_off: bool = False
+    #: The input tokens on the last chunk that had usage.
+    streamed_input: int = 0
+    #: The latest usage of a stream that has running totals, which LangChain wrongly adds up.
+    running_total: Mapping[str, Any] | None = None
+    #: The tokens that its reply claims, with that mistake.
+    claimed_tokens: int = 0
+
+    def note_chunk(self, usage: Mapping[str, Any]) -> None:
+        """Increments have the prompt once. Running totals have it on one chunk after another."""
+        before, self.streamed_input = self.streamed_input, usage.get("input_tokens", 0)
+        if self.streamed_input and (self.running_total or self.streamed_input == before):
+            self.running_total = usage
 
     def only_passes_on(self, counts: Counts) -> bool:
         """Whether its model only wraps others, whose calls are counted themselves."""
         made = [call.counts.total_tokens for call in self.inner if call.counts]
         if counts.failed_calls and len(made) < len(self.inner):  # its reader has left
             return True
-        return bool(self.inner) and counts.total_tokens in (0, sum(made), *made)
+        claimed = [call.claimed_tokens for call in self.inner]
+        passed_on = 0, sum(made), sum(claimed), *made, *claimed
+        return bool(self.inner) and counts.total_tokens in passed_on
 
 
 #: LangChain adds it to every call in this context, also to one that has callbacks of its own.
@@ -47,7 +61,7 @@ _latest_call: ContextVar[_Call | None] = ContextVar("latest_call", default=None)
 
 
 class Meter(BaseCallbackHandler):
-    """It is called on any thread. It does not look at tokens, and so makes no model stream."""
+    """It is called on any thread. It hears the chunks of a stream, but makes no model stream."""
 
     run_inline = True
     ignore_llm = False  # LangChain asks at each token, and this is quicker than its property
@@ -64,6 +78,23 @@ class Meter(BaseCallbackHandler):
 
     def on_llm_start(self, serialized: Any, prompts: Any, **call: Any) -> None:
         self._start(serialized, call)
+
+    def on_llm_new_token(
+        self,
+        token: Any,
+        *,
+        chunk: Any = None,
+        run_id: UUID,
+        parent_run_id: UUID | None = None,  # named, since that is quicker than to collect them
+        tags: list[str] | None = None,
+        **_: Any,
+    ) -> None:
+        try:
+            usage = chunk.message.usage_metadata
+        except AttributeError:  # it is no part of a chat model's reply
+            return
+        if usage and (call := self._open.get(run_id)):
+            call.note_chunk(usage)
 
     def on_llm_end(self, response: LLMResult, **call: Any) -> None:
         self._end(call["run_id"], response, None)
@@ -97,7 +128,11 @@ class Meter(BaseCallbackHandler):
             call = self._open.pop(run_id, None)
         if call is None:
             return
-        counts = call.counts = counts_of(reply, error)
+        counts = counts_of(reply, error)
+        call.claimed_tokens = counts.total_tokens
+        if call.running_total:
+            counts = counts_in(call.running_total)._replace(failed_calls=int(error is not None))
+        call.counts = counts
         if call.is_written_off:
             if counts == BROKEN_OFF:
                 return

@@ -42,7 +42,7 @@ def counts_of(reply: LLMResult | None, error: BaseException | None = None) -> Co
     plain = ((reply and reply.llm_output) or {}).get("token_usage")
     if error and (cut_off := getattr(getattr(error, "completion", None), "usage", None)):
         plain = cut_off.model_dump()  # OpenAI's client raises for structured output that is cut
-    counts = _tokens(usage or (_from_openai(plain) if isinstance(plain, Mapping) else {}))
+    counts = counts_in(usage or (_from_openai(plain) if isinstance(plain, Mapping) else {}))
     if counts.total_tokens:
         return counts._replace(failed_calls=int(error is not None))
     if error is None:
@@ -61,7 +61,7 @@ def _message_of(reply: LLMResult | None) -> Any:
     return getattr(first[0], "message", None) if first else None
 
 
-def _tokens(usage: Mapping[str, Any]) -> Counts:
+def counts_in(usage: Mapping[str, Any]) -> Counts:
     read, written = (usage.get(f"{side}_token_details") or {} for side in ("input", "output"))
     given = _number(usage.get("input_tokens"))
     # Some providers have the reasoning in the total only.
