@@ -135,6 +135,46 @@ def test_a_run_waits_for_its_key_and_goes_on(serve, database_url, kms):
     assert [message["content"] for message in values["messages"]] == ["await go", "go"]
 
 
+def test_runs_are_cancelled_without_their_key(serve, database_url, receiver, kms):
+    env = environment(kms, seconds=1) | {"DEERFLOW_SERVER_SWEEP_SECONDS": "0.1"}
+    server = serve(HANDLERS, database=database_url, env=env)
+    ann = Tenant(server, "acme.ann")
+    kept, deleted = ann.thread(), ann.thread()
+    before = ann.run(kept, "chat", prompt("say one"))
+
+    def start(thread, text, **options):
+        body = {"assistant_id": "chat", "input": prompt(text), "multitask_strategy": "enqueue"}
+        run = ann("POST", f"/threads/{thread}/runs", body | options)
+        return f"/threads/{thread}/runs/{run['run_id']}"
+
+    def busy():
+        return {each["thread_id"] for each in ann("POST", "/threads/search", {"status": "busy"})}
+
+    running = start(kept, "await MARK-prompt", durability="sync", stream_mode=["custom"])
+    waiting = start(kept, "say never", after_seconds=3600, webhook=receiver.url)
+    start(deleted, "say never", after_seconds=3600)
+    eventually(lambda: ann("GET", f"/threads/{kept}/state")["next"] == ["answer"])
+    (kms / "acme").rename(kms / "withdrawn")
+    eventually(lambda: ann.status("GET", f"/threads/{kept}") == 409, timeout=5)
+
+    assert Tenant(server, "bolt.bob").status("POST", f"{running}/cancel") == 404
+    ann("POST", f"{running}/cancel", action="rollback", wait="true")
+    assert busy() == {kept, deleted}
+    ann("POST", f"/api{waiting}/cancel", wait="true")
+    assert busy() == {deleted}
+    ann("POST", "/runs/cancel", {"status": "all"})
+    assert busy() == set()
+    assert stored_markers(database_url) == set()
+    assert ann.status("DELETE", f"/threads/{deleted}") == 204
+
+    (kms / "withdrawn").rename(kms / "acme")
+    eventually(lambda: ann.status("GET", f"/threads/{kept}") == 200, timeout=5)
+    *old, asked, answered = ann.run(kept, "chat", prompt("say two"))["messages"]
+    assert (old, asked["content"], answered["content"]) == (before["messages"], "say two", "two")
+    assert (ann.status("GET", running), ann("GET", waiting)["status"]) == (404, "interrupted")
+    assert receiver.next_payload()["status"] == "interrupted"
+
+
 def test_a_kms_that_hangs_holds_up_no_other_tenant(serve, database_url, kms):
     env = environment(kms) | {"DEERFLOW_SERVER_MAX_CONCURRENT_RUNS": "1"}
     server = serve(HANDLERS, database=database_url, env=env)

@@ -15,12 +15,15 @@ from deerflow.runtime.events.log import EventLog
 from deerflow.runtime.events.names import RUN_ENDED, THREAD_DELETED
 from deerflow.runtime.model import Admission, Cancel, Run, RunStatus
 from deerflow.runtime.runs.dispatcher import Dispatcher
+from deerflow.runtime.runs.store import keyless
 from deerflow.runtime.runs.store.sql import SqlRunStore
 
 T = TypeVar("T")
 
 #: How long an edit waits for one in another process. That outlasts the lease of a dead one.
 _EDIT_PATIENCE_SECONDS = 30
+#: No event tells that a run has stopped without its key, so whoever waits for it looks this often.
+_KEYLESS_POLL_SECONDS = 0.1
 
 
 class RunManager:
@@ -61,10 +64,15 @@ class RunManager:
             cancelled = await self.store.cancel(thread_id, cancel, which)
             self._abort(cancelled)
             stopping = {run.run_id for run in cancelled if run.is_live}
-            while wait and stopping and (events := await subscription.read()) is not None:
+            if self._dispatcher and any(run.status == "pending" for run in cancelled):
+                self._dispatcher.wake(thread_id)
+            patience = _KEYLESS_POLL_SECONDS if keyless.may_happen(self.store.database) else None
+            while wait and stopping and (events := await subscription.read(patience)) is not None:
                 if any(event.name == THREAD_DELETED for event in events):
                     break
                 stopping -= {event.run_id for event in events if event.name == RUN_ENDED}
+                if patience and not events:
+                    stopping -= await self.store.stopped_without_key(thread_id)
         return cancelled
 
     def cancel_soon(self, run: Run, cancel: Cancel) -> None:

@@ -82,6 +82,12 @@ def decode(
     return Run(row["run_id"], thread.thread_id, **usual, **state, thread_key=thread.key)
 
 
+def outline(thread: ThreadKey, row: Mapping[Any, Any]) -> Run:
+    """Return as much of a run as a cancel needs, which takes no key."""
+    state = {name: row[name] for name in ("status", "attempt", "cancel")}
+    return Run(row["run_id"], thread.thread_id, "", "", RunOptions(after_seconds=0), **state)
+
+
 def update(transaction: Transaction, run: Run, **changes: Any) -> None:
     changes["updated_at"] = now()
     for name, value in changes.items():

@@ -36,7 +36,7 @@ from deerflow.persistence.values.objects import collect_garbage
 from deerflow.persistence.values.workspace import Workspace
 from deerflow.runtime.auth.users import is_in_process
 from deerflow.runtime.model import SUSPECT_AFTER, Admission, Cancel, Ending, Run, RunStatus, Suspect
-from deerflow.runtime.runs.store import rows
+from deerflow.runtime.runs.store import keyless, rows
 from deerflow.runtime.runs.store.holds import Holds, free_threads_with_due_runs
 from deerflow.runtime.runs.store.transitions import EndHook, Transitions, UnpauseHook
 from deerflow.runtime.runs.store.users import UserLimits, user_key_of
@@ -110,7 +110,8 @@ class SqlRunStore:
         try:
             return self.transitions(transaction, thread).start_next(process, max_attempts)
         except (KeyUnavailableError, AnswerPendingError) as error:  # others must not wait for it
-            is_pending = isinstance(error, AnswerPendingError)
+            if not (is_pending := isinstance(error, AnswerPendingError)):
+                keyless.free_thread(self.database, transaction, thread)
             again = now() + timedelta(seconds=_KEY_POLL_SECONDS if is_pending else RETRY_SECONDS)
             if self.users:
                 self.users.passed_over[thread.thread_id] = again
@@ -151,6 +152,11 @@ class SqlRunStore:
         def work(transaction: Transaction) -> list[Run]:
             if not (thread := lock_existing_thread(transaction, thread_id)):
                 return []
+            if keyless.lacks_key(self.database, transaction, thread):
+                if picked := keyless.cancel(transaction, thread, cancel, which):
+                    keyless.free_thread(self.database, transaction, thread)
+                    self.holds.coordinator.hand_over(transaction, thread_id)
+                return picked
             changes = self.transitions(transaction, thread)
             picked = [run for run in changes.live_runs() if which(run)]
             if picked and thread.mail_due_at:  # a run that has not started ends here
@@ -160,6 +166,17 @@ class SqlRunStore:
             return picked
 
         return await self.database.awrite(work)
+
+    async def stopped_without_key(self, thread_id: str) -> set[str]:
+        """Return the cancelled runs that have stopped, and whose endings wait for their key."""
+
+        def work(transaction: Transaction) -> set[str]:
+            thread = find_thread(transaction, thread_id)
+            if thread and keyless.lacks_key(self.database, transaction, thread):
+                return keyless.stopped(transaction, thread)
+            return set()
+
+        return await self.database.aread(work)
 
     async def announce(self, thread_id: str, event: Event) -> None:
         """Add an event to the thread's log, for its readers in any process."""
@@ -184,7 +201,8 @@ class SqlRunStore:
 
         def work(transaction: Transaction) -> bool:
             thread = lock_thread(transaction, edit.thread_id)
-            if self.transitions(transaction, thread).has_live_run():
+            has_run = self.transitions(transaction, thread).has_live_run()
+            if has_run and not keyless.is_freed(self.database, transaction, thread):
                 raise ThreadBusyError(edit.thread_id)
             if thread.holder and not self.holds.coordinator.has_left(
                 transaction, Holder(thread.holder)

@@ -31,7 +31,7 @@ from deerflow.runtime.model import (
     Run,
     Suspect,
 )
-from deerflow.runtime.runs.store import rows
+from deerflow.runtime.runs.store import keyless, rows
 from deerflow.runtime.runs.store.users import UserLimits
 
 #: Called in the transaction that ends a run, to store what must follow from that. It must
@@ -120,6 +120,7 @@ class Transitions:
 
         started = None
         start = start and not (busy or thread.holder or run.options.after_seconds)
+        start = start and not (keyless.may_happen(self._database) and self.has_live_run())
         if self._users and run.user_key is not None:
             self._users.lock(transaction, run.user_key)
             running, waiting = self._users.counts(transaction, run.user_key)
@@ -159,13 +160,17 @@ class Transitions:
         # All is decrypted first, so that nothing is written if a key is missing.
         run, row = self._decode(found), thread_rows.get(self._transaction, self._thread.thread_id)
         thread_rows.require_readable(row or {})
+        if run.cancel and run.attempt == 0:  # it was cancelled while its key was away
+            keyless.require_keys(self._transaction, self._thread)
+            self.cancel(run, run.cancel)
+            return now()
         run.process = process
         first_seq = run.first_seq or self._thread.last_seq + 1
         changes = {"status": "running", "attempt": run.attempt + 1, "first_seq": first_seq}
         rows.update(self._transaction, run, **changes, started_at=run.started_at or now())
         self._take_thread(run)
         if row:
-            used = {"graph_id": run.graph_id, "assistant_id": run.assistant_id}
+            used = {"status": "busy", "graph_id": run.graph_id, "assistant_id": run.assistant_id}
             thread_rows.update(self._transaction, row, used | {"settings": run.settings})
             self._unpause(run, row)
         return run
@@ -183,6 +188,8 @@ class Transitions:
         transaction, thread = self._transaction, self._thread
         if ending.status == "pending":
             rows.update(transaction, run, status="pending", handbacks=run.handbacks)
+            if keyless.lacks_key(self._database, transaction, thread):
+                keyless.free_thread(self._database, transaction, thread)
             return True
         ((cancel, run.models, has_more, *columns),) = transaction.fetch(
             _AT_END, {"run_id": run.run_id}
