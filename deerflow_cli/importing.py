@@ -26,6 +26,7 @@ from deerflow.moving.report import (
     ITEM,
     PENDING_STEP,
     RUN,
+    STATE_KEY,
     SUBGRAPH_LIST,
     THREAD,
     VERSION,
@@ -172,7 +173,7 @@ def _target(context: CommandContext, database: Database, options: Options) -> Ta
             say(f"unchanged {thread_id}: {outcome.note}")
 
     def tell_failure(kind: str, name: str, reason: str) -> None:
-        is_part = kind in (CHECKPOINT, RUN, PENDING_STEP, SUBGRAPH_LIST)
+        is_part = kind in (CHECKPOINT, RUN, PENDING_STEP, STATE_KEY, SUBGRAPH_LIST)
         what = name if kind == THREAD else f"{kind} of {name}" if is_part else f"{kind} {name}"
         complain(f"failed {what}: {reason}")
 
@@ -227,8 +228,10 @@ def _conclude(report: Report, options: Options) -> None:
         paragraph("Crons come disabled. Once the source has stopped, enable those that run there:")
         say(f"  {shlex.join(['deerflow', 'crons', 'enable', *report.to_enable, *flags])}")
     left_out = f" Not asked for: {', '.join(options.without)}." if options.without else ""
-    verdict = "." if report.failed or left_out else ": nothing was left behind."
-    paragraph(f"{report.skipped:,} skipped, {report.failed:,} failed{verdict}{left_out}")
+    doubts = " The Notes say what the source cannot show." if report.has_doubts else ""
+    rest = left_out + ("" if report.failed else doubts)
+    verdict = "." if report.failed or rest else ": nothing was left behind."
+    paragraph(f"{report.skipped:,} skipped, {report.failed:,} failed{verdict}{rest}")
     if options.dry_run:
         say("This was a dry run: nothing was written.")
     if report.failed:

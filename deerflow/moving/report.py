@@ -16,6 +16,10 @@ PENDING_STEP = "pending step"
 SUBGRAPH_LIST = "subgraph list"
 #: The word of `--without` for those.
 HIDDEN_SUBGRAPHS = "hidden-subgraphs"
+#: A key that a thread's checkpoints have in the source, and not here.
+STATE_KEY = "state key"
+#: A loss of which there is no sign, and which the source cannot rule out. It makes a note.
+DOUBT = "doubt"
 
 _EXAMPLES = 5
 _REASONS = 50
@@ -56,6 +60,7 @@ class Report:
     #: All that was left behind, the threads that were skipped included.
     failures: Groups = field(default_factory=dict)
     notes: Groups = field(default_factory=dict)
+    has_doubts: bool = False
     skipped: int = 0
     bytes_before: int = 0
     bytes_after: int = 0
@@ -86,6 +91,13 @@ class Report:
         if (kind, general) not in self.failures and len(self.failures) >= _REASONS:
             general = _OTHER_REASONS
         _add(self.failures, kind, general, name, number)
+
+    def omit(self, thread_id: str, omission: Omission) -> None:
+        if omission.kind == DOUBT:
+            self.has_doubts = True
+            self.note(THREAD, thread_id, omission.reason)
+        else:
+            self.fail(omission.kind, thread_id, omission.reason, omission.number)
 
     def skip(self, thread_id: str) -> None:
         self.skipped += 1

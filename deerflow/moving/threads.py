@@ -134,7 +134,7 @@ async def move_thread(target: Target, offered: SourceThread | BareThread) -> Out
 
 def _report(target: Target, thread_id: str, omissions: list[Omission]) -> None:
     for omission in omissions:
-        target.report.fail(omission.kind, thread_id, omission.reason, omission.number)
+        target.report.omit(thread_id, omission)
 
 
 async def _move_bare(target: Target, offered: BareThread) -> Outcome:

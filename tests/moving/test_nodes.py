@@ -1,15 +1,19 @@
 """What a node's code tells of a `goto` or a `@task`, which an API does not show."""
 
-from functools import partial
+from dataclasses import dataclass
+from functools import cache, partial
+from types import ModuleType
 from typing import Any
 
 import pytest
+from langchain_core.tools import BaseTool
 from langgraph.func import task
 from langgraph.graph import START, MessagesState, StateGraph
 from langgraph.prebuilt import ToolNode
 from langgraph.types import Command
 
-from deerflow.moving.sources.nodes import calls_tasks, may_return_command
+from deerflow.moving.sources.nodes import may_return_command
+from deerflow.moving.sources.reach import reach_of
 
 
 def runnable(node):
@@ -77,13 +81,77 @@ def test_any_other_node_may_return_one(node):
     assert may_return_command(runnable(node))
 
 
-def test_a_task_is_found_behind_other_functions():
-    @task
-    def square(number):
-        return number**2
+@task
+def square(number):
+    return number**2
 
-    def squares(numbers):
-        return [square(each).result() for each in numbers] if numbers else squares([1])
 
-    assert calls_tasks(runnable(lambda state: {"squares": squares(state)}))
-    assert not calls_tasks(runnable(either))
+def squares(numbers):
+    return [square(each).result() for each in numbers] if numbers else squares([1])
+
+
+SUMS = ModuleType("sums")
+vars(SUMS).update(square=square, literal=literal)
+BY_NAME = {"squares": [partial(cache(squares))]}
+
+
+class Calculator:
+    def square(self, state):
+        return self._square(state)
+
+    @staticmethod
+    def _square(state):
+        return square(state)
+
+    def rest(self, state):
+        return either(state)
+
+
+class Squaring(BaseTool):
+    name: str = "squaring"
+    description: str = "Square a number."
+
+    def _run(self, number: int):
+        return square(number).result()
+
+
+@dataclass
+class Context:
+    calculator: Calculator
+
+
+def making_a_task(state):
+    return task(either)(state).result()
+
+
+def calls_tasks(node):
+    builder = StateGraph(MessagesState, Context).add_node("node", node)
+    return reach_of(builder.add_edge(START, "node").compile(), "node").calls_tasks
+
+
+@pytest.mark.parametrize(
+    "node",
+    [
+        lambda state: {"squares": squares(state)},
+        lambda state: SUMS.square(state),
+        lambda state: BY_NAME[state["name"]][0](state),
+        lambda state, runtime: runtime.context.calculator.square(state),
+        *(Calculator().square, partial(squares), making_a_task),
+        ToolNode([Squaring()]),
+        ToolNode([either], wrap_tool_call=lambda request, call: square(request)),
+    ],
+)
+def test_a_task_is_found_wherever_the_code_leads(node):
+    assert calls_tasks(node)
+
+
+@pytest.mark.parametrize(
+    "node",
+    [
+        *(either, Calculator().rest, ToolNode([either])),
+        lambda state: SUMS.literal(state),
+        StateGraph(MessagesState).add_node(squares).add_edge(START, "squares").compile(),
+    ],
+)
+def test_a_task_that_the_nodes_own_code_does_not_use_is_not(node):
+    assert not calls_tasks(node)

@@ -13,8 +13,9 @@ from support.clusters import sql
 from support.command_helpers import contents
 from support.databases import new_postgres_database
 from support.encrypting import KEY
-from support.moving import picked, run_import, texts, variant
+from support.moving import left_behind, picked, run_import, texts, variant
 from support.peers import prompt, shown_to, signed_in
+from support.proxies import Proxy
 from support.servers import PROJECTS, Server, deerflow
 
 TIMES = "created_at", "updated_at"
@@ -31,6 +32,12 @@ def aegra(tmp_path_factory):
 @pytest.fixture(scope="module")
 def langgraph_dev(tmp_path_factory):
     with peers.langgraph_dev(tmp_path_factory.mktemp("langgraph-dev")) as peer:
+        yield peer
+
+
+@pytest.fixture(scope="module")
+def hiding(tmp_path_factory):
+    with peers.hiding(tmp_path_factory.mktemp("hiding")) as peer:
         yield peer
 
 
@@ -215,10 +222,70 @@ def test_a_server_is_only_read_and_a_second_import_reads_few_threads(langgraph_d
         )
         assert each.method == "GET" or is_search
         assert "store" not in each.path or each.body["refresh_ttl"] is False
+    # Its count of checkpoints rules out hidden subgraphs, so only a found one is asked for.
+    asking = {each.path.split("/")[2] for each in requests if "checkpoint" in (each.body or {})}
+    assert asking == {langgraph_dev.shown["threads"]["nested"]["thread"]["thread_id"]}
     requests.clear()
     run_import(tmp_path, langgraph_dev.url, status=1)
     read = {each.path.split("/")[2] for each in requests if each.path.endswith("/history")}
     assert read == {langgraph_dev.shown["threads"]["direct"]["thread"]["thread_id"]}
+
+
+HIDDEN = peers.PROJECT / "hidden.json"
+FORGETS = (
+    "3 checkpoints: the API does not show the states of a subgraph inside {}, which forgets its "
+    "earlier calls"
+)
+LOOKALIKE = "1 state key: node can call a second graph with the same nodes, whose `diary` is lost"
+
+
+def by_graph(peer, report):
+    left = left_behind(report)
+    return {graph: left[thread_id] for graph, thread_id in peer.shown.items() if thread_id in left}
+
+
+def test_what_no_history_names_comes_or_is_reported(hiding, serve, tmp_path):
+    report = run_import(tmp_path, hiding.url, project=HIDDEN, status=1)
+
+    left = by_graph(hiding, report)
+    assert left.pop("hidden_after_gap") == [FORGETS.format("node")]
+    remembering, counted = left.pop("in_task")
+    assert remembering == FORGETS.format("node|delegate")
+    assert counted.startswith("3 checkpoints: the source counts them and does not show them")
+    assert "the `@task`s that node has called" in left.pop("method")[0]
+    assert left == {
+        "lookalike": [LOOKALIKE],
+        "built": [
+            "1 state key: the source stores `diary`, and reads it through a graph without it"
+        ],
+    }
+    assert re.search(f"1 thread: .* only at run time .*\n +{hiding.shown['looked_up']}\n", report)
+    assert re.search(f"1 thread: .* can also build one .*\n +{hiding.shown['built']}\n", report)
+    assert "does not count" not in report
+
+    report = run_import(tmp_path, hiding.url, hiding.shown["looked_up"], project=HIDDEN)
+    assert report.endswith("0 failed. The Notes say what the source cannot show.\n")
+    whole = {graph: hiding.shown[graph] for graph in ("after_gap", "twice", "at_exit")}
+    report = run_import(tmp_path, hiding.url, *whole.values(), project=HIDDEN)
+    assert report.endswith("0 failed: nothing was left behind.\n")
+    with signed_in(serve(HIDDEN).url, "alice") as alice:
+        for graph, thread_id in whole.items():
+            assert alice.runs.wait(thread_id, graph, input={"log": []})["log"] == [1, 2], graph
+
+
+def test_without_a_count_of_checkpoints_the_code_tells_what_may_be_lost(hiding, tmp_path):
+    def uncounted(request):
+        return (501, {}) if request.path.endswith("/storage") else hiding.answer(request)
+
+    with Proxy(uncounted) as proxy:
+        report = run_import(tmp_path, proxy.url, project=HIDDEN, status=1)
+
+    left = by_graph(hiding, report)
+    assert left.keys() == {"hidden_after_gap", "in_task", "method", "lookalike"}
+    assert left["in_task"][0] == FORGETS.format("node|delegate")
+    assert "a `@task` of node may have called a graph" in left["in_task"][1]
+    assert left["lookalike"] == [LOOKALIKE]
+    assert report.count("9 threads: the source does not count its checkpoints") == 1
 
 
 OTHER_KEYS = """

@@ -6,7 +6,7 @@ import uuid
 
 import pytest
 from support.command_helpers import contents
-from support.moving import run_import, texts, variant
+from support.moving import left_behind, run_import, texts, variant
 from support.peers import PROJECT, prompt, signed_in
 from support.proxies import Proxy, forwarding
 from support.servers import Server
@@ -68,15 +68,6 @@ def jobs(*names, **options):
     return {"input": {"jobs": [*names]}, **options}
 
 
-def left_behind(report):
-    """Return the lines of that part, by each thread that they name."""
-    found = {}
-    for line, ids in re.findall(r"^  (\d.*)\n    (.*)", report.partition("Left behind:")[2], re.M):
-        for thread_id in ids.split(", "):
-            found.setdefault(thread_id, []).append(line)
-    return found
-
-
 def test_odd_graphs_go_on_here_as_they_do_there(move):
     resume = {"command": {"resume": "yes"}}
     paying = move.thread("agent", "1", "2 200 3", thread_id="not:a-uuid?é")
@@ -102,7 +93,7 @@ def test_odd_graphs_go_on_here_as_they_do_there(move):
 
     finished = move.thread("chat", "one")
 
-    assert "0 failed: nothing was left behind" in move.run()
+    assert "0 failed. The Notes say what the source cannot show." in move.run()
 
     (task,) = move.here.threads.get_state(twice)["tasks"]
     second_call = {"checkpoint_ns": f"call:{task['id']}|1"}

@@ -1,6 +1,7 @@
 """What the tests of moving in share."""
 
 import json
+import re
 from datetime import datetime
 
 from support.forked import Forked
@@ -19,6 +20,15 @@ def run_import(folder, source, *arguments, database=None, project=PROJECT, env=N
         assert command.wait() == status, command.output
         assert "Traceback" not in command.output, command.output
         return command.stderr + command.stdout
+
+
+def left_behind(report):
+    """Return the lines of that part, by each thread that they name."""
+    found = {}
+    for line, ids in re.findall(r"^  (\d.*)\n    (.*)", report.partition("Left behind:")[2], re.M):
+        for thread_id in ids.split(", "):
+            found.setdefault(thread_id, []).append(line)
+    return found
 
 
 def variant(folder, auth=None, **keys):

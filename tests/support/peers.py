@@ -9,6 +9,7 @@ import json
 import os
 import shutil
 import subprocess
+from collections.abc import Callable
 from contextlib import contextmanager
 from dataclasses import dataclass
 from types import SimpleNamespace
@@ -36,6 +37,8 @@ class Peer:
     shown: dict
     #: The requests that it has got, if it is a server.
     requests: list | None = None
+    #: The function that answers them.
+    answer: Callable | None = None
     #: Its dump, if it is a database.
     sql: str | None = None
 
@@ -64,25 +67,55 @@ def aegra(folder):
 
 @contextmanager
 def langgraph_dev(folder):
+    with _served("langgraph-dev", folder, "langgraph.json", fill, _shown_to_alice) as peer:
+        yield peer
+
+
+@contextmanager
+def hiding(folder):
+    """`langgraph dev` with a thread for each graph of `hidden.json`. `shown` has their ids."""
+    with _served("langgraph-dev-hidden", folder, "hidden.json", _fill_hidden, _by_graph) as peer:
+        yield peer
+
+
+@contextmanager
+def _served(name, folder, manifest, fill_it, show):
     if not IS_REAL:
-        recorded = _load("langgraph-dev")
+        recorded = _load(name)
         unknown = 400, {"detail": "This request was not recorded. Run `make moving`."}
         with Proxy(lambda request: recorded["answers"].get(request.key, unknown)) as proxy:
-            yield Peer("langgraph-dev", proxy.url, recorded["shown"], proxy.requests)
+            yield Peer(name, proxy.url, recorded["shown"], proxy.requests, proxy.answer)
         return
     answers = {}
-    with running(folder) as url, forwarding(url) as forward:
+    with running(folder, manifest=manifest) as url, forwarding(url) as forward:
 
         def record(request):
             answers[request.key] = forward(request)
             return answers[request.key]
 
-        fill(url)
-        shown = shown_to(url, "alice")
+        fill_it(url)
+        shown = show(url)
         with Proxy(record) as proxy:
-            yield Peer("langgraph-dev", proxy.url, shown, proxy.requests)
-        assert shown_to(url, "alice") == shown, "an import has changed the source"
-    _save("langgraph-dev", {"shown": shown, "answers": answers})
+            yield Peer(name, proxy.url, shown, proxy.requests, proxy.answer)
+        assert show(url) == shown, "an import has changed the source"
+    _save(name, {"shown": shown, "answers": answers})
+
+
+def _shown_to_alice(url):
+    return shown_to(url, "alice")
+
+
+def _by_graph(url):
+    with signed_in(url, "alice") as alice:
+        return {t["metadata"]["graph_id"]: t["thread_id"] for t in alice.threads.search(limit=100)}
+
+
+def _fill_hidden(url):
+    with signed_in(url, "alice") as alice:
+        for graph in json.loads((PROJECT / "hidden.json").read_text())["graphs"]:
+            thread_id = alice.threads.create()["thread_id"]
+            durability = "exit" if graph == "at_exit" else "async"
+            alice.runs.wait(thread_id, graph, input={"log": []}, durability=durability)
 
 
 def shown_to(url, name):
@@ -127,7 +160,7 @@ def prompt(text):
 
 
 @contextmanager
-def running(folder, database_url=None):
+def running(folder, database_url=None, manifest="langgraph.json"):
     """Yield the URL of Aegra on that database, or without one of `langgraph dev`."""
     if database_url:
         server = Aegra(folder, SimpleNamespace(url=database_url, size=lambda: 0))
@@ -135,6 +168,7 @@ def running(folder, database_url=None):
     else:
         server = LanggraphDev(folder, None)
     shutil.copytree(PROJECT, folder, dirs_exist_ok=True)
+    shutil.copy(PROJECT / manifest, folder / "langgraph.json")
     try:
         asyncio.run(server.start())
         yield server.url

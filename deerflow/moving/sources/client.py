@@ -90,7 +90,7 @@ class Client:
                 problem, status = self._refusal(response), response.status_code
                 if status in _TOO_LARGE and limit and limit.shrink():
                     continue
-                if status < 500 and status not in (408, 429):
+                if status == 501 or (status < 500 and status not in (408, 429)):
                     raise problem
                 if (told := response.headers.get("retry-after", "")).isdecimal():
                     pause = min(int(told), _LONGEST_PAUSE_SECONDS)

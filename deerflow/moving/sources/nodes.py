@@ -1,4 +1,4 @@
-"""What a node's code tells of the writes that an API does not show. The node is never called."""
+"""Whether a node's code can return a `goto`, which an API does not show. It is never called."""
 
 import dis
 import inspect
@@ -11,12 +11,11 @@ from typing import Any, Union, get_args, get_origin, get_type_hints
 from langgraph.pregel import Pregel
 from langgraph.types import Command, Send
 
-from deerflow.langgraph_private import TaskFunction, functions_of, unwrapped_tools
+from deerflow.langgraph_private import functions_of, unwrapped_tools
 from deerflow.runtime.checkpoint_state.channels import named_by
 
 #: The instructions that leave a dict, a text or a constant on the stack.
 _LITERALS = {"BUILD_MAP", "BUILD_CONST_KEY_MAP", "DICT_UPDATE", "BUILD_STRING", "LOAD_CONST"}
-_LIBRARIES = ("langgraph.", "langchain.", "langchain_core.")
 
 
 def may_return_command(node: object) -> bool:
@@ -26,22 +25,6 @@ def may_return_command(node: object) -> bool:
     owners = unwrapped_tools(node) if hasattr(node, "tools_by_name") else [node]
     functions = [[*functions_of(each)] for each in owners]
     return not (functions and all(each and all(map(_returns_state, each)) for each in functions))
-
-
-def calls_tasks(node: object) -> bool:
-    """Whether the node's function, or one that it leads to by name, names a `@task`."""
-    waiting = [*functions_of(node)]
-    seen = {*waiting}
-    while waiting:
-        for value in named_by(waiting.pop()):
-            if isinstance(value, TaskFunction):
-                return True
-            if not isinstance(value, FunctionType) or value in seen:
-                continue
-            if not str(value.__module__).startswith(_LIBRARIES):
-                seen.add(value)
-                waiting.append(value)
-    return False
 
 
 @lru_cache(maxsize=1024)

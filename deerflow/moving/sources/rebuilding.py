@@ -2,9 +2,8 @@
 
 import copy
 import dataclasses
-from collections import Counter
 from datetime import datetime
-from typing import Any, NamedTuple, cast
+from typing import Any, cast
 
 from langgraph.checkpoint.base import Checkpoint
 from langgraph.checkpoint.serde.types import ERROR, INTERRUPT, RESUME
@@ -25,9 +24,8 @@ from deerflow.langgraph_private import (
 )
 from deerflow.maintenance.history import History, HistorySaver
 from deerflow.moving.records import SourceChangedError, SourceRun, ThreadGraph
-from deerflow.moving.report import CHECKPOINT, PENDING_STEP, Omission
-from deerflow.moving.sources.namespaces import Namespaces, is_later_call, is_shared, path_of
-from deerflow.moving.sources.nodes import calls_tasks
+from deerflow.moving.sources.namespaces import Level, Namespaces, is_later_call, is_shared, path_of
+from deerflow.moving.sources.omissions import Omissions
 from deerflow.moving.sources.reviving import Reviver
 from deerflow.moving.sources.scheduling import Scheduler, Step, Task, UnknownStepError, versions_of
 from deerflow.persistence.values.nodes import Ref
@@ -43,15 +41,6 @@ _INTERRUPT_FIELDS = {field.name for field in dataclasses.fields(Interrupt)}
 _DIFFERS = "the project's graph reads another state from it than the source shows"
 
 
-class _Level(NamedTuple):
-    """The root graph, or one call of a subgraph."""
-
-    graph: Graph
-    reviver: Reviver
-    #: Newest first.
-    steps: list[Step]
-
-
 class Rebuilder:
     """Takes the states of each namespace, newest first, and then fills the history."""
 
@@ -61,11 +50,9 @@ class Rebuilder:
         self._reader = copy.copy(graph.reader.graph)
         self._reader.checkpointer = gate_for(self._reader, HistorySaver(history), "delta")
         self._revivers: dict[int, Reviver] = {}
-        self._levels: dict[str, _Level] = {}
+        self._levels: dict[str, Level] = {}
         self.namespaces = Namespaces(self._reader)
-        self._hidden: Counter[str] = Counter()
-        self._dropped: Counter[str] = Counter()
-        self.omissions: list[Omission] = []
+        self.omissions = Omissions(self._levels, self.namespaces, runs)
         self.notes: list[str] = []
 
     def next_namespace(self) -> str | None:
@@ -75,9 +62,9 @@ class Rebuilder:
             if graph := self.namespaces.graph_of(namespace):
                 if id(graph) not in self._revivers:
                     self._revivers[id(graph)] = Reviver(graph)
-                self._levels[namespace] = _Level(graph, self._revivers[id(graph)], [])
+                self._levels[namespace] = Level(graph, self._revivers[id(graph)], [])
                 return namespace
-            self._dropped["they are a subgraph's that the project's graph does not have"] += 1
+            self.omissions.drop("they are a subgraph's that the project's graph does not have")
         return None
 
     def take(self, state: Json, namespace: str) -> None:
@@ -88,15 +75,7 @@ class Rebuilder:
         self.namespaces.mark_filled(namespace)
         for task in step.tasks:
             if task.name != START:
-                self.namespaces.add_task(namespace, task)
-
-    def count_hidden(self, namespace: str, checkpoints: int) -> None:
-        """The source reads these through another graph, so their values and tasks are wrong."""
-        if checkpoints:
-            self.namespaces.mark_filled(namespace)
-            reason = f"the API does not show the states of a subgraph inside {path_of(namespace)}"
-            forgets = ", which forgets its earlier calls" if is_shared(namespace) else ""
-            self._hidden[reason + forgets] += checkpoints
+                self.namespaces.add_task(namespace, level.graph, task)
 
     def forget(self, namespace: str) -> None:
         del self._levels[namespace]
@@ -109,13 +88,11 @@ class Rebuilder:
             if _progress(step) != _progress(root.steps[0]):
                 raise SourceChangedError(self._history.thread_id)
         # Subgraphs come first: whether an interrupt can be answered depends on theirs.
-        for namespace, level in reversed(self._levels.items()):
-            if _is_misread(namespace, level.steps):
-                self.count_hidden(namespace, len(level.steps))
+        for namespace in sorted(self._levels, key=lambda each: -len(path_of(each))):
+            if _is_misread(namespace, (level := self._levels[namespace]).steps):
+                self.omissions.hide(namespace, len(level.steps))
             else:
                 await self._rebuild(namespace, level)
-        self.omissions += [Omission(CHECKPOINT, *each) for each in self._dropped.items()]
-        self.omissions += [Omission(CHECKPOINT, *each, True) for each in self._hidden.items()]
         if PREVIOUS in root.graph.channels and root.steps:
             self.notes.append(
                 "the API shows no `entrypoint.final`, so `previous` is its last result"
@@ -125,7 +102,7 @@ class Rebuilder:
 
     # Reading states
 
-    def _step(self, level: _Level, state: Json, *, is_head: bool) -> Step:
+    def _step(self, level: Level, state: Json, *, is_head: bool) -> Step:
         values = {
             key: level.reviver.revived(key, value)
             for key, value in _by_channel(level.graph, state["values"]).items()
@@ -140,7 +117,7 @@ class Rebuilder:
             [self._task(level, task, is_head=is_head) for task in state["tasks"]],
         )
 
-    def _task(self, level: _Level, task: Json, *, is_head: bool) -> Task:
+    def _task(self, level: Level, task: Json, *, is_head: bool) -> Task:
         result, interrupts = task.get("result"), task.get("interrupts") or []
         if is_head and result == {} and (interrupts or task.get("error")):
             result = None  # an older LangGraph takes an answer that a task has got for a result
@@ -166,7 +143,7 @@ class Rebuilder:
 
     # Making checkpoints
 
-    async def _rebuild(self, namespace: str, level: _Level) -> None:
+    async def _rebuild(self, namespace: str, level: Level) -> None:
         history, steps = self._history, {step.checkpoint_id: step for step in level.steps}
         scheduler = Scheduler(level.graph, self._root, history.serde)
         #: For each step, its own record, or else that of its nearest ancestor that has one.
@@ -174,24 +151,23 @@ class Rebuilder:
         for step in history.paced(reversed(level.steps)):
             place = Place(history.thread_id, namespace, step.checkpoint_id)
             parent, base = steps.get(step.parent_id or ""), records.get(step.parent_id)
-            is_head, reported = step is level.steps[0], len(self.omissions)
+            is_head = step is level.steps[0]
             try:
                 steering = await scheduler.channels_of(step, parent)
                 saved = self._saved(place, step, steering, base, parent, level.graph)
                 history.add(saved)
-                if is_head:
-                    await self._add_pending(saved, step, scheduler, level.graph)
-                    self._omit_gotos(namespace, step, steps, scheduler)
+                restarted = await self._add_pending(saved, step, scheduler) if is_head else []
                 await self._check(place, step, level, is_latest=is_head and not namespace)
+                if is_head:
+                    self.omissions.check_head(namespace, scheduler, restarted)
             except UnknownStepError as error:
                 history.saved.pop(place, None)
-                del self.omissions[reported:]
                 if not is_head:
-                    self._dropped[str(error)] += 1
+                    self.omissions.drop(str(error))
                 elif namespace:  # or it would go on from an earlier step
-                    self._dropped[str(error)] += len(level.steps)
-                    for each in level.steps:
-                        history.saved.pop(place.at(each.checkpoint_id), None)
+                    places = (place.at(each.checkpoint_id) for each in level.steps)
+                    earlier = [history.saved.pop(at) for at in places if at in history.saved]
+                    self.omissions.drop(str(error), len(earlier) + 1)
                 else:
                     await self._keep_values(place, level, base, error)
             records[step.checkpoint_id] = (
@@ -248,21 +224,18 @@ class Rebuilder:
                 )
         return Saved(record, batches)
 
-    async def _add_pending(
-        self, saved: Saved, step: Step, scheduler: Scheduler, graph: Graph
-    ) -> None:
-        """Add what the latest step needs: where finished tasks lead, and earlier answers."""
+    async def _add_pending(self, saved: Saved, step: Step, scheduler: Scheduler) -> list[Task]:
+        """Add what the latest step needs: where finished tasks lead, and earlier answers.
+
+        Returns the waiting tasks whose progress is unknown.
+        """
+        restarted = []
         last = {batch.task_id: batch for batch in saved.batches}
         waiting = [task for task in step.tasks if task.result is None and task.interrupts]
         for task in step.tasks:
             if task.result is not None:
                 edges = await scheduler.edges_of(step, task.name, task.result)
                 last[task.task_id].writes.extend((k, self._encode(v, k)) for k, v in edges)
-            elif (task.interrupts or task.error) and calls_tasks(graph.nodes[task.name].bound):
-                self._omit(
-                    f"the API does not show the results of the `@task`s that {task.name} has "
-                    "called, so they run again"
-                )
         for task in waiting:
             calls = self.namespaces.calls_of(saved.record.place.ns, task)
             if any(self._waits_in(call, task) for call in calls):
@@ -273,16 +246,10 @@ class Rebuilder:
             if task.interrupts[0].get("id") not in expected:
                 for call in calls[-1:]:
                     self._start_over(call)
-                self._omit(
-                    f"the API does not show how far {task.name} had got before its interrupt, so "
-                    "it starts over when that is answered"
-                )
+                restarted.append(task)
             elif answers:
                 last[task.task_id].writes.append((RESUME, self._encode(answers, RESUME)))
-        if step.tasks and scheduler.has_waiting_channels and not step.is_traced:
-            self._omit(
-                "its history has gaps, so what a join or a deferred node waits for is unknown"
-            )
+        return restarted
 
     def _waits_in(self, namespace: str, task: Task) -> bool:
         """Whether the task's interrupt is that of a subgraph which has come."""
@@ -301,30 +268,7 @@ class Rebuilder:
             head, *earlier = self._levels[namespace].steps
             if not head.tasks and not earlier:
                 del self._history.saved[saved.record.place]
-                self.count_hidden(namespace, 1)
-
-    def _omit_gotos(
-        self, namespace: str, head: Step, steps: dict[str, Step], scheduler: Scheduler
-    ) -> None:
-        """Name each `goto` that may still be due. One that has been followed shows as a task."""
-
-        def targets(task: Task) -> set[str]:
-            levels = map(self._levels.get, self.namespaces.calls_of(namespace, task))
-            has_escaped = any(level is None or level.steps[0].tasks for level in levels)
-            return scheduler.may_go_to(task, has_escaped=has_escaped)
-
-        names = {task.name for task in head.tasks if task.result is not None and targets(task)}
-        step, deferred = head, scheduler.idle_deferred(head)
-        while deferred and not scheduler.runs_deferred(step) and step.parent_id in steps:
-            step = steps[step.parent_id]
-            names |= {t.name for t in step.tasks if t.result is not None and targets(t) & deferred}
-        for name in sorted(names):
-            self._omit(f"the API does not show whether {name} has returned a `goto` that is due")
-        if not namespace and head.tasks:
-            since = datetime.fromisoformat(head.created_at)
-            commands = (run.options.get("command") for run in self._runs if run.created_at >= since)
-            if any(command and command.get("goto") for command in commands):
-                self._omit("the `goto` in a run's `command` is still due, and is not followed")
+                self.omissions.hide(namespace, 1)
 
     def _answers(self, step: Step, namespace: str, *, is_alone: bool) -> list[Any]:
         """Return the answers that a waiting task has got, which only the runs show."""
@@ -342,7 +286,7 @@ class Rebuilder:
         return answers
 
     async def _keep_values(
-        self, place: Place, level: _Level, base: CheckpointRecord | None, cause: UnknownStepError
+        self, place: Place, level: Level, base: CheckpointRecord | None, cause: UnknownStepError
     ) -> None:
         """Store the latest values with nothing to run next, so that the thread takes new input."""
         step = self._step(level, self._latest, is_head=True) if self._latest else level.steps[0]
@@ -352,14 +296,11 @@ class Rebuilder:
             await self._check(place, step, level, is_latest=False)
         except UnknownStepError:
             raise DamagedDataError(f"Its latest state cannot be rebuilt: {_DIFFERS}") from None
-        self._omit(f"{cause}. The thread has its values, and waits for nothing")
-
-    def _omit(self, reason: str) -> None:
-        self.omissions.append(Omission(PENDING_STEP, reason))
+        self.omissions.keep_values_only(cause)
 
     # Comparing them with the source
 
-    async def _check(self, place: Place, step: Step, level: _Level, *, is_latest: bool) -> None:
+    async def _check(self, place: Place, step: Step, level: Level, *, is_latest: bool) -> None:
         reviver, state = level.reviver, await self._read(place)
         values = _by_channel(level.graph, state.values)
         digests = {key: reviver.digest(key, values[key]) for key in step.digests if key in values}

@@ -22,16 +22,10 @@ from deerflow.moving.records import (
     ThreadContents,
     ThreadGraph,
 )
-from deerflow.moving.report import (
-    CHECKPOINT,
-    HIDDEN_SUBGRAPHS,
-    SUBGRAPH_LIST,
-    THREAD,
-    Omission,
-    Report,
-)
+from deerflow.moving.report import THREAD, Report
 from deerflow.moving.sources.client import Client, Limit, RefusedError
-from deerflow.moving.sources.namespaces import is_later_call
+from deerflow.moving.sources.namespaces import is_in_later_call
+from deerflow.moving.sources.omissions import Storage
 from deerflow.moving.sources.rebuilding import Rebuilder
 from deerflow.persistence.assistants import Assistant, Definition
 from deerflow.persistence.crons import Cron
@@ -44,10 +38,8 @@ _OLDEST_FIRST = {"sort_by": "created_at", "sort_order": "asc"}
 #: Without the values, which would make the list as large as all the threads.
 _THREAD_FIELDS = ["thread_id", "created_at", "updated_at", "metadata", "status"]
 _STATES_AT_ONCE, _NAMESPACES_AT_ONCE = 25, 4
-_UNLISTED = (
-    "the source does not tell whether a node or a tool has called a graph. To go without the "
-    f"checkpoints of any such graph, add --without {HIDDEN_SUBGRAPHS}"
-)
+#: What a server or its proxy answers for a route that it lacks, or lacks with its checkpointer.
+_NO_ROUTE = (400, 403, 404, 405, 501)
 
 
 class ServerSource:
@@ -56,7 +48,7 @@ class ServerSource:
     def __init__(self, url: str, headers: Mapping[str, str], *, counts_hidden: bool) -> None:
         self._client, self._counts_hidden = Client(url, headers), counts_hidden
         self.name = self._client.name
-        self._listed = 0
+        self._listed, self._has_storage = 0, True
         #: Only runs show a user's permissions, which their crons need too.
         self._users: dict[str, User] = {}
 
@@ -195,24 +187,10 @@ class ServerSource:
                 return Checkpoints(0, are_rebuilt=True)
             problem = graph.reader.problem
             raise GraphUnavailableError(f"Its states cannot be rebuilt without a graph. {problem}")
-        rebuilder, omissions = Rebuilder(history, graph, runs), []
-        counts_hidden = self._counts_hidden
-        while rebuilder.namespaces.readable:
-            while (namespace := rebuilder.next_namespace()) is not None:
-                try:
-                    async for state in self._states(thread_id, namespace, limit):
-                        rebuilder.take(state, namespace)
-                except RefusedError as error:
-                    if not namespace:
-                        raise
-                    rebuilder.forget(namespace)
-                    omissions.append(Omission(CHECKPOINT, f"those of a subgraph: {error}"))
-            if counts_hidden and (refusal := await self._count_hidden(thread_id, rebuilder)):
-                counts_hidden = False
-                # A source with an older LangGraph answers 400, whether there are any or not.
-                is_final = refusal.status == 400
-                reason = _UNLISTED if is_final else f"{refusal}, when asked for hidden subgraphs"
-                omissions.append(Omission(SUBGRAPH_LIST, reason, is_final=is_final))
+        rebuilder = Rebuilder(history, graph, runs)
+        omissions, shown = rebuilder.omissions, set[str]()
+        await self._read_found(thread_id, rebuilder, limit, shown)
+        storage = await self._search(thread_id, rebuilder, limit, shown)
         try:
             latest = await self._of_thread(thread_id, "GET", "/state", {})
         except RefusedError as error:
@@ -223,27 +201,77 @@ class ServerSource:
                 "the source fails on its state, so only its history was compared"
             )
         await rebuilder.finish(latest if latest and latest.get("checkpoint") else None)
-        return Checkpoints(limit.received, True, omissions + rebuilder.omissions, rebuilder.notes)
+        if storage:
+            omissions.compare(storage, len(shown))
+        elif self._counts_hidden and shown:
+            omissions.estimate()
+        return Checkpoints(limit.received, True, omissions.listed(), rebuilder.notes)
 
-    async def _count_hidden(self, thread_id: str, rebuilder: Rebuilder) -> RefusedError | None:
+    async def _read_found(
+        self, thread_id: str, rebuilder: Rebuilder, limit: Limit, shown: set[str]
+    ) -> None:
+        """`shown` gets the id of each checkpoint that the source has given."""
+        while (namespace := rebuilder.next_namespace()) is not None:
+            try:
+                async for state in self._states(thread_id, namespace, limit):
+                    shown.add(state["checkpoint"]["checkpoint_id"])
+                    rebuilder.take(state, namespace)
+            except RefusedError as error:
+                if not namespace:
+                    raise
+                rebuilder.forget(namespace)
+                rebuilder.omissions.drop(f"those of a subgraph: {error}")
+
+    async def _search(
+        self, thread_id: str, rebuilder: Rebuilder, limit: Limit, shown: set[str]
+    ) -> Storage | None:
+        """Ask for hidden subgraphs, until all checkpoints that the source counts are found."""
+        if not self._counts_hidden:
+            return None
+        storage = None
+        try:
+            storage = await self._storage(thread_id)
+            while rebuilder.namespaces.hidden and (not storage or storage.checkpoints > len(shown)):
+                await self._count_hidden(thread_id, rebuilder, shown)
+                await self._read_found(thread_id, rebuilder, limit, shown)
+        except RefusedError as error:
+            if not storage or error.status != 400:  # with a count, the rest is named anyway
+                rebuilder.omissions.refused(error)
+        return storage
+
+    async def _count_hidden(self, thread_id: str, rebuilder: Rebuilder, shown: set[str]) -> None:
         async def count(namespace: str) -> None:
             states = self._states(thread_id, namespace, Limit(_STATES_AT_ONCE))
-            rebuilder.count_hidden(namespace, len([None async for _ in states]))
+            if new := {state["checkpoint"]["checkpoint_id"] async for state in states} - shown:
+                shown.update(new)
+                rebuilder.namespaces.mark_filled(namespace)
+                rebuilder.omissions.hide(namespace, len(new))
 
-        while wanted := rebuilder.namespaces.hidden:
-            some = [wanted.popleft() for _ in range(min(len(wanted), _NAMESPACES_AT_ONCE))]
-            for outcome in await asyncio.gather(*map(count, some), return_exceptions=True):
-                if isinstance(outcome, RefusedError):
-                    return outcome
-                if outcome:
-                    raise outcome
-        return None
+        wanted = rebuilder.namespaces.hidden
+        some = [wanted.popleft() for _ in range(min(len(wanted), _NAMESPACES_AT_ONCE))]
+        for outcome in await asyncio.gather(*map(count, some), return_exceptions=True):
+            if outcome:
+                raise outcome
+
+    async def _storage(self, thread_id: str) -> Storage | None:
+        if not self._has_storage:
+            return None
+        try:
+            answer = await self._of_thread(thread_id, "GET", "/storage", {})
+        except RefusedError as error:
+            if error.status not in _NO_ROUTE:
+                raise
+            self._has_storage = False
+            return None
+        sizes = answer["channel_values"]["by_channel"]
+        filled = {name for name, size in sizes.items() if size["bytes"]}
+        return Storage(answer["checkpoints"]["count"], filled)
 
     async def _states(self, thread_id: str, namespace: str, limit: Limit) -> AsyncIterator[Json]:
         """Yield the states of one namespace, newest first."""
         fields: Json = {"checkpoint": {"checkpoint_ns": namespace}} if namespace else {}
         while page := await self._of_thread(thread_id, "POST", "/history", fields, limit):
-            if is_later_call(namespace) and page[0]["checkpoint"]["checkpoint_ns"] != namespace:
+            if is_in_later_call(namespace) and page[0]["checkpoint"]["checkpoint_ns"] != namespace:
                 return  # an older LangGraph gives the first call of a `checkpointer=True` subgraph
             # `langgraph dev` takes `before` in this form only.
             before = {"configurable": {"checkpoint_id": page[-1]["checkpoint"]["checkpoint_id"]}}
