@@ -80,7 +80,11 @@ def test_odd_graphs_go_on_here_as_they_do_there(move):
     (second,) = move.there.threads.get_state(thrice)["interrupts"]
     move.there.runs.wait(thrice, "chat", command={"resume": {second["id"]: "no"}})
     twice = move.thread("calling", jobs("twice"), {"command": {"resume": "first"}})
+    inner = move.thread("remembering", "one")
+    (task,) = move.there.threads.get_state(inner)["tasks"]
+    move.there.threads.update_state(inner, prompt("edited"), checkpoint=task["checkpoint"])
     cases = [
+        (inner, "remembering", resume),
         (paying, "agent", resume),
         (edited, "agent", resume),
         (move.thread("agent", {"input": prompt("200"), "durability": "exit"}), "agent", resume),
@@ -184,11 +188,14 @@ def test_a_goto_or_a_task_that_is_due_in_the_source_is_reported(move):
     given = move.thread("asking", jobs("a", "b"), {"command": {"resume": "a", "goto": "aside"}})
     drawn = move.thread("drawing", jobs())
     move.thread("deferring", jobs("goto"), {"command": {"resume": "yes"}})
+    abandoned = move.thread("drawing_within", jobs())
+    move.there.threads.update_state(abandoned, {"log": []}, as_node="within")
+    within = move.thread("drawing_within", jobs())
 
     left = left_behind(move.run(status=1))
 
     due = "2 pending steps: the API does not show whether steer has returned a `goto` that is due"
-    assert left.keys() == {beside, deferred, given, drawn}
+    assert left.keys() == {beside, deferred, given, drawn, within}
     assert left[beside] == left[deferred] == [due]
     assert "the `goto` in a run's `command`" in left[given][0]
     assert "the `@task`s that draw has called" in left[drawn][0]

@@ -116,6 +116,8 @@ def _fill_hidden(url):
             thread_id = alice.threads.create()["thread_id"]
             durability = "exit" if graph == "at_exit" else "async"
             alice.runs.wait(thread_id, graph, input={"log": []}, durability=durability)
+            if graph == "undone":  # its checkpoints go with it, and their values stay
+                alice.runs.delete(thread_id, alice.runs.list(thread_id)[0]["run_id"])
 
 
 def shown_to(url, name):

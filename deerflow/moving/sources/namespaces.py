@@ -71,6 +71,11 @@ class Namespaces:
                 above, _, node = path.rpartition("|")
                 self._add_calls(self.graph_of(above) or root, node, path, is_found=True)
 
+    def graphs(self) -> list[Graph]:
+        """Return the root graph, and each subgraph that LangGraph finds."""
+        found = (graph for _, graph in self._root.get_subgraphs(recurse=True))
+        return [self._root, *(graph for graph in found if isinstance(graph, Pregel))]
+
     def graph_of(self, namespace: str) -> Graph | None:
         if not namespace:
             return self._root

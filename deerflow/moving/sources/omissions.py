@@ -1,7 +1,7 @@
 """What a thread has in the source and cannot have here, because the API does not show it."""
 
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from datetime import datetime
 from typing import NamedTuple
 
@@ -56,6 +56,7 @@ class Omissions:
         self._levels, self._namespaces, self._runs = levels, namespaces, runs
         self._numbers: Counter[Omission] = Counter()
         self._has_hidden = False
+        self._due: set[str] = set()
 
     def listed(self) -> list[Omission]:
         return [each._replace(number=number) for each, number in self._numbers.items()]
@@ -90,8 +91,9 @@ class Omissions:
         explained = self._lookalikes(storage.channels)
         if storage.checkpoints > shown:
             self._add(CHECKPOINT, _UNREACHED, storage.checkpoints - shown, is_final=True)
-        elif not self._has_hidden:  # or the keys may be a hidden subgraph's
-            graphs = [level.graph for level in self._levels.values() if level.steps]
+        elif shown and not self._has_hidden:  # or the keys may be a hidden subgraph's
+            # Also those that have no checkpoint: a run that is rolled back leaves its values.
+            graphs = self._namespaces.graphs()
             # An older format has a channel for each node.
             known = {name for graph in graphs for name in (*graph.channels, *graph.nodes)}
             for key in sorted(storage.channels - known - explained):
@@ -139,6 +141,9 @@ class Omissions:
         self._add(PENDING_STEP, f"{cause}. The thread has its values, and waits for nothing")
 
     def check_head(self, namespace: str, scheduler: Scheduler, restarted: list[Task]) -> None:
+        self._due = self._due or {*self._unfinished("")}
+        if namespace not in self._due:
+            return  # the thread has gone on without this call
         level = self._levels[namespace]
         head = level.steps[0]
         # A run that was killed has left no sign on its tasks.
@@ -174,6 +179,14 @@ class Omissions:
                 reasons.append("the `goto` in a run's `command` is still due, and is not followed")
         for reason in reasons:
             self._add(PENDING_STEP, reason)
+
+    def _unfinished(self, namespace: str) -> Iterator[str]:
+        """Yield it, and the calls of subgraphs that go on when it does."""
+        yield namespace
+        level = self._levels.get(namespace)
+        for task in level.steps[0].tasks if level and level.steps else ():
+            for call in self._namespaces.calls_of(namespace, task) if task.result is None else ():
+                yield from self._unfinished(call)
 
     def _steering(self, namespace: str, scheduler: Scheduler) -> set[str]:
         """Return the nodes whose `goto` may still be due. One that was followed shows as a task."""

@@ -255,7 +255,8 @@ class Rebuilder:
         """Whether the task's interrupt is that of a subgraph which has come."""
         if not self._history.latest(namespace):
             return False
-        inner = self._levels[namespace].steps[0].tasks
+        # It is not at the latest step if the subgraph's state has been edited since.
+        inner = (each for step in self._levels[namespace].steps for each in step.tasks)
         asked = {each.get("id") for waiting in inner for each in waiting.interrupts}
         return task.interrupts[0].get("id") in asked
 

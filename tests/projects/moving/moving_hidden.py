@@ -94,3 +94,4 @@ in_task, after_gap, hidden_after_gap, twice, lookalike, built, method, looked_up
     graph_of, (in_task, after_gap, hidden_after_gap, twice, lookalike, built, method, looked_up)
 )
 at_exit = graph_of(lambda state: called(_counter))
+undone = graph_of(diarist())

@@ -95,6 +95,7 @@ _OTHERS = {
 }
 calling = working().add_sequence([call_unseen, call]).add_edge(START, "call_unseen").compile()
 drawing = working(draw=ask_after_task).compile()
+drawing_within = working(within=drawing).compile()
 asking = working(ask=ask, aside=logging("aside")).compile()
 steering = working(steer=steer, ask=ask, aside=logging("aside")).compile()
 deferring = working(steer=steer).add_node(ask).add_edge("steer", "ask")
