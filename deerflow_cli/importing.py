@@ -46,6 +46,10 @@ from deerflow_cli.headers import api_key_header
 from deerflow_cli.terminal import complain, count, paragraph, progress_bar, say
 
 _NO_OWNERS = "--owner-key: only Aegra's database keeps owners apart from the metadata"
+_ONLY_VISIBLE = (
+    "the source shows only what these credentials may see. Unless they are an admin's, other "
+    "users' data has not come, and what is here of theirs seems to be gone from the source"
+)
 
 
 @dataclass(frozen=True, slots=True)
@@ -108,7 +112,8 @@ def _from_server(context: CommandContext, url: str, options: Options) -> None:
         finally:
             runner.run(source.aclose())
     if context.project.auth and not options.threads:
-        say("That is all that the source shows to these credentials. They should be an admin's.")
+        report.has_doubts = True
+        report.note(LISTING, "", _ONLY_VISIBLE)
     _conclude(report, options)
 
 

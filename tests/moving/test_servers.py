@@ -221,6 +221,7 @@ def test_an_overloaded_source_is_asked_again_and_for_less(move):
     report = move.run(through=overloaded)
 
     assert "12 store items imported" in report
+    assert "only what these credentials may see" in report.partition("Notes:")[2]
     move.assert_same(long)
     assert len(move.here.runs.list(long)) == 3
 
