@@ -26,6 +26,7 @@ from deerflow.moving.report import (
     ITEM,
     PENDING_STEP,
     RUN,
+    STATE_KEY,
     SUBGRAPH_LIST,
     THREAD,
     VERSION,
@@ -45,6 +46,10 @@ from deerflow_cli.headers import api_key_header
 from deerflow_cli.terminal import complain, count, paragraph, progress_bar, say
 
 _NO_OWNERS = "--owner-key: only Aegra's database keeps owners apart from the metadata"
+_ONLY_VISIBLE = (
+    "the source shows only what these credentials may see. Unless they are an admin's, other "
+    "users' data has not come, and what is here of theirs seems to be gone from the source"
+)
 
 
 @dataclass(frozen=True, slots=True)
@@ -107,7 +112,8 @@ def _from_server(context: CommandContext, url: str, options: Options) -> None:
         finally:
             runner.run(source.aclose())
     if context.project.auth and not options.threads:
-        say("That is all that the source shows to these credentials. They should be an admin's.")
+        report.has_doubts = True
+        report.note(LISTING, "", _ONLY_VISIBLE)
     _conclude(report, options)
 
 
@@ -172,7 +178,7 @@ def _target(context: CommandContext, database: Database, options: Options) -> Ta
             say(f"unchanged {thread_id}: {outcome.note}")
 
     def tell_failure(kind: str, name: str, reason: str) -> None:
-        is_part = kind in (CHECKPOINT, RUN, PENDING_STEP, SUBGRAPH_LIST)
+        is_part = kind in (CHECKPOINT, RUN, PENDING_STEP, STATE_KEY, SUBGRAPH_LIST)
         what = name if kind == THREAD else f"{kind} of {name}" if is_part else f"{kind} {name}"
         complain(f"failed {what}: {reason}")
 
@@ -227,8 +233,10 @@ def _conclude(report: Report, options: Options) -> None:
         paragraph("Crons come disabled. Once the source has stopped, enable those that run there:")
         say(f"  {shlex.join(['deerflow', 'crons', 'enable', *report.to_enable, *flags])}")
     left_out = f" Not asked for: {', '.join(options.without)}." if options.without else ""
-    verdict = "." if report.failed or left_out else ": nothing was left behind."
-    paragraph(f"{report.skipped:,} skipped, {report.failed:,} failed{verdict}{left_out}")
+    doubts = " The Notes say what the source cannot show." if report.has_doubts else ""
+    rest = left_out + ("" if report.failed else doubts)
+    verdict = "." if report.failed or rest else ": nothing was left behind."
+    paragraph(f"{report.skipped:,} skipped, {report.failed:,} failed{verdict}{rest}")
     if options.dry_run:
         say("This was a dry run: nothing was written.")
     if report.failed:

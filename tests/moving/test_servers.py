@@ -6,7 +6,7 @@ import uuid
 
 import pytest
 from support.command_helpers import contents
-from support.moving import run_import, texts, variant
+from support.moving import left_behind, run_import, texts, variant
 from support.peers import PROJECT, prompt, signed_in
 from support.proxies import Proxy, forwarding
 from support.servers import Server
@@ -68,15 +68,6 @@ def jobs(*names, **options):
     return {"input": {"jobs": [*names]}, **options}
 
 
-def left_behind(report):
-    """Return the lines of that part, by each thread that they name."""
-    found = {}
-    for line, ids in re.findall(r"^  (\d.*)\n    (.*)", report.partition("Left behind:")[2], re.M):
-        for thread_id in ids.split(", "):
-            found.setdefault(thread_id, []).append(line)
-    return found
-
-
 def test_odd_graphs_go_on_here_as_they_do_there(move):
     resume = {"command": {"resume": "yes"}}
     paying = move.thread("agent", "1", "2 200 3", thread_id="not:a-uuid?é")
@@ -89,7 +80,11 @@ def test_odd_graphs_go_on_here_as_they_do_there(move):
     (second,) = move.there.threads.get_state(thrice)["interrupts"]
     move.there.runs.wait(thrice, "chat", command={"resume": {second["id"]: "no"}})
     twice = move.thread("calling", jobs("twice"), {"command": {"resume": "first"}})
+    inner = move.thread("remembering", "one")
+    (task,) = move.there.threads.get_state(inner)["tasks"]
+    move.there.threads.update_state(inner, prompt("edited"), checkpoint=task["checkpoint"])
     cases = [
+        (inner, "remembering", resume),
         (paying, "agent", resume),
         (edited, "agent", resume),
         (move.thread("agent", {"input": prompt("200"), "durability": "exit"}), "agent", resume),
@@ -102,7 +97,7 @@ def test_odd_graphs_go_on_here_as_they_do_there(move):
 
     finished = move.thread("chat", "one")
 
-    assert "0 failed: nothing was left behind" in move.run()
+    assert "0 failed. The Notes say what the source cannot show." in move.run()
 
     (task,) = move.here.threads.get_state(twice)["tasks"]
     second_call = {"checkpoint_ns": f"call:{task['id']}|1"}
@@ -193,11 +188,14 @@ def test_a_goto_or_a_task_that_is_due_in_the_source_is_reported(move):
     given = move.thread("asking", jobs("a", "b"), {"command": {"resume": "a", "goto": "aside"}})
     drawn = move.thread("drawing", jobs())
     move.thread("deferring", jobs("goto"), {"command": {"resume": "yes"}})
+    abandoned = move.thread("drawing_within", jobs())
+    move.there.threads.update_state(abandoned, {"log": []}, as_node="within")
+    within = move.thread("drawing_within", jobs())
 
     left = left_behind(move.run(status=1))
 
     due = "2 pending steps: the API does not show whether steer has returned a `goto` that is due"
-    assert left.keys() == {beside, deferred, given, drawn}
+    assert left.keys() == {beside, deferred, given, drawn, within}
     assert left[beside] == left[deferred] == [due]
     assert "the `goto` in a run's `command`" in left[given][0]
     assert "the `@task`s that draw has called" in left[drawn][0]
@@ -223,6 +221,7 @@ def test_an_overloaded_source_is_asked_again_and_for_less(move):
     report = move.run(through=overloaded)
 
     assert "12 store items imported" in report
+    assert "only what these credentials may see" in report.partition("Notes:")[2]
     move.assert_same(long)
     assert len(move.here.runs.list(long)) == 3
 
