@@ -136,7 +136,7 @@ async def _begin(runs: Runs, assistant: Assistant, params: Json, place: Place) -
             replies = {name: reply for name, reply in replies.items() if name in asked}
         forms = {name: form for name in replies if (form := _filled(replies[name])) is not None}
         try:
-            follower = await (runs.answer(run, forms) if forms else runs.join(run))
+            follower = await (runs.answer(run, asked, forms) if forms else runs.join(run))
             remark = _NOT_ANSWERED if len(forms) < len(replies) else ""
         except InvalidInputError as error:
             follower, remark = await runs.join(run), f"The answer does not fit. {error}"
@@ -151,7 +151,7 @@ async def _answer(request: Request, place: Place, reply: Any) -> None:
     if (form := _filled(reply)) is None:
         return await runs.leave_unanswered(run, _NOT_ANSWERED)
     try:
-        follower = await runs.answer(run, {str(place.asked): form})
+        follower = await runs.answer(run, await runs.questions(run), {str(place.asked): form})
     except InvalidInputError as error:
         return await runs.leave_unanswered(run, f"The answer does not fit. {error}")
     except DeerflowError as error:  # if the thread has gone on, the stream is following it

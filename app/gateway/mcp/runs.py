@@ -86,11 +86,12 @@ class Runs:
         waiting = await outcome_at(self.runtime.threads, run.thread_id, None)
         return {each.id: each for each in waiting.interrupts}
 
-    async def answer(self, run: Run, forms: dict[str, Json]) -> Follower:
-        """Resume `run` with the filled forms of its interrupts. Sent twice, they count once."""
+    async def answer(
+        self, run: Run, waiting: dict[str, Interrupt], forms: dict[str, Json]
+    ) -> Follower:
+        """Resume `run` with the filled forms of its `questions`. Sent twice, they count once."""
         key = IdempotencyKey.of(run.run_id, ["mcp", self.client.user, forms], None)
         store = self.runtime.runs.store
-        waiting = await self.questions(run)
         if not forms.keys() <= waiting.keys():
             if made := await store.database.alookup(key.run_made):
                 return await self.join(await self.find(made))
