@@ -17,8 +17,11 @@ from support.savers import THREAD, copies_of, noise, one_node, stored_bytes
 
 from deerflow import jsonio
 from deerflow.checkpoint import SqlSaver
+from deerflow.errors import UnserializableError
 from deerflow.persistence.values import reader, space
+from deerflow.persistence.values.decoding import build, decode
 from deerflow.persistence.values.encoding import Encoder
+from deerflow.persistence.values.nodes import items_of
 from deerflow.persistence.values.templates import make_template, render
 from deerflow.persistence.values.workspace import Workspace
 
@@ -161,13 +164,42 @@ def test_one_entry_of_a_huge_dict_costs_little(url):
     assert max(costs[1:]) < 16_000
 
 
+def table(count):
+    return [{"id": number, "name": noise(number, 8)} for number in range(count)]
+
+
+def test_a_long_list_of_rows_takes_few_nodes_and_keeps_its_edits():
+    """A node for each row would keep the event loop from every other stream."""
+    workspace = Workspace(space.SpaceCache(2**30)["t"], JsonPlusSerializer())
+    given = [*table(5000), (1, 2), {3: b"4"}, AIMessage("last", id="a")]
+    ref = Encoder(workspace).encode(given, "rows")
+    assert workspace.space.made < 2**20
+    edited, other = (decode(workspace, ref, ("", "rows")) for _ in range(2))
+    edited[2500]["id"] = "edited"
+    assert other == workspace.serde.loads_typed(workspace.serde.dumps_typed(given))
+    assert Encoder(workspace).encode(other, "rows") is ref
+    template = make_template(Encoder(workspace), {"rows": edited})
+    assert render(template, workspace.serde) == jsonio.dumps({"rows": edited})
+    with pytest.raises(UnserializableError, match=r"rows\[5003\]"):
+        Encoder(workspace).encode([*given, 2**64], "rows")
+
+
+def test_a_long_conversation_in_dicts_keeps_a_node_for_each_message():
+    workspace = Workspace(space.SpaceCache(2**30)["t"], JsonPlusSerializer())
+    said = [{"role": "user", "content": str(number)} for number in range(5000)]
+    last = items_of(Encoder(workspace).encode(said, "messages"))[-1]
+    assert build(last, workspace.serde) == said[-1]
+
+
 @pytest.mark.parametrize(
     ("first", "grow"),
     [
         (random.Random(0).choices(range(10), k=60_000), lambda old: [7, *old]),
         ({(n, n): noise(n, 200) for n in range(2000)}, lambda old: old | {(len(old), 0): "new"}),
+        (table(20_000), lambda old: [*old, {"id": -1}]),
+        (table(20_000), lambda old: [*old[:9000], {"id": -1}, *old[9000:]]),
     ],
-    ids=["before small numbers", "to a dict with tuple keys"],
+    ids=["before small numbers", "to a dict with tuple keys", "after rows", "among rows"],
 )
 def test_an_addition_costs_little(url, first, grow):
     with SqlSaver.from_conn_string(url) as saver:

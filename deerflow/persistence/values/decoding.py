@@ -83,6 +83,12 @@ def decode(workspace: Workspace, ref: Ref, slot: tuple[Hashable, Hashable]) -> A
             }
         case Kind.SNAPSHOT:
             return DeltaSnapshot(decode(workspace, ref.parts[1], slot))
+        case Kind.LEAF:
+            item = build(ref, workspace.serde)
+            # The encoder looks up no list as a whole, so watching a flat one would be in vain.
+            return (
+                item if type(item) is list else _watched(workspace, ref, item, remember=True).item
+            )
         case Kind.TEXT:
             workspace.space.note_version(slot[1], ref)
         case Kind.LONG_TEXT:
@@ -117,7 +123,10 @@ def _decode_list(workspace: Workspace, node: Node, slot: Hashable) -> list[Any]:
 def _decode_item(workspace: Workspace, ref: Ref, *, remember: bool) -> Tracked:
     if not isinstance(ref, Node):
         return Tracked(ref, NEVER_CHANGES, ref)
-    item = build(ref, workspace.serde)
+    return _watched(workspace, ref, build(ref, workspace.serde), remember=remember)
+
+
+def _watched(workspace: Workspace, ref: Node, item: Any, *, remember: bool) -> Tracked:
     found: set[Placement] | None = set() if ref.may_be_outdated and workspace.exposed else None
     watch = tracking.watch(item, found)
     if found is not None:
