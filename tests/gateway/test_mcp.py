@@ -41,7 +41,7 @@ def server(shared_server):
 @pytest.fixture(scope="module")
 def pair(tmp_path_factory):
     """Two processes with users, on one Postgres, in delta mode."""
-    env = {"DEERFLOW_SERVER_MAX_OPEN_STREAMS_PER_USER": "1"}
+    env = {"DEERFLOW_SERVER_MAX_OPEN_STREAMS_PER_USER": "1", "DEERFLOW_SERVER_MAX_PAGE_SIZE": "10"}
     with new_postgres_database() as url, ThreadPoolExecutor() as pool:
         folders = [tmp_path_factory.mktemp("process") for _ in range(2)]
         servers = [
@@ -200,8 +200,35 @@ def test_names_are_valid_unique_and_stable(server):
     assert added[4].startswith("Cafe_au_lait_") and tools["chat"] == before["chat"]
     server.sdk.assistants.delete(made[1])
     assert text(wire.call(added[2], {"input": 4})) == "8"
+    server.sdk.assistants.update(made[2], graph_id="chat")
+    assert wire.tools()[added[2]]["inputSchema"] == tools["chat"]["inputSchema"]
     (renamed,) = (name for name in before if name.startswith("naive_form_"))
     assert "Name?" in text(wire.call(renamed, {}))
+
+
+def test_a_cursor_holds_on_any_process_while_assistants_come_and_go(pair):
+    user = Tenant(pair[0])
+    wire, names = Wire(pair[0], user=user), [f"Bot {number}" for number in range(12)]
+
+    def page(at=None, **params):
+        with wire.request("tools/list", params, at) as messages:
+            answer = next(messages)
+        return answer.get("result") or answer["error"]
+
+    def titles(listed):
+        return [tool["title"] for tool in listed["tools"]]
+
+    own = titles(page())
+    made = [user("POST", "/assistants", {"graph_id": "chat", "name": name}) for name in names]
+    first = page()
+    assert titles(first) == own + names[:10]
+    for gone in made[8:10]:
+        user("DELETE", f"/assistants/{gone['assistant_id']}")
+    second = page(pair[1], cursor=first["nextCursor"])
+    assert titles(second) == names[10:] and "nextCursor" not in second
+    assert "nextCursor" not in page()
+    for cursor in "?", "é", 7, first["nextCursor"][4:]:
+        assert page(cursor=cursor)["code"] == types.INVALID_PARAMS
 
 
 async def test_graphs_of_every_shape_answer_within_their_schemas(server):

@@ -39,8 +39,11 @@ async def receive(request: Request) -> Response:
     is_call = False
 
     async def on_list() -> Any:
+        cursor = (message.get("params") or {}).get("cursor")
         try:
-            return types.ListToolsResult.model_validate({"tools": await list_tools(request)})
+            return types.ListToolsResult.model_validate(await list_tools(request, cursor))
+        except InvalidInputError as error:
+            return types.ErrorData(code=types.INVALID_PARAMS, message=str(error))
         except DeerflowError as error:
             return types.ErrorData(code=types.INTERNAL_ERROR, message=str(error))
 

@@ -3,6 +3,7 @@
 import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, get_type_hints
 
 import structlog
@@ -27,8 +28,9 @@ class Interface:
 
 
 def interface_of(graph: Graph, graph_id: str) -> Interface:
-    schemas, builder = schemas_of(graph, graph_id), getattr(graph, "builder", None)
-    takes, gives = _inlined(schemas["input_schema"]), _inlined(schemas["output_schema"])
+    builder = getattr(graph, "builder", None)
+    takes = _inlined(_schema(builder, graph_id, "input", graph.get_input_jsonschema))
+    gives = _inlined(_schema(builder, graph_id, "output", graph.get_output_jsonschema))
     keys = builder.schemas[builder.input_schema] if builder else (takes or {}).get("properties", ())
     return Interface(takes, gives, "messages" in keys)
 
@@ -44,20 +46,8 @@ def _inlined(schema: dict[str, Any] | None) -> dict[str, Any] | None:
 
 def schemas_of(graph: Graph, graph_id: str) -> dict[str, Any]:
     """Return the graph's JSON schemas, with None for any that its types do not allow."""
-
     builder: Any = getattr(graph, "builder", None)
-
-    def schema(name: str, make: Callable[[], Any]) -> Any:
-        causes = []
-        for way in (make, lambda: _by_fields(getattr(builder, f"{name}_schema"))):
-            try:
-                with warnings.catch_warnings(action="ignore"):
-                    return way()
-            except Exception as error:  # noqa: BLE001 - a user's types may raise anything
-                causes.append(describe(error))
-        logger.info("no JSON schema", graph_id=graph_id, schema=name, cause=causes[0])
-        return None
-
+    schema = partial(_schema, builder, graph_id)
     output = schema("output", graph.get_output_jsonschema)
     state = builder and schema("state", lambda: TypeAdapter(builder.state_schema).json_schema())
     context = schema("context", graph.get_context_jsonschema)
@@ -69,6 +59,18 @@ def schemas_of(graph: Graph, graph_id: str) -> dict[str, Any]:
         "config_schema": context,
         "context_schema": context,
     }
+
+
+def _schema(builder: Any, graph_id: str, name: str, make: Callable[[], Any]) -> Any:
+    causes = []
+    for way in (make, lambda: _by_fields(getattr(builder, f"{name}_schema"))):
+        try:
+            with warnings.catch_warnings(action="ignore"):
+                return way()
+        except Exception as error:  # noqa: BLE001 - a user's types may raise anything
+            causes.append(describe(error))
+    logger.info("no JSON schema", graph_id=graph_id, schema=name, cause=causes[0])
+    return None
 
 
 def _by_fields(kind: Any) -> dict[str, Any]:
