@@ -106,6 +106,9 @@ def test_files_and_data_reach_the_graph_and_stay_in_the_history(server):
         {"raw": "aGk=", "mediaType": "image/png"},
         {"url": "https://files.test/a.pdf", "filename": "a.pdf"},
         {"raw": encoded, "filename": "a.csv"},
+        {"raw": "aGk=", "mediaType": "Application/JSON; charset=utf-8"},
+        {"raw": "aGk=", "mediaType": "application/octet-stream", "filename": "a.txt"},
+        {"url": "https://files.test/a.png?signed=a.b"},
         {"data": {"rows": 2}},
         {"data": {"tone": "dry"}},
     ]
@@ -119,6 +122,9 @@ def test_files_and_data_reach_the_graph_and_stay_in_the_history(server):
             {"type": "image", "mime_type": "image/png", "base64": "aGk="},
             pdf | {"extras": {"filename": "a.pdf"}},
             {"type": "text", "text": "a.csv:\na,é"},
+            {"type": "text", "text": "hi"},
+            {"type": "text", "text": "a.txt:\nhi"},
+            {"type": "image", "mime_type": "image/png", "url": parts[6]["url"]},
             {"type": "text", "text": '{"rows":2}'},
         ],
     }

@@ -1,6 +1,7 @@
 """From a message's parts to what a graph takes, and from what it leaves to parts."""
 
 import base64
+import re
 import uuid
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
@@ -26,6 +27,9 @@ TEXT = "text/plain"
 Given = Mapping[str, Any]
 
 _MEDIA = ("image", "audio", "video")
+_BINARY = "application/octet-stream"
+#: How the media types of text end that are not under `text/`.
+_TEXT_FORMATS = ("json", "/xml", "yaml", "/toml", "/sql", "/javascript")
 _EXACT_INTEGERS = 2**53
 
 
@@ -116,16 +120,27 @@ def _block(part: Given) -> dict[str, Any]:
     if "data" in part:
         return {"type": "text", "text": jsonio.dumps(part["data"]).decode()}
     name = part.get("filename", "")
-    media_type = part.get("mediaType") or guess_type(name or part.get("url", ""))[0]
-    media_type = media_type or "application/octet-stream"
+    media_type = _media_type(part)
     kind = media_type.partition("/")[0]
-    if "raw" in part and (kind == "text" or media_type == JSON):  # few models take it as a file
+    is_text = kind == "text" or media_type.endswith(_TEXT_FORMATS)
+    if "raw" in part and is_text:  # few models take it as a file
         with suppress(UnicodeDecodeError):
             text = base64.b64decode(part["raw"]).decode("utf-8-sig")
             return {"type": "text", "text": f"{name}:\n{text}" if name else text}
     block = {"type": kind if kind in _MEDIA else "file", "mime_type": media_type}
     source = {"base64": part["raw"]} if "raw" in part else {"url": part["url"]}
     return block | source | ({"extras": {"filename": name}} if name else {})
+
+
+def _media_type(part: Given) -> str:
+    """A type that says nothing gives way to the file's name, or the URL's without its query."""
+    given: str = part.get("mediaType", "").partition(";")[0].strip().lower()
+    if given not in ("", _BINARY):
+        return given
+    name, address = part.get("filename", ""), re.split("[?#]", part.get("url", ""))[0]
+    with suppress(ValueError):  # it parses both as URLs
+        return guess_type(name)[0] or guess_type(address)[0] or _BINARY
+    return _BINARY
 
 
 def _text_in(parts: Sequence[Given]) -> str:
