@@ -29,13 +29,18 @@ def appends(graph: Graph) -> bool:
 
 
 def missing_results(
-    items: Sequence[Any], known: Mapping[str, ToolMessage] | None = None
+    items: Sequence[Any], known: Mapping[str, ToolMessage] | None = None, *, invalid: bool = False
 ) -> list[BaseMessage]:
-    """Return a result for each call at the end of `items` that has none: the known, or an error."""
+    """Return a result for each call at the end of `items` that has none: the known, or an error.
+
+    An `invalid` call, whose arguments are no JSON, never runs. Providers want its result even so.
+    """
     answered = set()
     for message in map(as_message, reversed(items)):
         if not isinstance(message, ToolMessage):
-            calls = message.tool_calls if isinstance(message, AIMessage) else []
+            if not isinstance(message, AIMessage):
+                return []
+            calls = [*message.tool_calls, *(message.invalid_tool_calls if invalid else ())]
             waiting = [call for call in calls if call["id"] and call["id"] not in answered]
             return [(known or {}).get(str(call["id"])) or unanswered(call) for call in waiting]
         answered.add(message.tool_call_id)
@@ -55,6 +60,6 @@ async def close_and_add(
     if any(task.result for task in state.tasks):
         await accessor.aupdate(config, None, as_node=END)
     items = items_in(state.values)
-    added = [*missing_results(items, results), *messages]
+    added = [*missing_results(items, results, invalid=True), *messages]
     value = added if appends(accessor.graph) else [*items, *added]
     await accessor.amerge(config, {CHANNEL: value} if added else {}, as_node=as_node)

@@ -52,7 +52,7 @@ async def plan_addition(
 ) -> Plan:
     """Add messages at the end, after a result for each call that an earlier turn left open."""
     last = await _last_exchange(reader)
-    closing = [*missing_results([entry.item for entry in last])]
+    closing = [*missing_results([entry.item for entry in last], invalid=True)]
     if graph and not appends(graph):
         return Plan(text, [*deepcopy((await reader.part(None)).items), *closing, *new])
     closing[:0] = await unstored_results(reader, last)

@@ -398,10 +398,11 @@ def test_the_text_of_a_pause_or_a_failure_is_enough_to_go_on(server, word):
     )
 
 
-def test_a_new_prompt_gives_the_call_that_waits_a_result(server):
+@pytest.mark.parametrize(("name", "word"), [("payer", "pay"), ("chat", "garble")])
+def test_a_new_prompt_gives_the_call_that_waits_a_result(server, name, word):
     wire = Wire(server)
-    thread_id = wire.call("payer", {"messages": "pay"})["structuredContent"]["thread_id"]
-    wire.call("payer", {"messages": "pay less", "thread_id": thread_id})
+    thread_id = wire.call(name, {"messages": word})["structuredContent"]["thread_id"]
+    wire.call(name, {"messages": "pay less", "thread_id": thread_id})
     stored = server.sdk.threads.get_state(thread_id)["values"]["messages"]
     assert [message["type"] for message in stored] == ["human", "ai", "tool", "human", "ai"]
 

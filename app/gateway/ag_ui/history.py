@@ -72,12 +72,12 @@ def paired(before: Sequence[Entry], added: Sequence[BaseMessage | Entry]) -> lis
     known = len(items)
     for each in added:
         item = deepcopy(each.item) if isinstance(each, Entry) else each
-        waiting = missing_results(items)
+        waiting = missing_results(items, invalid=True)
         if not isinstance(message := as_message(item), ToolMessage):
             items += [*waiting, item]
         elif any(getattr(w, "tool_call_id", None) == message.tool_call_id for w in waiting):
             items.append(item)
-    return [*items, *missing_results(items)][known:] if len(items) > known else []
+    return [*items[known:], *missing_results(items, invalid=True)] if items[known:] else []
 
 
 def with_results(items: list[Any], results: Sequence[ToolMessage]) -> list[Any]:

@@ -44,6 +44,9 @@ async def converse(state):
         return say(f"{interrupt('Who?')} and {interrupt({'question': 'Where?'})}")
     if word == "fail":
         raise ValueError("the oven is cold")
+    if word == "garble":
+        call = {"name": "pay", "args": "{oops", "id": "garbled", "error": None}
+        return {"messages": [AIMessage("", invalid_tool_calls=[call])]}
     if word == "ramble":
         return say("x" * 2**20)
     if word == "scribble":
