@@ -1,5 +1,7 @@
 """Runs whose input is made from their thread as it is, for every protocol."""
 
+import asyncio
+import time
 from contextlib import ExitStack
 from typing import Any
 
@@ -17,17 +19,24 @@ from .assistants import graph_of
 from .auth.rules import access_of
 from .services import runtime_of
 
+#: How long a request waits for the thread's run to be told to stop, and then for it to do so.
+_NOTICE_SECONDS, _STOP_SECONDS = 0.5, 6
+_POLL_SECONDS = 0.02
+
 
 async def continuation(
-    request: Request, assistant: Assistant, thread_id: str, given: dict[str, Any]
+    request: Request, assistant: Assistant, thread_id: str, given: dict[str, Any], *, queues: bool
 ) -> tuple[dict[str, Any], int | None]:
     """Return the input that adds the messages of `given` to a thread's conversation.
 
-    With it comes the thread's last event, if the input is right only until its next.
+    With it comes the thread's last event, if the input is right only until its next. `queues`
+    is whether the run will wait for a busy thread by itself.
     """
     runtime = runtime_of(request)
     if access := access_of(request):
         await access.thread(thread_id, "read", may_be_new=True)
+    if not queues:
+        await is_soon_free(runtime, thread_id)
     seq, graph = await runtime.events.last_seq(thread_id), await graph_of(request, assistant)
     thread = await runtime.threads.find(thread_id)
     if thread is None or CHANNEL not in graph.channels:  # an entrypoint keeps its own history
@@ -57,3 +66,15 @@ async def start_unless_changed(
         stack.pop_all()
     subscription.seek(admission.after_seq, admission.after_seq)
     return Follower(runtime.runs, prepared.run, subscription)
+
+
+async def is_soon_free(runtime: Runtime, thread_id: str) -> bool:
+    """A client that stops a run is not told when it has, and may send its next request at once."""
+    began = time.monotonic()
+    while (record := await runtime.threads.threads.get(thread_id)) and record["status"] == "busy":
+        if (waited := time.monotonic() - began) > _NOTICE_SECONDS:
+            newest = await runtime.runs.store.page(thread_id, limit=1)
+            if waited > _STOP_SECONDS or any(run.is_live and not run.cancel for run in newest):
+                return False
+        await asyncio.sleep(_POLL_SECONDS)
+    return True

@@ -509,6 +509,15 @@ def test_a_cancel_reaches_another_process_and_only_from_its_own_client(pair, tmp
     assert alice("GET", f"{thread}/runs")[0]["cancel_reason"] == "Cancelled by a client"
 
 
+def test_a_prompt_right_behind_a_cancel_waits_for_the_run_to_stop(server, tmp_path):
+    wire = Wire(server, HANDSHAKE)
+    thread_id = Wire(server).call("chat", {"messages": "hi"})["structuredContent"]["thread_id"]
+    with wire.stream("chat", {"messages": f"linger {tmp_path}", "thread_id": thread_id}):
+        eventually((tmp_path / "reached").exists)
+        wire.cancel()
+        assert text(Wire(server).call("chat", {"messages": "on", "thread_id": thread_id})) == "on 4"
+
+
 def test_a_cancel_counts_before_the_run_and_during_a_question(server):
     wire = Wire(server, HANDSHAKE, forms=True)
     with wire.stream("form", {}) as messages:

@@ -66,7 +66,7 @@ async def send(
         added, others = parts.chat_input(message["parts"], interface)
         given, seq = others | {CHANNEL: added}, None
         if thread_id is not None:
-            given, seq = await continuation(request, assistant, thread_id, given)
+            given, seq = await continuation(request, assistant, thread_id, given, queues=True)
         plan = _Plan({"input": given}, seq)
     else:
         plan = _Plan({"input": parts.plain_input(message["parts"], interface)})

@@ -1,7 +1,6 @@
 """Starting the run that a `RunAgentInput` asks for."""
 
 import asyncio
-import time
 from dataclasses import replace
 
 from ag_ui.core import RunAgentInput
@@ -15,17 +14,13 @@ from deerflow.runtime.runs.following import Follower
 
 from ..assistants import graph_of, interface_of, runnable_assistant
 from ..auth.rules import user_of_request
-from ..prompts import start_unless_changed
+from ..prompts import is_soon_free, start_unless_changed
 from ..run_requests import CreateRun, key_of, run_request
 from ..services import runtime_of
 from .history import last_given
 from .planning import Planner, Properties
 from .translation import STREAM_OPTIONS
 from .view import View, check_read, view_of
-
-#: How long a request waits for the thread's run to be told to stop, and then for it to do so.
-_NOTICE_SECONDS, _STOP_SECONDS = 0.5, 6
-_POLL_SECONDS = 0.02
 
 
 async def start(
@@ -38,7 +33,7 @@ async def start(
     key = await _key(request, assistant, body)
     if follower := await _repeated(runtime, thread_id, key):
         return follower
-    if not await _is_soon_free(runtime, thread_id):
+    if not await is_soon_free(runtime, thread_id):
         if follower := await _repeated(runtime, thread_id, key):  # its twin has come meanwhile
             return follower
         raise ThreadBusyError(thread_id)
@@ -82,15 +77,3 @@ async def _repeated(runtime: Runtime, thread_id: str, key: IdempotencyKey) -> Fo
         return await Follower.join(runtime.runs, thread_id, run_id)
     except NotFoundError:
         raise ConflictError("runId: it has made a run that has been deleted") from None
-
-
-async def _is_soon_free(runtime: Runtime, thread_id: str) -> bool:
-    """A client stops a run by hanging up, and may send its next request right behind that."""
-    began = time.monotonic()
-    while (record := await runtime.threads.threads.get(thread_id)) and record["status"] == "busy":
-        if (waited := time.monotonic() - began) > _NOTICE_SECONDS:
-            newest = await runtime.runs.store.page(thread_id, limit=1)
-            if waited > _STOP_SECONDS or any(run.is_live and not run.cancel for run in newest):
-                return False
-        await asyncio.sleep(_POLL_SECONDS)
-    return True

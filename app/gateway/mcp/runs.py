@@ -60,7 +60,9 @@ class Runs:
                 raise NotFoundError("Thread", thread_id)
             run_input, seq = given.input, None
             if is_chat:
-                run_input, seq = await continuation(self.request, assistant, thread_id, run_input)
+                run_input, seq = await continuation(
+                    self.request, assistant, thread_id, run_input, queues=False
+                )
             return await self._start(assistant_id, thread_id, seq=seq, input=run_input)
         if not (run := await self._latest(thread_id)):
             raise NotFoundError("Thread", thread_id)

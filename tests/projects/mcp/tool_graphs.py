@@ -44,6 +44,12 @@ async def converse(state):
         return say(f"{interrupt('Who?')} and {interrupt({'question': 'Where?'})}")
     if word == "fail":
         raise ValueError("the oven is cold")
+    if word == "linger":
+        try:
+            await asyncio.to_thread(Path(rest, "reached").touch)
+            await asyncio.Event().wait()
+        finally:
+            await asyncio.sleep(0.2)
     if word == "garble":
         call = {"name": "pay", "args": "{oops", "id": "garbled", "error": None}
         return {"messages": [AIMessage("", invalid_tool_calls=[call])]}
