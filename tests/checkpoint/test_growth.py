@@ -168,27 +168,32 @@ def table(count):
     return [{"id": number, "name": noise(number, 8)} for number in range(count)]
 
 
-def test_a_long_list_of_rows_takes_few_nodes_and_keeps_its_edits():
+@pytest.mark.parametrize("shape", [list, lambda rows: {str(n): row for n, row in enumerate(rows)}])
+def test_many_rows_take_few_nodes_and_keep_their_edits(shape):
     """A node for each row would keep the event loop from every other stream."""
     workspace = Workspace(space.SpaceCache(2**30)["t"], JsonPlusSerializer())
-    given = [*table(5000), (1, 2), {3: b"4"}, AIMessage("last", id="a")]
+    given = shape([*table(5000), (1, 2), {3: b"4"}, AIMessage("last", id="a")])
     ref = Encoder(workspace).encode(given, "rows")
     assert workspace.space.made < 2**20
     edited, other = (decode(workspace, ref, ("", "rows")) for _ in range(2))
-    edited[2500]["id"] = "edited"
+    edited[2500 if shape is list else "2500"]["id"] = "edited"
     assert other == workspace.serde.loads_typed(workspace.serde.dumps_typed(given))
     assert Encoder(workspace).encode(other, "rows") is ref
     template = make_template(Encoder(workspace), {"rows": edited})
     assert render(template, workspace.serde) == jsonio.dumps({"rows": edited})
-    with pytest.raises(UnserializableError, match=r"rows\[5003\]"):
-        Encoder(workspace).encode([*given, 2**64], "rows")
+    with pytest.raises(UnserializableError, match=r"rows\['?5000'?\]"):
+        Encoder(workspace).encode(shape([*table(5000), 2**64]), "rows")
 
 
-def test_a_long_conversation_in_dicts_keeps_a_node_for_each_message():
+@pytest.mark.parametrize(
+    "items",
+    [[{"role": "user", "content": "hi"}] * 5000, [0] * 4000 + ["long " * 1000] * 1000],
+    ids=["a conversation in dicts", "large after small"],
+)
+def test_other_long_lists_keep_a_node_for_each_item(items):
     workspace = Workspace(space.SpaceCache(2**30)["t"], JsonPlusSerializer())
-    said = [{"role": "user", "content": str(number)} for number in range(5000)]
-    last = items_of(Encoder(workspace).encode(said, "messages"))[-1]
-    assert build(last, workspace.serde) == said[-1]
+    last = items_of(Encoder(workspace).encode(items, "messages"))[-1]
+    assert build(last, workspace.serde) == items[-1]
 
 
 @pytest.mark.parametrize(

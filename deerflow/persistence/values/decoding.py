@@ -11,6 +11,7 @@ from deerflow.errors import DamagedDataError
 from deerflow.langgraph_private import DeltaSnapshot, ignores_content
 from deerflow.persistence.values import copies, tracking
 from deerflow.persistence.values.classes import UNSERIALIZABLE, is_stock
+from deerflow.persistence.values.flat import may_be_flat
 from deerflow.persistence.values.nodes import (
     CACHED_BYTES,
     Kind,
@@ -85,10 +86,9 @@ def decode(workspace: Workspace, ref: Ref, slot: tuple[Hashable, Hashable]) -> A
             return DeltaSnapshot(decode(workspace, ref.parts[1], slot))
         case Kind.LEAF:
             item = build(ref, workspace.serde)
-            # The encoder looks up no list as a whole, so watching a flat one would be in vain.
-            return (
-                item if type(item) is list else _watched(workspace, ref, item, remember=True).item
-            )
+            if may_be_flat(item):  # it is serialized anew, so watching it would be in vain
+                return item
+            return _watched(workspace, ref, item, remember=True).item
         case Kind.TEXT:
             workspace.space.note_version(slot[1], ref)
         case Kind.LONG_TEXT:

@@ -14,7 +14,7 @@ from deerflow.errors import UnserializableError
 from deerflow.langgraph_private import DeltaSnapshot
 from deerflow.persistence.values import classes, tracking
 from deerflow.persistence.values.decoding import build
-from deerflow.persistence.values.flat import flat_node, is_flat
+from deerflow.persistence.values.flat import flat_node, may_be_flat
 from deerflow.persistence.values.nodes import Kind, Node, Ref
 from deerflow.persistence.values.packing import SHARED_TEXT, serialized_node
 from deerflow.persistence.values.ropes import leaf_node, sequence, text_node
@@ -112,6 +112,10 @@ class Encoder:
     def _container(self, value: Any, name: Hashable, depth: int) -> Node | None:
         """Return the node of `value`, if its parts can be encoded without the serializer."""
         kind, make = type(value), self._space.make
+        if may_be_flat(value):
+            self._check_clock(is_long=len(value) > _LOOP_ITEMS)
+            if flat := flat_node(self.workspace, value, name):
+                return flat
         if kind is list:
             return self._list(value, name, depth)
         if kind is dict and all(type(key) is str for key in value):
@@ -128,10 +132,6 @@ class Encoder:
         return None
 
     def _list(self, value: list[Any], name: Hashable, depth: int) -> Node:
-        if is_flat(value):
-            self._check_clock(is_long=len(value) > _LOOP_ITEMS)
-            if flat := flat_node(self.workspace, value, name):
-                return flat
         if value and type(value[0]) is float and {*map(type, value)} == {float}:
             self._check_clock(is_long=len(value) > _LOOP_ITEMS)
             return sequence(self._space, Kind.LIST, value.copy(), name)  # as an embedding is

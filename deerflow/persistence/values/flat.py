@@ -1,10 +1,11 @@
-"""Long lists of small items, such as the rows of a table, which are stored as their bytes.
+"""Long lists and dicts of small items, such as a table's rows, which are stored as their bytes.
 
-A node for each item would take forty times as long to make, and a running graph's values are
-encoded on the event loop. The bytes are cut by their content, so an edit still stores little.
+A node for each item would take seconds to make, and a running graph's values are encoded on the
+event loop. The bytes are cut by their content, so an edit still stores little.
 """
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Sized
+from itertools import islice
 from typing import Any
 
 import ormsgpack
@@ -15,7 +16,7 @@ from deerflow.persistence.values.ropes import leaf_node
 from deerflow.persistence.values.workspace import Workspace
 
 _MIN_ITEMS = 4096
-#: Only the first items decide, so that a list keeps its form as it grows.
+#: Only the first items are looked at, so that a value keeps its form as it grows.
 _SAMPLE = 64
 _SMALL_BYTES = 512
 _ONLY_PLAIN = (
@@ -25,20 +26,24 @@ _ONLY_PLAIN = (
 )
 
 
-def is_flat(items: list[Any]) -> bool:
+def may_be_flat(value: Any) -> bool:
     """A conversation never is, even in dicts: a transcript reads only some of its messages."""
-    if len(items) < _MIN_ITEMS or (isinstance(items[0], dict) and "content" in items[0]):
+    if type(value) not in (list, dict) or len(value) < _MIN_ITEMS:
+        return False
+    sample = [*islice(value.items() if type(value) is dict else value, _SAMPLE)]
+    if isinstance(sample[0], dict) and "content" in sample[0]:
         return False
     try:
-        return len(ormsgpack.packb(items[:_SAMPLE], option=_ONLY_PLAIN)) <= _SAMPLE * _SMALL_BYTES
+        return len(ormsgpack.packb(sample, option=_ONLY_PLAIN)) <= _SAMPLE * _SMALL_BYTES
     except ormsgpack.MsgpackEncodeError:
         return False
 
 
-def flat_node(workspace: Workspace, items: list[Any], name: Hashable) -> Node | None:
-    """Return None if the serializer refuses the whole, whose items may yet be stored."""
+def flat_node(workspace: Workspace, value: Sized, name: Hashable) -> Node | None:
+    """Return None if its later items are large, or the serializer refuses one of them."""
     try:
-        kind, data = classes.serialize(workspace.serde, items)
+        kind, data = classes.serialize(workspace.serde, value)
     except classes.UNSERIALIZABLE:
         return None
-    return leaf_node(workspace.space, kind, data, name)
+    is_small = len(data) <= len(value) * _SMALL_BYTES
+    return leaf_node(workspace.space, kind, data, name) if is_small else None
