@@ -41,7 +41,7 @@ def server(shared_server):
 @pytest.fixture(scope="module")
 def pair(tmp_path_factory):
     """Two processes with users, on one Postgres, in delta mode."""
-    env = {"DEERFLOW_SERVER_MAX_OPEN_STREAMS_PER_USER": "1"}
+    env = {"DEERFLOW_SERVER_MAX_OPEN_STREAMS_PER_USER": "1", "DEERFLOW_SERVER_MAX_PAGE_SIZE": "10"}
     with new_postgres_database() as url, ThreadPoolExecutor() as pool:
         folders = [tmp_path_factory.mktemp("process") for _ in range(2)]
         servers = [
@@ -200,8 +200,35 @@ def test_names_are_valid_unique_and_stable(server):
     assert added[4].startswith("Cafe_au_lait_") and tools["chat"] == before["chat"]
     server.sdk.assistants.delete(made[1])
     assert text(wire.call(added[2], {"input": 4})) == "8"
+    server.sdk.assistants.update(made[2], graph_id="chat")
+    assert wire.tools()[added[2]]["inputSchema"] == tools["chat"]["inputSchema"]
     (renamed,) = (name for name in before if name.startswith("naive_form_"))
     assert "Name?" in text(wire.call(renamed, {}))
+
+
+def test_a_cursor_holds_on_any_process_while_assistants_come_and_go(pair):
+    user = Tenant(pair[0])
+    wire, names = Wire(pair[0], user=user), [f"Bot {number}" for number in range(12)]
+
+    def page(at=None, **params):
+        with wire.request("tools/list", params, at) as messages:
+            answer = next(messages)
+        return answer.get("result") or answer["error"]
+
+    def titles(listed):
+        return [tool["title"] for tool in listed["tools"]]
+
+    own = titles(page())
+    made = [user("POST", "/assistants", {"graph_id": "chat", "name": name}) for name in names]
+    first = page()
+    assert titles(first) == own + names[:10]
+    for gone in made[8:10]:
+        user("DELETE", f"/assistants/{gone['assistant_id']}")
+    second = page(pair[1], cursor=first["nextCursor"])
+    assert titles(second) == names[10:] and "nextCursor" not in second
+    assert "nextCursor" not in page()
+    for cursor in "?", "é", 7, first["nextCursor"][4:]:
+        assert page(cursor=cursor)["code"] == types.INVALID_PARAMS
 
 
 async def test_graphs_of_every_shape_answer_within_their_schemas(server):
@@ -371,10 +398,11 @@ def test_the_text_of_a_pause_or_a_failure_is_enough_to_go_on(server, word):
     )
 
 
-def test_a_new_prompt_gives_the_call_that_waits_a_result(server):
+@pytest.mark.parametrize(("name", "word"), [("payer", "pay"), ("chat", "garble")])
+def test_a_new_prompt_gives_the_call_that_waits_a_result(server, name, word):
     wire = Wire(server)
-    thread_id = wire.call("payer", {"messages": "pay"})["structuredContent"]["thread_id"]
-    wire.call("payer", {"messages": "pay less", "thread_id": thread_id})
+    thread_id = wire.call(name, {"messages": word})["structuredContent"]["thread_id"]
+    wire.call(name, {"messages": "pay less", "thread_id": thread_id})
     stored = server.sdk.threads.get_state(thread_id)["values"]["messages"]
     assert [message["type"] for message in stored] == ["human", "ai", "tool", "human", "ai"]
 
@@ -479,6 +507,15 @@ def test_a_cancel_reaches_another_process_and_only_from_its_own_client(pair, tmp
     wire.cancel(pair[1])
     eventually(lambda: has_status(alice, thread, "interrupted"))
     assert alice("GET", f"{thread}/runs")[0]["cancel_reason"] == "Cancelled by a client"
+
+
+def test_a_prompt_right_behind_a_cancel_waits_for_the_run_to_stop(server, tmp_path):
+    wire = Wire(server, HANDSHAKE)
+    thread_id = Wire(server).call("chat", {"messages": "hi"})["structuredContent"]["thread_id"]
+    with wire.stream("chat", {"messages": f"linger {tmp_path}", "thread_id": thread_id}):
+        eventually((tmp_path / "reached").exists)
+        wire.cancel()
+        assert text(Wire(server).call("chat", {"messages": "on", "thread_id": thread_id})) == "on 4"
 
 
 def test_a_cancel_counts_before_the_run_and_during_a_question(server):

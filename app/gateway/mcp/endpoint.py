@@ -39,8 +39,11 @@ async def receive(request: Request) -> Response:
     is_call = False
 
     async def on_list() -> Any:
+        cursor = (message.get("params") or {}).get("cursor")
         try:
-            return types.ListToolsResult.model_validate({"tools": await list_tools(request)})
+            return types.ListToolsResult.model_validate(await list_tools(request, cursor))
+        except InvalidInputError as error:
+            return types.ErrorData(code=types.INVALID_PARAMS, message=str(error))
         except DeerflowError as error:
             return types.ErrorData(code=types.INTERNAL_ERROR, message=str(error))
 
@@ -136,7 +139,7 @@ async def _begin(runs: Runs, assistant: Assistant, params: Json, place: Place) -
             replies = {name: reply for name, reply in replies.items() if name in asked}
         forms = {name: form for name in replies if (form := _filled(replies[name])) is not None}
         try:
-            follower = await (runs.answer(run, forms) if forms else runs.join(run))
+            follower = await (runs.answer(run, asked, forms) if forms else runs.join(run))
             remark = _NOT_ANSWERED if len(forms) < len(replies) else ""
         except InvalidInputError as error:
             follower, remark = await runs.join(run), f"The answer does not fit. {error}"
@@ -151,7 +154,7 @@ async def _answer(request: Request, place: Place, reply: Any) -> None:
     if (form := _filled(reply)) is None:
         return await runs.leave_unanswered(run, _NOT_ANSWERED)
     try:
-        follower = await runs.answer(run, {str(place.asked): form})
+        follower = await runs.answer(run, await runs.questions(run), {str(place.asked): form})
     except InvalidInputError as error:
         return await runs.leave_unanswered(run, f"The answer does not fit. {error}")
     except DeerflowError as error:  # if the thread has gone on, the stream is following it
