@@ -90,7 +90,7 @@ class History:
             for task_id, channel, ref in saved.writes():
                 found.add((*at, task_id, channel))
                 if holds_answers(task_id, channel):
-                    found |= answers(saved.record.place, task_id, _items(ref))
+                    found |= answers(saved.record.place, task_id, _items(ref, self.serde))
         return found
 
     def check_stored(self, transaction: Transaction, thread: ThreadKey) -> None:
@@ -172,8 +172,10 @@ def differs(place: Place) -> DamagedDataError:
     )
 
 
-def _items(ref: Ref) -> list[Ref]:
-    return items_of(ref) if isinstance(ref, Node) and ref.parts[0] == Kind.LIST else []
+def _items(ref: Ref, serde: SerializerProtocol) -> object:
+    if isinstance(ref, Node) and ref.parts[0] == Kind.LIST:
+        return items_of(ref)
+    return build(ref, serde)  # it may be flat
 
 
 def _outline(saved: Saved | None) -> Any:

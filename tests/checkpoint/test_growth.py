@@ -224,8 +224,10 @@ def test_an_addition_costs_little(url, first, grow):
         {f"fact {n}": noise(n, 500) for n in range(20)},
         [{"body": noise(0, 20_000)}],
         tuple(map(noise, range(20))),
+        table(5000),
+        [7] * 5000,
     ],
-    ids=["model", "dict", "short list", "tuple"],
+    ids=["model", "dict", "short list", "tuple", "rows", "small numbers"],
 )
 def test_an_event_refers_to_the_state_that_it_shows(value):
     workspace = Workspace(space.SpaceCache(2**30)["t"], JsonPlusSerializer())

@@ -12,7 +12,7 @@ import ormsgpack
 
 from deerflow.persistence.values import classes
 from deerflow.persistence.values.nodes import Node
-from deerflow.persistence.values.ropes import leaf_node
+from deerflow.persistence.values.ropes import WHOLE_BYTES, leaf_node
 from deerflow.persistence.values.workspace import Workspace
 
 _MIN_ITEMS = 4096
@@ -40,10 +40,13 @@ def may_be_flat(value: Any) -> bool:
 
 
 def flat_node(workspace: Workspace, value: Sized, name: Hashable) -> Node | None:
-    """Return None if its later items are large, or the serializer refuses one of them."""
+    """Return None if its later items are large, or the serializer refuses one of them.
+
+    Also if it would be one chunk, since an event would then have a copy of it.
+    """
     try:
         kind, data = classes.serialize(workspace.serde, value)
     except classes.UNSERIALIZABLE:
         return None
-    is_small = len(data) <= len(value) * _SMALL_BYTES
-    return leaf_node(workspace.space, kind, data, name) if is_small else None
+    fits = WHOLE_BYTES < len(data) <= len(value) * _SMALL_BYTES
+    return leaf_node(workspace.space, kind, data, name) if fits else None
