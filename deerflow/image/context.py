@@ -23,9 +23,10 @@ _PRIVATE = (
     *(".deerflow", ".langgraph_api", "*.db", "*.db-*", "*.db.lock", "*.duckdb"),
     *("*.sqlite", "*.sqlite-*", "*.sqlite3", "*.sqlite3-*"),
 )
-#: How a SQLite database, a private key and a cloud's service account begin.
+#: How a SQLite database, a private key and a cloud's service account begin, and Yarn's token.
 _PRIVATE_CONTENT = re.compile(
-    rb'\ASQLite format 3\0|\A\W*-----BEGIN [A-Z ]*PRIVATE KEY|\A\W*\{.*"private_key":\s*"-----',
+    rb'\ASQLite format 3\0|\A\W*-----BEGIN [A-Z ]*PRIVATE KEY|\A\W*\{.*"private_key":\s*"-----'
+    rb"|(\A|\n) *npmAuth(Token|Ident): *[\"']?\w",
     re.DOTALL,
 )
 #: A Dockerfile or a compose file would read these as a pattern, a quote or a variable.

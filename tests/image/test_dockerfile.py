@@ -112,16 +112,17 @@ def test_the_health_check_under_a_prefix(plan, serve):
 
 def test_secrets_stay_out(plan, tmp_path):
     plant_secrets(tmp_path / "agent")
-    image = plan(
-        {"sample.db": "", "keys.py": "HEAD = '-----BEGIN PRIVATE KEY'"}, env="settings/live"
-    )
+    files = {"sample.db": "", "keys.py": "HEAD = '-----BEGIN PRIVATE KEY'"}
+    files[".yarnrc.yml"] = 'npmScopes:\n  ours:\n    npmAuthToken: "npm_abc"'
+    files["ui/.yarnrc.yml"] = 'npmAuthToken: "${NPM_TOKEN}"'
+    image = plan(files, env="settings/live")
     withheld = {
         image.context.name(path.parent) + "/" + path.name for path in image.context.withheld
     }
     assert withheld == {
         *("./.env", "deep/er/.env.production", "settings/live", "settings/other [1]", "./master"),
         *("./token", "./deploy", "./account.json", "tls/server.pem", "./.langgraph_api"),
-        *("./memories", "./sample.db"),
+        *("./memories", "./sample.db", "./.yarnrc.yml"),
     }
     rules = ignore_file(image.context).splitlines()
     assert {"notes", "settings/live", "settings/other ?1?", "memories-wal", "master"} <= set(rules)
