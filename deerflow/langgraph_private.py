@@ -128,6 +128,8 @@ REPLAYS_PLAIN_CHANNELS = not _is_older("langgraph 1.2.16")
 HIDES_ANSWERED_INTERRUPTS = not _is_older("langgraph 1.2.13")
 #: Whether LangGraph copies the plain values of `configurable` into a config's `metadata`.
 COPIES_CONFIGURABLE = _is_older("langgraph 1.1.8")
+#: Whether a run from a named checkpoint reuses the answers that were given there.
+REPLAYS_ANSWERS = _is_older("langgraph 1.1.0")
 HAS_STRICT_RESUME = not _is_older("langgraph 1.2.20")
 HAS_TOOLS_STREAM = not _is_older("langgraph 1.2.0")
 _GIVES_MESSAGE_IDS = not _is_older("langgraph 1.2.25")

@@ -115,6 +115,22 @@ def test_only_open_interrupts_show_and_can_be_answered_strictly(server):
     assert server.sdk.threads.get_state(thread_id) == state
 
 
+def test_a_run_from_an_answered_step_asks_again(server):
+    thread_id = paused_thread(server)
+    answer(server, thread_id)
+    states = server.sdk.threads.get_history(thread_id)
+    step = next(state["checkpoint"] for state in states if "inner" in state["next"])
+    server.sdk.runs.wait(thread_id, "questions", checkpoint=step)
+    assert {"nested?", "sent?"} < asked(server, thread_id).keys()
+    assert texts(server, thread_id) == ["begun", "hello"]
+    for _ in range(2):
+        if waiting := asked(server, thread_id):
+            resume = dict.fromkeys(waiting.values(), "no")
+            server.sdk.runs.wait(thread_id, "questions", command={"resume": resume})
+    *others, twice = texts(server, thread_id)
+    assert others == ["begun", "hello", "nested? no", "sent? no"] and twice.endswith(" no")
+
+
 def test_what_a_version_cannot_do_is_listed_and_refused(server):
     before_delta = {"delta_mode", "msgpack_allowlist", "agent_middleware", "lead_agent"}
     expected = {"current": set(), "open-swe": {"lead_agent"}}.get(server.name, before_delta)

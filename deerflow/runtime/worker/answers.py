@@ -15,7 +15,7 @@ from langgraph.types import Command
 from deerflow.checkpoint.journaled import JournaledSaver
 from deerflow.checkpoint.questions import Question, Step, Undoing
 from deerflow.checkpoint.records import NULL_TASK_ID, Place
-from deerflow.langgraph_private import HAS_STRICT_RESUME, UnknownInterruptError
+from deerflow.langgraph_private import HAS_STRICT_RESUME, REPLAYS_ANSWERS, UnknownInterruptError
 from deerflow.runtime.checkpoint_state import CheckpointStateAccessor, thread_config
 from deerflow.runtime.checkpoint_state.gate import Saver
 from deerflow.runtime.model import Run
@@ -89,9 +89,11 @@ class Answering:
         at = options.checkpoint
         named = at.checkpoint_id if at else None
         is_new_input = options.input is not None and options.command is None
-        # At a subgraph's checkpoint, or at a named one without an answer, LangGraph asks anew.
-        asks_anew = (at and at.checkpoint_ns) or (named and not self._has_answer)
-        if is_new_input or asks_anew or not (latest := await self._outline(None)):
+        if is_new_input or (at and at.checkpoint_ns):
+            return as_given
+        if named and not self._has_answer:
+            return await self._ask_anew(named) if REPLAYS_ANSWERS else as_given
+        if not (latest := await self._outline(None)):
             return as_given
         if self._has_answer:
             await check_update(self._accessor, self._run)
@@ -102,6 +104,22 @@ class Answering:
         if self._has_answer:
             return await self._unasked(latest) or as_given
         return await self._go_on(latest)
+
+    async def _ask_anew(self, checkpoint_id: str) -> _Plan:
+        """Run a step without the answers that it has taken, as a newer LangGraph does by itself."""
+        saver = self._saver
+        if not (isinstance(saver, JournaledSaver) and await self._outline(checkpoint_id)):
+            return _Plan(None)
+        step, undoing = await saver.step(self._config(checkpoint_id)), Undoing()
+        if not (step.is_known and any(each.is_answered for each in step.questions.values())):
+            return _Plan(None)
+        for question in step.questions.values():
+            step.take_back(question, undoing)
+        kept = await drop_updates(saver, self._runs, step, step.questions.keys(), undoing)
+        if not (at := await saver.fork(step, undoing, self._run.run_id)):
+            await saver.overlook(undoing)
+        await add_update(saver, step.place.at(at or checkpoint_id), kept)
+        return _Plan(None, "" if at else None)
 
     async def _go_on(self, latest: _Outline, maker: Run | None = None) -> _Plan:
         """Run a step that has asked nothing, and give no answer that it has taken a second time."""
