@@ -21,6 +21,7 @@ from support.encrypting import (
     seen_by,
     stored_markers,
 )
+from support.mailing import Box
 from support.receivers import receiver as receiver
 from support.servers import eventually
 from support.tenants import Tenant
@@ -153,15 +154,19 @@ def test_runs_are_cancelled_without_their_key(serve, database_url, receiver, kms
     running = start(kept, "await MARK-prompt", durability="sync", stream_mode=["custom"])
     waiting = start(kept, "say never", after_seconds=3600, webhook=receiver.url)
     start(deleted, "say never", after_seconds=3600)
+    sender, mailed = (Box(server, "chat", headers=ann.headers) for _ in range(2))
+    start(mailed.id, "say never", after_seconds=3600)
+    sender.pair(mailed)
+    sender.send("hello")
     eventually(lambda: ann("GET", f"/threads/{kept}/state")["next"] == ["answer"])
     (kms / "acme").rename(kms / "withdrawn")
     eventually(lambda: ann.status("GET", f"/threads/{kept}") == 409, timeout=5)
 
     assert Tenant(server, "bolt.bob").status("POST", f"{running}/cancel") == 404
     ann("POST", f"{running}/cancel", action="rollback", wait="true")
-    assert busy() == {kept, deleted}
+    assert busy() == {kept, deleted, mailed.id}
     ann("POST", f"/api{waiting}/cancel", wait="true")
-    assert busy() == {deleted}
+    assert busy() == {deleted, mailed.id}
     ann("POST", "/runs/cancel", {"status": "all"})
     assert busy() == set()
     assert stored_markers(database_url) == set()
@@ -173,6 +178,7 @@ def test_runs_are_cancelled_without_their_key(serve, database_url, receiver, kms
     assert (old, asked["content"], answered["content"]) == (before["messages"], "say two", "two")
     assert (ann.status("GET", running), ann("GET", waiting)["status"]) == (404, "interrupted")
     assert receiver.next_payload()["status"] == "interrupted"
+    eventually(lambda: mailed.states() == ["delivered"])
 
 
 def test_a_kms_that_hangs_holds_up_no_other_tenant(serve, database_url, kms):

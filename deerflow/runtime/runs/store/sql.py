@@ -108,7 +108,7 @@ class SqlRunStore:
     ) -> Run | Suspect | datetime | None:
         process = self.holds.coordinator.process
         try:
-            return self.transitions(transaction, thread).start_next(process, max_attempts)
+            found = self.transitions(transaction, thread).start_next(process, max_attempts)
         except (KeyUnavailableError, AnswerPendingError) as error:  # others must not wait for it
             if not (is_pending := isinstance(error, AnswerPendingError)):
                 keyless.free_thread(self.database, transaction, thread)
@@ -120,6 +120,9 @@ class SqlRunStore:
             if self.users:
                 self.users.passed_over[thread.thread_id] = None
             raise
+        if thread.mail_due_at and isinstance(found, datetime) and found <= now():
+            self.set_mail_due(transaction, thread, now())  # a cancelled run has ended, unstarted
+        return found
 
     async def start_next(
         self, thread_id: str, max_attempts: int = 0, *, in_turn: bool = False
