@@ -13,7 +13,7 @@ from langgraph.prebuilt import ToolNode
 from langgraph.types import Command
 
 from deerflow.moving.sources.nodes import may_return_command
-from deerflow.moving.sources.reach import reach_of
+from deerflow.moving.sources.reach import _Walk, reach_of
 
 
 def runnable(node):
@@ -155,3 +155,15 @@ def test_a_task_is_found_wherever_the_code_leads(node):
 )
 def test_a_task_that_the_nodes_own_code_does_not_use_is_not(node):
     assert not calls_tasks(node)
+
+
+@pytest.mark.parametrize("row", [lambda n: {"scores": [n]}, lambda n: Context([n]), str])
+def test_a_large_table_is_not_walked_row_by_row(row):
+    table = [*map(row, range(20_000)), partial(squares)]
+    assert len([*_Walk([table])]) < 5000
+    assert calls_tasks(lambda state: table[-1](state))
+
+
+def test_each_of_many_functions_is_looked_into():
+    functions = [*(partial(literal) for _ in range(2000)), partial(squares)]
+    assert calls_tasks(lambda state: functions[state["number"]](state))

@@ -12,6 +12,7 @@ from functools import cache, cached_property, lru_cache, partial
 from types import CodeType, FunctionType, MethodType, ModuleType, SimpleNamespace
 from typing import Any, NamedTuple
 
+from langchain_core.runnables import Runnable
 from langgraph.pregel import Pregel
 
 from deerflow.langgraph_private import TaskFunction
@@ -26,6 +27,8 @@ _HOLDERS = (
     *(partial, MethodType, staticmethod, classmethod, property, cached_property),
     type(cache(len)),
 )
+#: How many of a table's rows are looked into. A factory's graph is walked anew for each thread.
+_ROWS = 1000
 
 
 class Reach(NamedTuple):
@@ -96,7 +99,7 @@ class _Walk:
         if issubclass(kind, Pregel):
             return ()
         is_open = _is_framework(kind.__module__) or _is_read(_package(kind.__module__))
-        return gc.get_referents(value) if is_open or issubclass(kind, _HOLDERS) else ()
+        return _held_by(value) if is_open or issubclass(kind, _HOLDERS) else ()
 
     def _used_by(self, function: FunctionType) -> Iterator[object]:
         """A library's function is not read, but may wrap one of the project's."""
@@ -122,6 +125,16 @@ class _Walk:
     def _named_in(self, scope: Mapping[str, object]) -> list[object]:
         self._scopes.append(scope)
         return [scope[name] for name in self._names if name in scope]
+
+
+def _held_by(value: object) -> list[object]:
+    """Leave out texts and numbers, and the data that only repeats the types of the first rows."""
+    held = [*filter(gc.is_tracked, gc.get_referents(value))]
+    if len(held) <= _ROWS:
+        return held
+    first = held[:_ROWS]
+    data = {type(x) for x in first if not (callable(x) or issubclass(type(x), Runnable))}
+    return first + [each for each in held[_ROWS:] if type(each) not in data]
 
 
 def _names_in(code: CodeType) -> Iterator[str]:
