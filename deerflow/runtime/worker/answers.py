@@ -4,7 +4,7 @@ By itself, LangGraph replays the first answer that a task has taken. It also giv
 to the next question that comes, when a run goes on without one.
 """
 
-from collections.abc import Collection
+from collections.abc import Collection, Set
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -110,15 +110,10 @@ class Answering:
         saver = self._saver
         if not (isinstance(saver, JournaledSaver) and await self._outline(checkpoint_id)):
             return _Plan(None)
-        step, undoing = await saver.step(self._config(checkpoint_id)), Undoing()
+        step = await saver.step(self._config(checkpoint_id))
         if not (step.is_known and any(each.is_answered for each in step.questions.values())):
             return _Plan(None)
-        for question in step.questions.values():
-            step.take_back(question, undoing)
-        kept = await drop_updates(saver, self._runs, step, step.questions.keys(), undoing)
-        if not (at := await saver.fork(step, undoing, self._run.run_id)):
-            await saver.overlook(undoing)
-        await add_update(saver, step.place.at(at or checkpoint_id), kept)
+        at = await self._reopen(saver, step, step.questions.keys())
         return _Plan(None, "" if at else None)
 
     async def _go_on(self, latest: _Outline, maker: Run | None = None) -> _Plan:
@@ -261,22 +256,27 @@ class Answering:
 
     async def _fork(self, saver: JournaledSaver, step: Step) -> _Plan:
         """Answer at a checkpoint that the thread has left behind, and leave its rows alone."""
-        answers, undoing = self._answers_anew(step.questions), Undoing()
-        for name, question in step.questions.items():
-            (step.take_back if name in answers else step.keep)(question, undoing)
-        kept = await drop_updates(saver, self._runs, step, answers.keys(), undoing)
-        if answers and (at := await saver.fork(step, undoing, self._run.run_id)):
-            await add_update(saver, step.place.at(at), kept)
+        answers = self._answers_anew(step.questions)
+        if at := await self._reopen(saver, step, answers.keys()):
             questions = (await saver.step(self._config(at))).questions
             for name, answer in answers.items():
                 await self._hand_over(questions[name], answer)
             return _Plan(None, "")
-        if undoing:
-            await saver.overlook(undoing)
-        await add_update(saver, step.place, kept)
         if self._ids or not answers:
             await self._drop_bare(step)
         return _Plan(self._answer)
+
+    async def _reopen(self, saver: JournaledSaver, step: Step, names: Set[str]) -> str | None:
+        """Have the run find these questions unanswered. Return the step's copy, if one is made."""
+        undoing = Undoing()
+        for name, question in step.questions.items():
+            (step.take_back if name in names else step.keep)(question, undoing)
+        kept = await drop_updates(saver, self._runs, step, names, undoing)
+        at = await saver.fork(step, undoing, self._run.run_id) if names else None
+        if undoing and not at:
+            await saver.overlook(undoing)
+        await add_update(saver, step.place.at(at) if at else step.place, kept)
+        return at
 
     async def _take_back(self, saver: JournaledSaver, step: Step) -> _Plan:
         waiting = {name: q for name, q in step.questions.items() if q.is_open}
