@@ -21,6 +21,7 @@ from deerflow.persistence.values.decoding import build
 from deerflow.runtime.assembly import Runtime
 from deerflow.runtime.model import Run
 from deerflow.runtime.options import RunCommand, as_list
+from deerflow.runtime.worker.approved_calls import edited_action
 from deerflow.turns.reading import CHANNEL
 
 _MAX_RUNS = 500
@@ -55,7 +56,7 @@ def _editing(newest_first: Sequence[Run]) -> list[str]:
     for run in reversed(newest_first):
         command = run.options.command or RunCommand()
         answers = [command.resume[name] for name in command.answered_ids] or [command.resume]
-        has_edit = any(_action_of(each) for answer in answers for each in _decisions_in(answer))
+        has_edit = any(edited_action(each) for answer in answers for each in _decisions_in(answer))
         if is_open := has_edit or is_open or bool(found and run.options.checkpoint):
             found.append(run.run_id)
             is_open = bool(run.error or run.cancel)
@@ -75,17 +76,10 @@ def _at(
             for message in as_list(messages):
                 if isinstance(message, AIMessage):
                     yield message.id, build(refs.get(_EDITS), saver.serde) or {}
-                elif isinstance(message, ToolMessage) and (action := _action_of(answers[-1])):
+                elif isinstance(message, ToolMessage) and (action := edited_action(answers[-1])):
                     yield message.id, {message.tool_call_id: action}
 
 
 def _decisions_in(answer: Any) -> list[Any]:
     decisions = answer.get("decisions") if isinstance(answer, dict) else None
     return decisions if isinstance(decisions, list) else [answer]
-
-
-def _action_of(decision: Any) -> Document | None:
-    match decision:
-        case {"type": "edit", "edited_action": {"name": name, "args": args}}:
-            return {"name": name, "args": args}
-    return None

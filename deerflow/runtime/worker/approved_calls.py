@@ -43,9 +43,7 @@ class Progress:
 
     def as_run(self, index: int) -> Call:
         """Return the name and the arguments with which a request has run."""
-        decision = self.decisions[index]
-        edited = decision.get("edited_action") if decision.get("type") == "edit" else None
-        call = edited if isinstance(edited, dict) else self.requests[index]
+        call = edited_action(self.decisions[index]) or self.requests[index]
         return {"name": call.get("name"), "args": call.get("args")}
 
     def settled(self, answer: Any) -> Any:
@@ -105,6 +103,13 @@ async def progress_in(saver: Saver, step: Step, question: Question, answer: Any)
             return Progress(is_over=question.has_finished and _lets_run(answer))
     asked = question.pauses[-1].place
     return await progress_of(saver, question.value, answer, asked, step.later(asked))
+
+
+def edited_action(decision: Any) -> dict[str, Any] | None:
+    match decision:
+        case {"type": "edit", "edited_action": {"name": name, "args": args}}:
+            return {"name": name, "args": args}
+    return None
 
 
 def _lets_run(decision: Call) -> bool:
