@@ -2,7 +2,6 @@
 
 import asyncio
 import uuid
-from contextlib import suppress
 from typing import Any
 
 from a2a.types import Artifact, Message, Part, Role, Task, TaskState, TaskStatus
@@ -84,12 +83,8 @@ def artifact_of(row: TaskRow, parts: list[Part]) -> Artifact:
 
 async def _requests(runtime: Runtime, row: TaskRow) -> list[dict[str, Any]]:
     """A run that was resumed by other means has no request, and a client may delete a run."""
-    requests = []
-    for run_id in row.run_ids:
-        with suppress(NotFoundError):
-            run, _ = await runtime.runs.store.get(row.thread_id, run_id)
-            requests += [run.task_request] if run.task_request else []
-    return requests
+    runs = [await runtime.runs.store.find(row.thread_id, run_id) for run_id in row.run_ids]
+    return [run.task_request for run in runs if run and run.task_request]
 
 
 def _question(outcome: Outcome) -> list[Part]:
