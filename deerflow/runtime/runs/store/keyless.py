@@ -58,8 +58,7 @@ def cancel(
     picked = []
     for row in transaction.execute(_LIVE, {"thread": thread.key}).mappings().all():
         if which(run := rows.outline(thread, row)):
-            if run.cancel is None or cancel["action"] == "rollback":
-                rows.update(transaction, run, cancel=cancel)
+            rows.mark_cancelled(transaction, run, cancel)
             this = sa.update(runs).filter_by(run_id=run.run_id)
             transaction.execute(this.values(user_key=None, due_at=min(row["due_at"], now())))
             picked.append(run)

@@ -19,7 +19,7 @@ from deerflow.persistence.values.decoding import build
 from deerflow.persistence.values.encoding import Encoder
 from deerflow.persistence.values.objects import open_record
 from deerflow.persistence.values.space import Record
-from deerflow.runtime.model import Run
+from deerflow.runtime.model import Cancel, Run
 from deerflow.runtime.options import RunOptions
 
 _INSERT = Prepared(sa.insert(runs))
@@ -102,3 +102,9 @@ def update(transaction: Transaction, run: Run, **changes: Any) -> None:
 
 def delete(transaction: Transaction, run: Run) -> None:
     transaction.run(_DELETE, {"this": run.run_id})
+
+
+def mark_cancelled(transaction: Transaction, run: Run, cancel: Cancel) -> None:
+    """The first cancel counts, unless a later one asks for a rollback."""
+    if run.cancel is None or cancel["action"] == "rollback":
+        update(transaction, run, cancel=cancel)

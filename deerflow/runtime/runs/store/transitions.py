@@ -177,8 +177,7 @@ class Transitions:
 
     def cancel(self, run: Run, cancel: Cancel) -> None:
         """End a run that has not started. Any other is marked, for its executor to stop."""
-        if run.cancel is None or cancel["action"] == "rollback":
-            rows.update(self._transaction, run, cancel=cancel)
+        rows.mark_cancelled(self._transaction, run, cancel)
         if run.attempt == 0:
             self._announce(RUN_SKIPPED, run, {})
             self.end(run, Ending("interrupted", rolled_back=cancel["action"] == "rollback"))
